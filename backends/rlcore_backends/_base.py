@@ -1,0 +1,222 @@
+"""The adapter interface, with defaults that need nothing beyond the Array API standard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ._primitive import FirstOrder, Primitive
+
+Array = Any
+DType = Any
+Shape = tuple[int, ...]
+Arrays = tuple[Array, ...]
+Options = dict[str, Any]
+
+DTYPE_NAMES = (
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "float64",
+)  # fmt: skip
+
+
+def read_numbers(x: Any) -> Array:
+    """Return a list, scalar or NumPy array as a plain NumPy array of real numbers."""
+    array = np.asarray(x)
+    if array.dtype.kind not in "biuf":
+        if array.dtype.name == "bfloat16":
+            return array.astype(np.float32)
+        raise TypeError(f"cannot read {x!r:.60} as real numbers")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class Backend:
+    """An array library, with the device and the kernel setting of one call."""
+
+    __slots__ = ("device", "kernels", "xp")
+
+    #: Whether `run` compiles afresh for each new shape.
+    compiles = False
+
+    def __init__(self, xp: Any, device: Any = None, kernels: bool = True) -> None:
+        self.xp, self.device, self.kernels = xp, device, kernels
+
+    def on(self, device: Any, kernels: bool) -> Self:
+        return type(self)(self.xp, device, kernels)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.xp, self.device, self.kernels
+
+    @property
+    def name(self) -> str:
+        return str(self.xp.__name__)
+
+    # Devices
+
+    def device_of(self, x: Array) -> Any:
+        """Return the device that `x` ties a call to, or None if it ties it to none."""
+        return x.device
+
+    def find_device(self, device: Any) -> Any:
+        """Return the library's object for the device that a user named."""
+        return device
+
+    def devices(self) -> list[Any]:
+        return list(self.xp.__array_namespace_info__().devices())
+
+    @property
+    def platform(self) -> str | None:
+        """The kind of kernel that can reach this device's memory, if any."""
+        return None
+
+    @property
+    def wraps_host_memory(self) -> bool:
+        """Whether `from_host` is free, so that NumPy may as well hold this backend's data."""
+        return False
+
+    # Types
+
+    @property
+    def index(self) -> DType:
+        """The library's default integer type."""
+        return self.xp.__array_namespace_info__().default_dtypes(device=self.device)["indexing"]
+
+    def dtype_name(self, dtype: DType) -> str:
+        """Return a name from `DTYPE_NAMES`, or some other text for any other dtype."""
+        names = (n for n in DTYPE_NAMES if hasattr(self.xp, n) and getattr(self.xp, n) == dtype)
+        return next(names, str(dtype))
+
+    def dtype(self, name: str) -> DType:
+        """Return the dtype of that name, or the narrower one that the library uses in its place."""
+        return getattr(self.xp, name)
+
+    # Making and moving arrays
+
+    def owns(self, x: Any) -> bool:
+        """Say whether `x` is an array of this library, as opposed to a guest such as a list."""
+        return hasattr(x, "__array_namespace__") and x.__array_namespace__() is self.xp
+
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        """Return an array of this library, or a guest moved to it, as `dtype`."""
+        if not self.owns(x):
+            x = self.from_host(read_numbers(x))
+        return x if dtype is None or x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def from_host(self, x: Array) -> Array:
+        return self.xp.asarray(x, device=self.device)
+
+    def to_host(self, x: Array) -> Array:
+        """Return `x` as a NumPy array, detached, from any device. bfloat16 becomes float32."""
+        return np.from_dlpack(self.xp.asarray(x, device=self.devices()[0]))
+
+    def move(self, x: Array) -> Array:
+        """Return an array of this library on this backend's device."""
+        return self.xp.asarray(x, device=self.device)
+
+    def known(self, x: Array) -> Array | None:
+        """Return the values of `x` as a NumPy array, if they exist now and are on the host."""
+        return self.to_host(x) if x.device == self.devices()[0] else None
+
+    def arange(self, stop: int, dtype: DType = None) -> Array:
+        return self.xp.arange(stop, dtype=dtype or self.index, device=self.device)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self.device)
+
+    def zeros(self, shape: Shape, dtype: DType) -> Array:
+        """Allocate long-lived storage."""
+        return self.xp.zeros(shape, dtype=dtype, device=self.device)
+
+    # What the standard lacks
+
+    def take(self, x: Array, rows: Array) -> Array:
+        """Return ``x[rows]`` for indices of any shape, all in range."""
+        taken = self.xp.take(x, self.xp.reshape(rows, (-1,)), axis=0)
+        return self.xp.reshape(taken, (*rows.shape, *x.shape[1:]))
+
+    def put(self, x: Array, rows: Array, values: Array) -> Array:
+        """Return `x` after ``x[rows] = values``, consuming it where the library allows.
+
+        `rows` is a vector of indices in range. Of duplicates, any one may win.
+        """
+        xp = self.xp
+        if rows.shape[0] == 0:
+            return x
+        order, everywhere = xp.argsort(rows), self.arange(x.shape[0], rows.dtype)
+        nearest = xp.searchsorted(xp.take(rows, order), everywhere)
+        source = xp.take(order, xp.clip(nearest, max=rows.shape[0] - 1))
+        written = xp.reshape(xp.take(rows, source) == everywhere, (-1,) + (1,) * (x.ndim - 1))
+        return xp.where(written, xp.take(values, source, axis=0), x)
+
+    def after(self, x: Array, read: Array) -> Array:
+        """Return the integers `x`, making whatever uses them wait for `read`, a number >= 0.
+
+        A compiler copies an array sooner than overwrite it while some read may be outstanding.
+        """
+        return x
+
+    def scan(
+        self,
+        step: Callable[..., tuple[Array, Arrays]],
+        carry: Array,
+        *inputs: Array,
+        reverse: bool = False,
+    ) -> tuple[Array, Arrays]:
+        """Run ``carry, outputs = step(carry, *inputs)`` along the first axis, which is not empty."""
+        order = -1 if reverse else 1
+        collected = []
+        for i in range(inputs[0].shape[0])[::order]:
+            carry, outputs = step(carry, *(x[i, ...] for x in inputs))
+            collected.append(outputs)
+        return carry, tuple(self.xp.stack(x) for x in zip(*collected[::order], strict=True))
+
+    def erf(self, x: Array) -> Array:
+        from ._numpy import HOST
+
+        return self.from_host(HOST.erf(self.to_host(x)))
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def global_key(self) -> Array:
+        """Draw a key from the library's global generator."""
+        return np.random.randint(1 << 32, size=2, dtype=np.uint32)  # noqa: NPY002
+
+    def generator_key(self, generator: Any) -> Array | None:
+        """Draw a key from `generator` as a NumPy array, if it is one of this library's."""
+        return None
+
+    def key_words(self, key: Array) -> Array:
+        """Return the plain array inside a key of the library's own key type."""
+        return key
+
+    # Running
+
+    def staging(self) -> bool:
+        """Say whether this code runs once on behalf of many: under a compiler or `vmap`."""
+        return False
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        """Return ``function(self, *args, **static)``, where `args` are trees of arrays."""
+        with np.errstate(all="ignore"):  # NumPy may stand behind a library that we do not know
+            return function(self, *args, **static)
+
+    def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        """Like `run`, for a function that consumes the first of `args`."""
+        return self.run(function, args, static)
+
+    def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
+        """Return a primitive's outputs, from a kernel if one applies."""
+        return primitive.portable(self, *inputs, **options)
+
+    def first_order(self, rule: FirstOrder, inputs: Arrays, options: Options) -> Array:
+        """Return the value of `rule`, to which the library's autodiff attaches its gradient."""
+        return rule.value(self, *inputs, **options)

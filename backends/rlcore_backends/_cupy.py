@@ -1,0 +1,86 @@
+"""CuPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+
+from ._base import Array, Backend, DType, Options, Shape
+from ._numpy import dtype_name
+
+
+class CuPyBackend(Backend):
+    """Devices are held as their numbers, because CuPy's device objects cannot be hashed."""
+
+    __slots__ = ()
+
+    name = "cupy"
+    platform = "cuda"
+    index = cupy.dtype(cupy.intp)
+
+    def device_of(self, x: Array) -> int:
+        return x.device.id
+
+    def find_device(self, device: Any) -> int | None:
+        if device is None or device == "cuda":
+            return None
+        number = str(getattr(device, "id", device)).removeprefix("cuda:")
+        if not number.isdecimal():
+            raise ValueError(f"device must be like 'cuda' or 'cuda:1' on cupy, got {device!r}")
+        return int(number)
+
+    def devices(self) -> list[Any]:
+        return list(range(cupy.cuda.runtime.getDeviceCount()))
+
+    def dtype_name(self, dtype: DType) -> str:
+        return dtype_name(cupy.dtype(dtype))
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, cupy.ndarray)
+
+    def from_host(self, x: Array) -> Array:
+        with cupy.cuda.Device(self.device):
+            return cupy.asarray(x)
+
+    move = from_host
+
+    def to_host(self, x: Array) -> Array:
+        return cupy.asnumpy(x)
+
+    def known(self, x: Array) -> None:
+        return None
+
+    def arange(self, stop: int, dtype: DType = None) -> Array:
+        with cupy.cuda.Device(self.device):
+            return cupy.arange(stop, dtype=dtype or self.index)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        with cupy.cuda.Device(self.device):
+            return cupy.full(shape, value, dtype)
+
+    def zeros(self, shape: Shape, dtype: DType) -> Array:
+        return self.full(shape, 0, dtype)
+
+    def take(self, x: Array, rows: Array) -> Array:
+        return x.take(rows, 0)
+
+    def put(self, x: Array, rows: Array, values: Array) -> Array:
+        x[rows] = values
+        return x
+
+    def erf(self, x: Array) -> Array:
+        from cupyx.scipy.special import erf
+
+        return erf(x)
+
+    def global_key(self) -> Array:
+        with cupy.cuda.Device(self.device):
+            return cupy.random.randint(1 << 31, size=2).astype(cupy.uint32)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        with cupy.cuda.Device(self.device):
+            return function(self, *args, **static)
+
+
+ADAPTER = CuPyBackend(array_api_compat.cupy)

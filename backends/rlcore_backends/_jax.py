@@ -1,0 +1,172 @@
+"""JAX."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from . import _jax_launch
+from ._base import Array, Arrays, Backend, DType, Options, read_numbers
+from ._nodes import Node, add_registry
+from ._numpy import dtype_name
+from ._primitive import FirstOrder, Primitive
+
+# Under these, Python code still runs once for each real call.
+_EAGER_TRACES = ("EvalTrace", "JVPTrace", "LinearizeTrace")
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], static: tuple[str, ...], *donated: int) -> Any:
+    return jax.jit(function, static_argnums=0, static_argnames=static, donate_argnums=donated)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_gradient(be: Backend, rule: FirstOrder, options: tuple[tuple[str, Any], ...]) -> Any:
+    def guarded(function: Callable[..., Any], **extra: bool) -> Any:
+        def refuse(*_: Any) -> None:
+            raise rule.refusal()
+
+        wrapped = jax.custom_jvp(lambda *arrays: function(be, *arrays, **dict(options), **extra))
+        wrapped.defjvp(refuse)
+        return wrapped
+
+    def forward(*inputs: Array) -> Any:
+        result, *saved = guarded(rule.forward, save=True)(*inputs)
+        return result, (inputs, saved)
+
+    def backward(residuals: Any, cotangent: Array) -> Arrays:
+        inputs, saved = residuals
+        gradients = guarded(rule.backward)(cotangent, *inputs, *saved)
+        return *gradients, *[None] * (len(inputs) - rule.variables)
+
+    function = jax.custom_vjp(lambda *inputs: rule.value(be, *inputs, **dict(options)))
+    function.defvjp(forward, backward)
+    return function
+
+
+class JaxBackend(Backend):
+    __slots__ = ()
+
+    name = "jax"
+    compiles = True
+
+    def device_of(self, x: Array) -> Any:
+        # JAX itself places what is traced, sharded or not committed to a device.
+        if isinstance(x, jax.core.Tracer) or not x.committed:
+            return None
+        return x.device if isinstance(x.device, jax.Device) else None
+
+    def find_device(self, device: Any) -> Any:
+        if device is None or isinstance(device, jax.Device):
+            return device
+        platform, _, number = str(device).partition(":")
+        try:
+            return jax.devices(platform)[int(number or 0)]
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ValueError(f"device must be one of {self.devices()}, got {device!r}") from error
+
+    def devices(self) -> list[Any]:
+        return list(dict.fromkeys(jax.devices("cpu") + jax.devices()))
+
+    @property
+    def platform(self) -> str:
+        platform = jax.default_backend() if self.device is None else self.device.platform
+        return "cuda" if platform == "gpu" else platform
+
+    @property
+    def index(self) -> DType:
+        return self.dtype("int64")
+
+    def dtype_name(self, dtype: DType) -> str:
+        return dtype_name(dtype if hasattr(dtype, "name") else jnp.dtype(dtype))
+
+    def dtype(self, name: str) -> DType:
+        return jax.dtypes.canonicalize_dtype(name)
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def from_host(self, x: Array) -> Array:
+        narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))  # a copy: JAX may read it later
+        if narrow.dtype != x.dtype and x.dtype.kind in "iu" and not np.array_equal(narrow, x):
+            raise ValueError(f"{x.min()} to {x.max()} does not fit JAX's {narrow.dtype} without x64")
+        with jax.ensure_compile_time_eval():  # so that its values stay known under jit
+            return jnp.asarray(narrow) if self.device is None else self.move(narrow)
+
+    def to_host(self, x: Array) -> Array:
+        return read_numbers(self.key_words(x))
+
+    def move(self, x: Array) -> Array:
+        return jax.device_put(x, self.device)
+
+    def known(self, x: Array) -> Array | None:
+        if isinstance(x, jax.core.Tracer):
+            x = x.to_concrete_value()
+        on_host = x is not None and all(device.platform == "cpu" for device in x.devices())
+        return self.to_host(x) if on_host else None
+
+    def take(self, x: Array, rows: Array) -> Array:
+        return x.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+    def put(self, x: Array, rows: Array, values: Array) -> Array:
+        return x.at[rows].set(values, wrap_negative_indices=False)
+
+    def after(self, x: Array, read: Array) -> Array:
+        return jnp.where(read == -1, -1, x)
+
+    def scan(
+        self,
+        step: Callable[..., tuple[Array, Arrays]],
+        carry: Array,
+        *inputs: Array,
+        reverse: bool = False,
+    ) -> tuple[Array, Arrays]:
+        return jax.lax.scan(lambda state, xs: step(state, *xs), carry, inputs, reverse=reverse)
+
+    def erf(self, x: Array) -> Array:
+        return jax.lax.erf(x)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def global_key(self) -> Array:
+        raise TypeError("rng is None, but JAX has no global generator; pass a key")
+
+    def key_words(self, key: Array) -> Array:
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(key) if typed else key
+
+    def staging(self) -> bool:
+        with jax.extend.core.take_current_trace() as trace:
+            while trace is not None and type(trace).__name__ in _EAGER_TRACES:
+                trace = getattr(trace, "parent_trace", None)
+            return trace is not None
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        return _jitted(function, tuple(static))(self.on(None, self.kernels), *args, **static)
+
+    def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        return _jitted(function, tuple(static), 1)(self.on(None, self.kernels), *args, **static)
+
+    def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
+        return _jax_launch.launch(self, primitive, inputs, options)
+
+    def first_order(self, rule: FirstOrder, inputs: Arrays, options: Options) -> Array:
+        return _with_gradient(self, rule, tuple(options.items()))(*inputs)
+
+
+def open_registered(node: Any) -> Node | None:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if len(pairs) == 1 and pairs[0][1] is node:
+        return None
+    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+    return keys, [child for _, child in pairs], structure.unflatten
+
+
+ADAPTER = JaxBackend(jnp)
+
+add_registry(lambda cls: jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten))

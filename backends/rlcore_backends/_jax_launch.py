@@ -1,0 +1,92 @@
+"""Launching kernels on XLA's own buffers, from inside a compiled program."""
+
+import ctypes
+import functools
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import rlcore_kernels
+
+from ._base import Array, Arrays, Backend, Options
+from ._numpy import kernel_view
+from ._primitive import Primitive
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:  # it is experimental, and the portable definitions can do without it
+    buffer_callback = None
+
+# XLA's own loop finishes this many elements of a fusible primitive before a callback has started.
+FUSED_ELEMENTS = 1 << 13
+_HUGE_PAGE = 1 << 21
+
+
+def _ask_for_huge_pages(x: Array) -> None:
+    """Halve the time that a large fresh buffer takes to fill, as NumPy does for its own."""
+    if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -x.ctypes.data % mmap.PAGESIZE
+        span = ctypes.c_void_p(x.ctypes.data + skip), ctypes.c_size_t(x.nbytes - skip)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+
+
+def _callback(kernel: rlcore_kernels.Kernel, rank: int, overwrites: bool, options: Options) -> Any:
+    """Return a function that runs `kernel`, whose first output has `rank` axes without vmap."""
+
+    def call(context: Any, output_buffers: Any, *input_buffers: Any) -> None:
+        outputs = [kernel_view(np.asarray(x)) for x in output_buffers]
+        inputs = [kernel_view(np.asarray(x)) for x in input_buffers[overwrites:]]
+        if not overwrites:
+            _ask_for_huge_pages(outputs[0])
+        arrays = outputs + inputs if overwrites else inputs + outputs
+        batch = outputs[0].shape[: outputs[0].ndim - rank]
+        if not batch:
+            kernel(None, *arrays, **options)
+            return
+        for index in np.ndindex(batch):
+            # An input that vmap does not map has an axis of length 1 in its place.
+            members = [x[tuple(i % n for i, n in zip(index, x.shape, strict=False))] for x in arrays]
+            kernel(None, *members, **options)
+
+    return call
+
+
+def _with_derivatives(compute: Callable[..., Arrays], portable: Callable[..., Arrays]) -> Any:
+    function = jax.custom_jvp(compute)
+    function.defjvp(functools.partial(jax.jvp, portable))
+    return function
+
+
+def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
+    def portable(*arrays: Array) -> Arrays:
+        return tuple(primitive.portable(be, *arrays, **options))
+
+    if not primitive.differentiable:
+        inputs = jax.lax.stop_gradient(inputs)
+    overwrites = primitive.outputs is None
+    if primitive.outputs is None:
+        specs = [(inputs[0].shape, inputs[0].dtype)]
+    else:
+        specs = list(primitive.outputs(be, *inputs, **options))
+    size = max(inputs[0].size, math.prod(specs[0][0]))
+    wanted = be.kernels and buffer_callback and size > primitive.fusible * FUSED_ELEMENTS
+    kernel = rlcore_kernels.find(primitive.name, "cpu") if wanted else None
+    if kernel is None:
+        return portable(*inputs)
+
+    on_cpu = buffer_callback(
+        _callback(kernel, len(specs[0][0]), overwrites, options),
+        tuple(jax.ShapeDtypeStruct(*spec) for spec in specs),
+        input_output_aliases={0: 0} if overwrites else {},
+        vmap_method="broadcast_all" if overwrites else "expand_dims",
+    )
+    compute = on_cpu
+    if jax.default_backend() != "cpu":  # only lowering will tell where this call runs
+        compute = functools.partial(jax.lax.platform_dependent, cpu=on_cpu, default=portable)
+    if primitive.differentiable:
+        return _with_derivatives(lambda *arrays: compute(*arrays), portable)(*inputs)
+    return compute(*inputs)

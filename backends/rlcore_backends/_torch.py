@@ -1,0 +1,149 @@
+"""Torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import array_api_compat.torch
+import torch
+import torch.utils._pytree
+
+from . import _torch_autograd, _torch_launch
+from ._base import DTYPE_NAMES, Array, Arrays, Backend, DType, Options, read_numbers
+from ._nodes import add_registry
+from ._primitive import FirstOrder, Primitive
+from ._torch_launch import is_plain, transformed
+
+_NAMES = {getattr(torch, name): name for name in DTYPE_NAMES}
+_CPU = torch.device("cpu")
+# Torch can store these, but not index them.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class TorchBackend(Backend):
+    __slots__ = ()
+
+    name = "torch"
+    index = torch.int64
+
+    def find_device(self, device: Any) -> Any:
+        try:
+            return torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise ValueError(f"device {device!r} is not one that torch can use: {error}") from error
+
+    def devices(self) -> list[Any]:
+        kind, count = torch.accelerator.current_accelerator(), torch.accelerator.device_count()
+        return [_CPU] + [torch.device(kind.type, i) for i in range(count)]
+
+    @property
+    def platform(self) -> str:
+        return "cpu" if self.device == _CPU else self.device.type
+
+    @property
+    def wraps_host_memory(self) -> bool:
+        return self.device == _CPU
+
+    def dtype_name(self, dtype: DType) -> str:
+        return _NAMES.get(dtype) or str(dtype)
+
+    def dtype(self, name: str) -> DType:
+        return getattr(torch, name)
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        if not isinstance(x, torch.Tensor):
+            if torch.compiler.is_compiling():
+                return torch.as_tensor(x, dtype=dtype, device=self.device)
+            x = read_numbers(x)
+            if dtype is not None and x.dtype == float:  # some devices have no float64
+                x = x.astype(_NAMES[dtype] if dtype in (torch.float32, torch.float16) else float)
+            x = self.from_host(x)
+        return x if dtype is None or x.dtype == dtype else x.to(dtype)
+
+    def from_host(self, x: Array) -> Array:
+        shareable = x.flags.c_contiguous and x.flags.writeable and min(x.strides, default=0) >= 0
+        x = torch.from_numpy(x if shareable else x.copy())
+        return x if self.device == _CPU else x.to(self.device)
+
+    def to_host(self, x: Array) -> Array:
+        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+    def move(self, x: Array) -> Array:
+        return x.to(self.device)
+
+    def known(self, x: Array) -> Array | None:
+        return self.to_host(x) if not transformed() and x.is_cpu and is_plain(x) else None
+
+    def take(self, x: Array, rows: Array) -> Array:
+        if x.dtype in _SIGNED:
+            return self.take(x.view(_SIGNED[x.dtype]), rows).view(x.dtype)
+        return x.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *x.shape[1:]))
+
+    def put(self, x: Array, rows: Array, values: Array) -> Array:
+        if x.dtype in _SIGNED:
+            signed = _SIGNED[x.dtype]
+            return self.put(x.view(signed), rows, values.view(signed)).view(x.dtype)
+        # Under vmap, `x` may lack the batch axis that `values` has.
+        if torch._C._are_functorch_transforms_active():
+            return x.index_put((rows,), values)
+        return x.index_put_((rows,), values)
+
+    def erf(self, x: Array) -> Array:
+        return torch.erf(x)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def global_key(self) -> Array:
+        return torch.randint(1 << 32, (2,), dtype=torch.uint32, device=self.device)
+
+    def generator_key(self, generator: Any) -> Array | None:
+        if not isinstance(generator, torch.Generator):
+            return None
+        words = torch.randint(1 << 32, (2,), generator=generator, device=generator.device)
+        return self.to_host(words).astype("uint32")
+
+    def staging(self) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return True
+        levels = torch._C._functorch.get_interpreter_stack() or ()
+        return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        return function(self, *args, **static)
+
+    def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
+        if not primitive.differentiable:
+            inputs = tuple(x.detach() if x.is_floating_point() else x for x in inputs)
+        if self.kernels and self.device == _CPU:
+            if transformed() or not all(map(is_plain, inputs)):
+                if _torch_launch.belongs_in_graph(primitive):
+                    return _torch_launch.through_operator(primitive, inputs, options)
+            elif primitive.kernel(self):
+                wanted = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
+                if not any(wanted):
+                    return _torch_launch.directly(self, primitive, inputs, options)
+                if primitive.gradient and not any(wanted[1:]):
+                    return (_torch_autograd.Shortcut.apply(self, primitive, options, *inputs),)
+        return primitive.portable(self, *inputs, **options)
+
+    def first_order(self, rule: FirstOrder, inputs: Arrays, options: Options) -> Array:
+        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if not wanted and not _torch_launch.beyond_autograd():
+            return rule.value(self, *(x.detach() for x in inputs), **options)
+        if torch.compiler.is_compiling():
+            from ._torch_graph import first_order
+        else:
+            first_order = _torch_autograd.first_order
+        return first_order(rule.name, self.kernels, *inputs, **options)
+
+
+ADAPTER = TorchBackend(array_api_compat.torch)
+
+add_registry(
+    lambda cls: torch.utils._pytree.register_pytree_node(
+        cls, cls._flatten, lambda children, static: cls._unflatten(static, children)
+    )
+)

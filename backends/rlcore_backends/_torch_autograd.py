@@ -1,0 +1,83 @@
+"""Hand-written gradients as autograd functions."""
+
+from typing import Any
+
+import torch
+
+from ._base import Array, Arrays, Backend, Options
+from ._primitive import FIRST_ORDER_RULES, FirstOrder, Primitive
+from ._torch_launch import backend_of, directly
+
+
+class Shortcut(torch.autograd.Function):  # type: ignore[misc]
+    """A kernel in the forward pass, and its primitive's `gradient` in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, be: Backend, primitive: Primitive, options: Options, *inputs: Array) -> Any:
+        (output,) = directly(be, primitive, inputs, options)
+        ctx.be, ctx.gradient = be, primitive.gradient
+        ctx.save_for_backward(output, *inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Arrays:
+        gradient = ctx.gradient(ctx.be, cotangent, *ctx.saved_tensors)
+        return None, None, None, gradient, *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+class _Call:
+    """A rule and its settings, as one object that `torch.func` will not try to flatten."""
+
+    def __init__(self, rule: FirstOrder, be: Backend, options: Options) -> None:
+        self.rule, self.be, self.options = rule, be, options
+
+
+class _Forward(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *inputs: Array) -> Arrays:
+        return call.rule.forward(call.be, *inputs, save=True, **call.options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:], *output[1:])
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array, *_: None) -> Arrays:
+        gradients = ()
+        if cotangent is not None:
+            gradients = _Backward.apply(ctx.call, cotangent, *ctx.saved_tensors)
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Array) -> None:
+        raise ctx.call.rule.refusal()
+
+
+class _Backward(torch.autograd.Function):  # type: ignore[misc]
+    """The backward pass as a node of its own, so that differentiating it raises."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *arrays: Array) -> Arrays:
+        return call.rule.backward(call.be, *arrays, **call.options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:
+        ctx.call = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Array) -> None:
+        raise ctx.call.rule.refusal()
+
+    jvp = backward
+
+
+def first_order(name: str, kernels: bool, *inputs: Array, **options: Any) -> Array:
+    call = _Call(FIRST_ORDER_RULES[name], backend_of(inputs[0], kernels), options)
+    return _Forward.apply(call, *inputs)[0]

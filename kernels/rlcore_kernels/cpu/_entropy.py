@@ -1,0 +1,76 @@
+"""Entropies of the rows of a matrix, with no temporary of its size."""
+
+from typing import Any
+
+import numpy as np
+
+from ._jit import compiled, inlined
+from ._math import exp
+from ._memory import load, prefetch, store
+from ._rows import BLOCK, over_rows, peak
+from ._vector import LANES, convert, fma, total, where
+
+
+@inlined
+def _moments(x: Any, start: int, stop: int, shift: Any, scale: Any) -> Any:
+    """Return the sums of ``exp(z)`` and ``z * exp(z)``, for ``z = (x - shift) * scale``."""
+    mass = moment = 0.0
+    for block in range(start, stop, BLOCK):
+        masses = moments = convert(0, load(x, block, stop, 0))
+        for i in range(block, min(stop, block + BLOCK), LANES):
+            prefetch(x, i + max(stop - start, 512))
+            z = (load(x, i, stop, -np.inf) - shift) * scale
+            weights = exp(z)
+            masses += weights
+            moments = fma(weights, where(z == -np.inf, 0, z), moments)
+        mass += total(masses)
+        moment += total(moments)
+    return mass, moment
+
+
+@compiled
+def _entropy(start: int, stop: int, log_probs: Any, out: Any) -> None:
+    width = log_probs.shape[1]
+    for row in range(start, stop):
+        out[row] = 0 - _moments(log_probs, row * width, (row + 1) * width, 0, 1)[1]
+
+
+def entropy(stream: None, log_probs: Any, out: Any) -> None:
+    over_rows(_entropy, log_probs, out)
+
+
+@compiled
+def _logit_entropy(start: int, stop: int, x: Any, scales: Any, out: Any) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        out[row] = 0
+        if scales[row] != 0:
+            first, end = row * width, (row + 1) * width
+            mass, moment = _moments(x, first, end, peak(x, first, end), scales[row])
+            if mass != 0:
+                out[row] = np.log(mass) - moment / mass
+
+
+def logit_entropy(stream: None, x: Any, scales: Any, out: Any) -> None:
+    over_rows(_logit_entropy, x, scales, out)
+
+
+@compiled
+def _gradient(start: int, stop: int, x: Any, scales: Any, cotangents: Any, out: Any) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        first, end, scale = row * width, (row + 1) * width, scales[row]
+        if scale == 0:
+            for i in range(first, end, LANES):
+                store(out, i, end, 0)
+            continue
+        shift = peak(x, first, end)
+        mass, moment = _moments(x, first, end, shift, scale)
+        mean, factor = moment / mass, cotangents[row] * scale / mass
+        for i in range(first, end, LANES):
+            z = (load(x, i, end, -np.inf) - shift) * scale
+            store(out, i, end, where(z == -np.inf, 0, exp(z) * (mean - z) * factor))
+
+
+def logit_entropy_gradient(stream: None, x: Any, scales: Any, cotangents: Any, out: Any) -> None:
+    over_rows(_gradient, x, scales, cotangents, out, nanoseconds=1.0)

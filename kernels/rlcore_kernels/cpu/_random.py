@@ -1,0 +1,85 @@
+"""Threefry, sixteen counters at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from ..shared import BITS, KEY_PARITY, QUANTILE_CENTRE, QUANTILE_TAIL, ROTATIONS, UNIFORM, WORDS
+from ..threads import in_parallel
+from ._jit import compiled, inlined
+from ._math import log, polynomial
+from ._memory import scatter, store
+from ._vector import LANES, convert, lanes, sqrt, where
+
+_BLOCK = 1 << 14  # counters per item of work, so that a single key can use every thread
+
+
+@inlined
+def _mix(x: Any, y: Any, rotations: Any) -> Any:
+    for bits in rotations:
+        x += y
+        y = ((y << bits) | (y >> (32 - bits))) ^ x
+    return x, y
+
+
+@inlined
+def words(k0: Any, k1: Any, first: Any) -> Any:
+    """Return the two words of key `(k0, k1)` at the sixteen counters from `first` on."""
+    k2 = k0 ^ k1 ^ KEY_PARITY
+    x, y = _mix(convert(k0, np.uint32), convert(lanes(), np.uint32) + first + k1, ROTATIONS[0])
+    x, y = _mix(x + k1, y + k2 + 1, ROTATIONS[1])
+    x, y = _mix(x + k2, y + k0 + 2, ROTATIONS[0])
+    x, y = _mix(x + k0, y + k1 + 3, ROTATIONS[1])
+    x, y = _mix(x + k1, y + k2 + 4, ROTATIONS[0])
+    return x + k2, y + k0 + 5
+
+
+@inlined
+def to_uniform(bits: Any) -> Any:
+    return convert(convert(bits >> 9, np.int32), np.float32) * 2.0**-23
+
+
+@inlined
+def to_normal(bits: Any) -> Any:
+    x = to_uniform(bits) * 2 - (1 - 2.0**-24)
+    w = 0 - log((1 - x) * (1 + x))
+    centre, tail = polynomial(QUANTILE_CENTRE, w - 2.5), polynomial(QUANTILE_TAIL, sqrt(w) - 3)
+    return x * where(w < 5, centre, tail)
+
+
+@compiled
+def _threefry(start: int, stop: int, keys: Any, firsts: Any, out: Any, n: int, form: int) -> None:
+    blocks = (n + _BLOCK - 1) // _BLOCK
+    for item in range(start, stop):
+        row, block = divmod(item, blocks)
+        end = (row + 1) * n
+        for i in range(block * _BLOCK, min(n, (block + 1) * _BLOCK), LANES):
+            x, y = words(keys[row, 0], keys[row, 1], firsts[row] + i)
+            at = row * n + i
+            if form == WORDS:
+                inside = lanes() < n - i
+                scatter(out, 2 * at, lanes() * 2, inside, x)
+                scatter(out, 2 * at + 1, lanes() * 2, inside, y)
+            elif form == BITS:
+                store(out, at, end, x ^ y)
+            elif form == UNIFORM:
+                store(out, at, end, to_uniform(x ^ y))
+            else:
+                store(out, at, end, to_normal(x ^ y))
+
+
+def threefry(stream: None, keys: Any, firsts: Any, out: Any, *, count: int, form: int) -> None:
+    items, cost = len(keys) * -(-count // _BLOCK), 30 + min(count, _BLOCK)
+    in_parallel(_threefry, items, cost, keys, firsts, out.reshape(-1), count, form)
+
+
+@compiled
+def _scale_words(pairs: Any, spans: Any, out: Any) -> None:
+    half = np.uint64(32)
+    for i in range(len(out)):
+        span = np.uint64(np.uint32(spans[i]))
+        out[i] = (pairs[i, 0] * span + (pairs[i, 1] * span >> half)) >> half
+
+
+def scale_words(stream: None, pairs: Any, spans: Any, out: Any) -> None:
+    _scale_words(pairs, spans, out)

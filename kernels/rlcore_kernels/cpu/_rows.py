@@ -1,0 +1,209 @@
+"""Softmax statistics of the rows of a matrix.
+
+A row is read from memory once: its later passes find it in the cache, and while they compute, the
+next row is prefetched.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..shared import SKIP_ROW
+from ..threads import in_parallel
+from ._jit import compiled, inlined
+from ._math import exp, log, maximum
+from ._memory import gather, load, prefetch, store
+from ._vector import (
+    LANES,
+    convert,
+    fma,
+    lane,
+    lanes,
+    largest,
+    leading_false,
+    running_total,
+    total,
+    trailing_false,
+    where,
+)
+
+_ROW_NANOSECONDS = 15
+# Sums move to float64 after this many elements, so that long rows lose no accuracy.
+BLOCK = 512
+
+
+def over_rows(loop: Any, matrix: Any, *args: Any, nanoseconds: float = 0.5) -> None:
+    rows, width = matrix.shape
+    in_parallel(loop, rows, _ROW_NANOSECONDS + nanoseconds * width, matrix, *args)
+
+
+@inlined
+def _sum_exp(x: Any, start: int, stop: int, shift: Any, scale: Any, ahead: int) -> Any:
+    result = 0.0
+    for block in range(start, stop, BLOCK):
+        sums = exp((load(x, block, stop, -np.inf) - shift) * scale)
+        prefetch(x, block + ahead)
+        for i in range(block + LANES, min(stop, block + BLOCK), LANES):
+            prefetch(x, i + ahead)
+            sums += exp((load(x, i, stop, -np.inf) - shift) * scale)
+        result += total(sums)
+    return result
+
+
+@inlined
+def peak(x: Any, start: int, stop: int) -> Any:
+    """Return the maximum, leaving out NaN, or 0 if that is -inf."""
+    peaks = maximum(load(x, start, stop, -np.inf), -np.inf)
+    for i in range(start + LANES, stop, LANES):
+        peaks = maximum(load(x, i, stop, -np.inf), peaks)
+    shift = largest(peaks)
+    return shift if shift > -np.inf else np.float32(0)
+
+
+@inlined
+def _statistics(x: Any, row: int, scale: Any) -> Any:
+    """Return a row's peak and its sum of ``exp((x - peak) * scale)``, or 1 if that is 0."""
+    width = x.shape[1]
+    start, stop = row * width, (row + 1) * width
+    shift = peak(x, start, stop)
+    mass = _sum_exp(x, start, stop, shift, scale, max(width, 512))
+    return shift, 1.0 if mass == 0 else mass
+
+
+@compiled
+def _log_softmax(start: int, stop: int, x: Any, out: Any) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        shift, mass = _statistics(x, row, 1)
+        end = (row + 1) * width
+        log_mass = log(convert(mass, load(x, end - 1, end, 0)))
+        for i in range(row * width, end, LANES):
+            store(out, i, end, load(x, i, end, 0) - shift - log_mass)
+
+
+def log_softmax(stream: None, x: Any, out: Any) -> None:
+    over_rows(_log_softmax, x, out)
+
+
+@inlined
+def _search(log_probs: Any, start: int, stop: int, mass: float) -> int:
+    """Return the offset at which `mass` is used up, or else the last with any probability."""
+    found = start
+    for i in range(start, stop, LANES):
+        probs = exp(load(log_probs, i, stop, -np.inf))
+        ends = running_total(probs)
+        first = leading_false((ends > mass) & (probs > 0))
+        if first < LANES:
+            return i + int(first)
+        if lane(ends, LANES - 1) > 0:
+            found = i + LANES - 1 - trailing_false(probs > 0)
+        mass -= lane(ends, LANES - 1)
+    return found
+
+
+@compiled
+def _choose(start: int, stop: int, log_probs: Any, uniforms: Any, out: Any, ends: Any) -> None:
+    # One pass sums the row in blocks; each draw then bisects the sums and scans a single block.
+    width, blocks = log_probs.shape[1], ends.shape[1] - 1
+    for row in range(start, stop):
+        first, end = row * width, (row + 1) * width
+        for block in range(blocks):
+            at = first + block * BLOCK
+            mass = _sum_exp(log_probs, at, min(end, at + BLOCK), 0, 1, BLOCK)
+            ends[row, block + 1] = ends[row, block] + mass
+        for draw in range(uniforms.shape[1]):
+            mass = uniforms[row, draw] * ends[row, blocks]
+            low, high = 0, blocks - 1
+            while low < high:
+                middle = (low + high) // 2
+                if ends[row, middle + 1] > mass:
+                    high = middle
+                else:
+                    low = middle + 1
+            at = first + low * BLOCK
+            found = _search(log_probs, at, min(end, at + BLOCK), mass - ends[row, low])
+            out[row, draw] = found - first if ends[row, blocks] > 0 else -1
+
+
+def choose(stream: None, log_probs: Any, uniforms: Any, out: Any) -> None:
+    rows, width = log_probs.shape
+    ends = np.zeros((rows, 1 + math.ceil(width / BLOCK)))
+    cost = 0.5 + 30 * uniforms.shape[1] / width
+    over_rows(_choose, log_probs, uniforms, out, ends, nanoseconds=cost)
+
+
+@compiled
+def _gather_scores(
+    start: int,
+    stop: int,
+    x: Any,
+    classes: Any,
+    scale: Any,
+    picked: Any,
+    fixed: Any,
+    shifts: Any,
+    masses: Any,
+    column: int,
+    normalize: int,
+) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        shifts[row], masses[row] = 0, 1
+        if normalize and classes[row] != SKIP_ROW:
+            shifts[row], masses[row] = _statistics(x, row, scale[0])
+        # The logarithm and the gathers run across rows, while these are still in the cache.
+        first = row - (row - start) % LANES
+        if row - first == LANES - 1 or row == stop - 1:
+            label = load(classes, first, stop, SKIP_ROW)
+            offsets = convert(lanes(), np.int64) * width
+            shift, log_mass = load(shifts, first, stop, 0), log(load(masses, first, stop, 1))
+            live = (label >= 0) & (label < width)
+            score = (gather(x, first * width, offsets + label, live) - shift) * scale[0] - log_mass
+            store(picked, first, stop, where(live, score, 0))
+            live = label != SKIP_ROW
+            score = (gather(x, first * width, offsets + column, live) - shift) * scale[0] - log_mass
+            store(fixed, first, stop, where(live, score, 0))
+
+
+def gather_scores(stream: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
+    over_rows(_gather_scores, x, *arrays, column, int(normalize), nanoseconds=0.5 * normalize)
+
+
+@compiled
+def _scatter_scores(
+    start: int,
+    stop: int,
+    x: Any,
+    classes: Any,
+    scale: Any,
+    d_picked: Any,
+    d_fixed: Any,
+    shifts: Any,
+    masses: Any,
+    out: Any,
+    column: int,
+    normalize: int,
+) -> None:
+    width, factor = x.shape[1], scale[0]
+    for row in range(start, stop):
+        first, end, label = row * width, (row + 1) * width, classes[row]
+        to_label = d_picked[row] * factor if label >= 0 else np.float32(0)
+        to_column, shift = d_fixed[row] * factor, shifts[row]
+        if label == SKIP_ROW or (to_label == 0 and to_column == 0):
+            for i in range(first, end, LANES):
+                store(out, i, end, 0)
+            continue
+        share = -(to_label + to_column) / masses[row]
+        for i in range(first, end, LANES):
+            at = lanes() + (i - first)
+            value = where(at == label, to_label, convert(0, load(shifts, row, row + 1, 0)))
+            value = where(at == column, value + to_column, value)
+            if normalize:
+                prefetch(x, i + 512)
+                value = fma(exp((load(x, i, end, -np.inf) - shift) * factor), share, value)
+            store(out, i, end, value)
+
+
+def scatter_scores(stream: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
+    over_rows(_scatter_scores, x, *arrays, column, int(normalize))

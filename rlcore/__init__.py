@@ -1,0 +1,24 @@
+"""Reinforcement-learning and transducer building blocks for NumPy, CuPy, Torch and JAX."""
+
+from rlcore_backends import use_backend, use_kernels
+
+from . import random
+from ._convert import asarray, describe, namespace, to_numpy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "asarray",
+    "describe",
+    "distributions",
+    "evolution",
+    "losses",
+    "mutation",
+    "namespace",
+    "random",
+    "replay",
+    "returns",
+    "to_numpy",
+    "use_backend",
+    "use_kernels",
+]

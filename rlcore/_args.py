@@ -1,0 +1,214 @@
+"""Turning what callers pass into arrays and numbers, or into errors that name the argument.
+
+Shapes and dtypes are always checked. Values are checked where they are known and on the host.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, DType, Shape
+
+_KINDS = {
+    "bool": "bool",
+    **dict.fromkeys(("int8", "int16", "int32", "int64"), "integer"),
+    **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "integer"),
+    **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
+}
+_PLAIN_NUMBERS = (int, float, np.integer, np.floating)
+
+
+def kind(be: Backend, x: Array) -> str | None:
+    """Return "bool", "integer" or "float", or None for any other dtype."""
+    return _KINDS.get(be.dtype_name(x.dtype))
+
+
+def dtype_name(be: Backend, dtype: Any) -> str:
+    """Return the name of a dtype that a caller gave as text, or as any library's object."""
+    name = dtype if isinstance(dtype, str) else be.dtype_name(dtype)
+    if name not in _KINDS:
+        name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+    if name not in _KINDS:
+        raise TypeError(f"dtype must be one of {', '.join(_KINDS)}, got {dtype!r}")
+    return name
+
+
+def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
+    """Return `x` as an array of real numbers on `be`."""
+    if be.owns(x) and kind(be, x) is None:
+        raise TypeError(f"{name} must hold real numbers, got dtype {x.dtype}")
+    try:
+        return be.asarray(x, dtype)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an array of numbers: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def working_dtype(be: Backend, *values: Any) -> DType:
+    """Return the dtype to compute in: float64 if an array of `be` has it, and otherwise float32."""
+    names = [be.dtype_name(x.dtype) for x in values if be.owns(x)]
+    if not names:  # NumPy's reductions give scalars, which count only where no array does
+        double = be.xp is np and any(type(x) is np.float64 for x in values)
+        return be.dtype("float64" if double else "float32")
+    return be.dtype("float64" if "float64" in names else "float32")
+
+
+def result_dtype(be: Backend, *values: Any) -> DType:
+    """Return the dtype of results that follow their inputs into half precision."""
+    dtypes = [x.dtype for x in values if be.owns(x) and kind(be, x) == "float"]
+    if dtypes and all(dtype == dtypes[0] for dtype in dtypes):
+        return dtypes[0]
+    return working_dtype(be, *values)
+
+
+def floats(be: Backend, **named: Any) -> list[Array]:
+    """Return the arguments in their common working dtype."""
+    dtype = working_dtype(be, *named.values())
+    return [array(be, name, x, dtype) for name, x in named.items()]
+
+
+def stored_floats(be: Backend, name: str, x: Any) -> Array:
+    """Return a float array, leaving half precision alone: it may be too large to copy."""
+    return array(be, name, x, result_dtype(be, x))
+
+
+def integers(be: Backend, name: str, x: Any) -> Array:
+    x = array(be, name, x)
+    if kind(be, x) == "integer":
+        return x
+    if 0 in x.shape:  # an empty list has no dtype of its own
+        return be.asarray(x, be.index)
+    raise TypeError(f"{name} must hold integers, got dtype {x.dtype}; cast it")
+
+
+def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> Array:
+    """Return integers in `be.index`, which should lie in ``range(size)`` wherever `valid` holds."""
+    x = integers(be, name, x)
+    values, counted = be.known(x), True if valid is None else be.known(valid)
+    if values is not None and counted is not None:
+        require(name, values, ((values >= 0) & (values < size)) | ~np.asarray(counted), f"in [0, {size})")
+    return be.asarray(x, be.index)
+
+
+def flags(be: Backend, name: str, x: Any) -> Array:
+    """Return booleans, given booleans or zeros and ones."""
+    x = array(be, name, x)
+    if kind(be, x) == "bool":
+        return x
+    if (values := be.known(x)) is not None:
+        require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")
+    return x != 0
+
+
+def require(name: str, values: Array, good: Array, expected: str) -> None:
+    """Raise unless all of the host array `good` is true, quoting the first offending value."""
+    if not good.all():
+        place = tuple(np.argwhere(~good)[0].tolist())
+        at = f" at {list(place)}" if place else ""
+        raise ValueError(f"{name} must be {expected}, got {values[place]!s}{at}")
+
+
+def _interval(low: float, high: float, positive: bool) -> str:
+    if high < math.inf:
+        return f"in {'(' if positive else '['}{low:g}, {high:g}]"
+    if low == -math.inf:
+        return "a number"
+    return "positive" if positive else f"at least {low:g}"
+
+
+def number(
+    name: str, value: Any, low: float = 0, high: float = math.inf, *, positive: bool = False
+) -> float:
+    """Return a plain number in a closed interval, or above 0 if `positive`."""
+    if not isinstance(value, _PLAIN_NUMBERS):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    if not low <= value <= high or (positive and value == 0):
+        raise ValueError(f"{name} must be {_interval(low, high, positive)}, got {value}")
+    return float(value)
+
+
+def setting(
+    be: Backend,
+    name: str,
+    value: Any,
+    dtype: DType,
+    low: float = 0,
+    high: float = math.inf,
+    *,
+    positive: bool = False,
+    shape: Shape | None = (),
+) -> Array:
+    """Return a hyperparameter, which may be traced, as a scalar array or one of `shape`.
+
+    Entries that are out of range and cannot be checked become NaN. A `shape` of None admits any.
+    """
+    if isinstance(value, _PLAIN_NUMBERS):
+        return be.full((), number(name, value, low, high, positive=positive), dtype)
+    x = array(be, name, value, dtype)
+    if shape is not None:
+        scalar_or_shape(name, x, shape)
+    known = be.known(x)
+    values = x if known is None else known
+    good = ((values > low) if positive else (values >= low)) & (values <= high)
+    if known is None:
+        return be.xp.where(good, x, math.nan)
+    require(name, known, good, _interval(low, high, positive))
+    return x
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an int, got {value!r:.40}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def dimensions(name: str, value: Any) -> Shape:
+    """Return a shape, given a sequence of sizes or a single one."""
+    sizes = value if isinstance(value, tuple | list) else (value,)
+    return tuple(count(f"each size in {name}", size, 0) for size in sizes)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def has_shape(name: str, x: Array, shape: Shape, reason: str = "") -> Array:
+    if tuple(x.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}{reason}, got {tuple(x.shape)}")
+    return x
+
+
+def scalar_or_shape(name: str, x: Array, shape: Shape) -> Array:
+    return x if x.ndim == 0 else has_shape(name, x, shape, " or be a scalar")
+
+
+def same_shape(**named: Array) -> None:
+    """Check that all arrays but None have the shape of the first. Nothing broadcasts."""
+    first, *others = named
+    for name in others:
+        if named[name] is not None:
+            has_shape(name, named[name], named[first].shape, f" like {first}")
+
+
+def ends_with(name: str, x: Array, shape: Shape, reason: str) -> Array:
+    """Check that `x` has `shape` after any number of leading axes."""
+    if x.ndim < len(shape) or tuple(x.shape[x.ndim - len(shape) :]) != tuple(shape):
+        raise ValueError(
+            f"{name} must have a shape that ends in {tuple(shape)}, {reason}, got {tuple(x.shape)}"
+        )
+    return x
+
+
+def classes(name: str, x: Array, axes: int = 1) -> Array:
+    """Check that the last `axes` axes of `x` exist and are not empty."""
+    if x.ndim < axes or 0 in x.shape[x.ndim - axes :]:
+        which = "a last axis" if axes == 1 else f"{axes} last axes"
+        raise ValueError(f"{name} must have {which} of at least one entry, got {tuple(x.shape)}")
+    return x

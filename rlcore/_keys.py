@@ -1,0 +1,142 @@
+"""Keys, the sources that they come from, and raw draws from them."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+import rlcore_backends
+from rlcore_backends import HOST, Array, Backend, Shape
+from rlcore_kernels.shared import WORDS
+
+from . import _args
+from ._ops import as_rows, fused
+from ._primitives.threefry import scale_words, threefry
+
+_BLOCK = 256  # keys that a generator derives at once
+
+
+@fused
+def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: int) -> Array:
+    """Return `shape` values of a Threefry `form` for each key, at the counters from `firsts` on."""
+    xp, batch, count = be.xp, keys.shape[:-1], math.prod(shape)
+    if count >= 1 << 31:
+        raise ValueError(f"shape must have under 2**31 entries, got {shape}; split the key")
+    keys = as_rows(be, keys)
+    firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
+    (values,) = threefry(be, keys, firsts, count=count, form=form)
+    return xp.reshape(values, (*batch, *shape, *values.shape[2:]))
+
+
+def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:
+    """Return int32 values below `spans`, which is int32 and broadcasts to the result."""
+    pairs = draw(be, keys, shape=shape, form=WORDS)
+    spans = be.xp.broadcast_to(spans, pairs.shape[:-1])
+    (values,) = scale_words(be, as_rows(be, pairs), be.xp.reshape(spans, (-1,)))
+    return be.xp.reshape(values, spans.shape)
+
+
+def seed_words(name: str, seed: Any) -> Array:
+    """Return the key of an int seed, on the host."""
+    if _args.count(name, seed, 0) >= 1 << 64:
+        raise ValueError(f"{name} must be below 2**64, got {seed}")
+    return np.asarray(divmod(int(seed), 1 << 32), dtype=np.uint32)
+
+
+class Generator:
+    """A stateful stream of keys, for eager code. Threads may share one.
+
+    It serves every backend, and gives the same stream on each. It can be pickled and copied.
+
+    Parameters
+    ----------
+    seed
+        An int, or a key.
+
+    Examples
+    --------
+    >>> rng = rlcore.random.Generator(0)
+    >>> bool(rlcore.random.uniform(rng) != rlcore.random.uniform(rng))
+    True
+    """
+
+    def __init__(self, seed: Any) -> None:
+        if isinstance(seed, int | np.integer):
+            root = seed_words("seed", seed)
+        else:
+            be = rlcore_backends.resolve(seed)
+            root = be.to_host(single_key(be, seed, "seed"))
+        self.__setstate__({"root": root.tolist(), "used": 0})
+
+    def key(self) -> Any:
+        """Return the next key, on the current backend."""
+        _refuse_staging(self)
+        return rlcore_backends.current().from_host(self._next().copy())
+
+    def _next(self) -> Array:
+        with self._lock:
+            block, place = divmod(self._used, _BLOCK)
+            if block != self._block:
+                be, first = rlcore_backends.host(), np.array(block).astype(np.int32)
+                parent = draw(be, self._root, first, shape=(), form=WORDS)
+                self._keys, self._block = draw(be, parent, shape=(_BLOCK,), form=WORDS), block
+            self._used += 1
+            return self._keys[place]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"root": self._root.tolist(), "used": self._used}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._root = np.array(state["root"], np.uint32)
+        self._used: int = state["used"]
+        self._block, self._lock = -1, threading.Lock()
+
+
+def _refuse_staging(rng: Any) -> None:
+    if rlcore_backends.staging():
+        given = "None" if rng is None else f"a {type(rng).__name__}"
+        raise TypeError(
+            f"rng must be a key under a compiler or vmap, got {given}, whose one draw would be "
+            "repeated; pass rlcore.random.key(seed) as an argument"
+        )
+
+
+def _from_source(be: Backend, rng: Any) -> Array:
+    _refuse_staging(rng)
+    if rng is None:
+        return be.global_key()
+    if isinstance(rng, Generator):
+        return rng._next()
+    for adapter in (HOST, *rlcore_backends.imported()):
+        if (key := adapter.generator_key(rng)) is not None:
+            return key
+    raise TypeError(f"rng must be a key, a generator or None, got {type(rng).__name__}")
+
+
+def as_keys(be: Backend, rng: Any, name: str = "rng", *, stateful: bool = True) -> Array:
+    """Return a key or a batch of keys on `be`, drawing one if `rng` is a source of them."""
+    if isinstance(rng, int | np.integer):
+        raise TypeError(
+            f"{name} must be a key or a generator, got the int {rng}, which in a loop would repeat "
+            f"one draw; pass rlcore.random.key({rng}) or rlcore.random.Generator({rng})"
+        )
+    adapter = rlcore_backends.adapter_of(rng)
+    if adapter is None:
+        if not stateful:
+            raise TypeError(f"{name} must come from rlcore.random.key, got {type(rng).__name__}")
+        return be.asarray(_from_source(be, rng))
+    keys = be.asarray(adapter.key_words(rng))
+    if be.dtype_name(keys.dtype) != "uint32" or tuple(keys.shape[-1:]) != (2,):
+        raise TypeError(
+            f"{name} must be a Threefry key, uint32 of shape (..., 2), got {keys.dtype} of shape "
+            f"{tuple(keys.shape)}; make one with rlcore.random.key"
+        )
+    return keys
+
+
+def single_key(be: Backend, rng: Any, name: str = "rng") -> Array:
+    key = as_keys(be, rng, name)
+    if key.ndim != 1:
+        raise ValueError(f"{name} must be a single key, got a batch of {tuple(key.shape[:-1])}")
+    return key

@@ -1,0 +1,88 @@
+"""Small pieces of array code that several modules share."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from rlcore_backends import Array, Backend, DType
+
+ArrayT = TypeVar("ArrayT")
+#: An array of the call's library, or a NumPy array, list or scalar to be moved to it.
+ArrayLike = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def fused(function: Function) -> Function:
+    """Run ``function(be, *arrays, **static)`` as one compiled program, where `be` compiles.
+
+    Positional arguments are arrays, trees of arrays or None. Keywords are hashable constants.
+    """
+
+    @functools.wraps(function)
+    def run(be: Backend, *arrays: Any, **static: Any) -> Any:
+        return be.run(function, arrays, static)
+
+    return cast(Function, run)
+
+
+def consuming(function: Function) -> Function:
+    """Like `fused`, for a function whose result takes over the memory of its first array or tree."""
+
+    @functools.wraps(function)
+    def update(be: Backend, *arrays: Any, **static: Any) -> Any:
+        return be.update(function, arrays, static)
+
+    return cast(Function, update)
+
+
+def widened(be: Backend, dtype: DType) -> DType:
+    """Return the dtype in which floats of `dtype` are computed."""
+    return dtype if be.dtype_name(dtype) == "float64" else be.dtype("float32")
+
+
+def cast_to(be: Backend, x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else be.xp.astype(x, dtype)
+
+
+def as_rows(be: Backend, x: Array) -> Array:
+    """Merge all axes but the last."""
+    return be.xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def along(be: Backend, x: Array, like: Array) -> Array:
+    """Append axes to `x`, so that it broadcasts along the leading axes of `like`."""
+    return be.xp.reshape(x, (*x.shape, *[1] * (like.ndim - x.ndim)))
+
+
+def clamp(be: Backend, x: Array, low: Any = None, high: Any = None) -> Array:
+    """Clip, keeping NaN. The gradient at a bound is 1, on which the libraries' own disagree."""
+    if low is not None:
+        x = be.xp.where(x < low, low, x)
+    return x if high is None else be.xp.where(x > high, high, x)
+
+
+def select(be: Backend, values: Array, index: Array) -> Array:
+    """Return ``values[..., index]`` row by row, for indices in range with any extra leading axes."""
+    xp = be.xp
+    if index.ndim >= values.ndim:
+        values = xp.reshape(values, (*[1] * (index.ndim + 1 - values.ndim), *values.shape))
+    return xp.take_along_axis(values, index[..., None], axis=-1)[..., 0]
+
+
+def pick(be: Backend, values: Array, index: Array) -> Array:
+    """Like `select`, with NaN for an index that is out of range."""
+    inside = (index >= 0) & (index < values.shape[-1])
+    return be.xp.where(inside, select(be, values, be.xp.where(inside, index, 0)), math.nan)
+
+
+def locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
+    """Return the positive weight whose interval holds `mass`, or else the last positive one.
+
+    `ends` are the running totals of `weights` on the last axis. Without a positive weight, 0.
+    """
+    xp, size = be.xp, weights.shape[-1]
+    places = be.arange(size, xp.int32)
+    first = xp.min(xp.where((ends > mass[..., None]) & (weights > 0), places, size), axis=-1)
+    last = xp.max(xp.where(weights > 0, places, 0), axis=-1)
+    return cast_to(be, xp.minimum(first, last), be.index)

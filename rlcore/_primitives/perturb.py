@@ -1,0 +1,76 @@
+"""Perturbing k distinct entries out of n, in time that depends on k alone beyond one copy.
+
+The entries are the first values in range of a keyed permutation of slightly more than n numbers,
+rotated by a uniform offset that makes every entry equally likely.
+"""
+
+from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import (
+    FEISTEL_MULTIPLIERS,
+    FEISTEL_ROUNDS,
+    FIRST_CANDIDATE_COUNTER,
+    GATE_COUNTER,
+    feistel_domain,
+)
+
+from .._ops import cast_to, clamp
+from .threefry import shift_right, to_normal, to_uniform, words
+
+MAX_SIZE = 1 << 30
+#: The columns of `settings`.
+SETTINGS = ("gate", "limit", "rare_prob", "reset_prob", "rare_scale", "scale", "flat_scale")
+
+
+def _hash(x: Array, key: Array) -> Array:
+    x = (x + key) * FEISTEL_MULTIPLIERS[0]
+    return shift_right((x ^ shift_right(x, 15)) * FEISTEL_MULTIPLIERS[1], 16)
+
+
+def _permute(be: Backend, x: Array, round_keys: Array, high_size: int, low_bits: int) -> Array:
+    low_mask = (1 << low_bits) - 1
+    high, low = x >> low_bits, x & low_mask
+    for i in range(0, FEISTEL_ROUNDS, 2):
+        high = high + shift_right(_hash(low, round_keys[:, i : i + 1]) * high_size, 16)
+        high = be.xp.where(high >= high_size, high - high_size, high)
+        low = (low + _hash(high, round_keys[:, i + 1 : i + 2])) & low_mask
+    return (high << low_bits) | low
+
+
+@primitive(lambda be, x, keys, settings, **options: [(x.shape, x.dtype)])
+def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) -> tuple[Array]:
+    """Change `count` entries of each row of `x`, and clip the row to its `limit`.
+
+    Each row has a key and a row of `SETTINGS`, and is changed with probability `gate`. With `z`
+    standard normal, an entry `w` becomes `z` with `reset_prob`, and otherwise
+    ``w + z * (abs(w) * scale + flat_scale)``, where `rare_scale` replaces `scale` with `rare_prob`.
+    """
+    xp, (rows, size) = be.xp, x.shape
+    gate, limit, rare_prob, reset_prob, rare_scale, scale, flat_scale = (
+        settings[:, i : i + 1] for i in range(len(SETTINGS))
+    )
+    bound = cast_to(be, limit, x.dtype)
+    out = xp.minimum(xp.maximum(x, -bound), bound)
+    if count == 0:
+        return (out,)
+
+    high_size, low_bits = feistel_domain(size)
+    candidates = be.arange(count + (high_size << low_bits) - size, xp.int32)[None, :]
+    round_keys, others = words(be, keys, be.arange(GATE_COUNTER + 1, xp.int32)[None, :])
+    at = _permute(be, candidates, round_keys, high_size, low_bits)
+    inside = xp.astype(at < size, xp.int32)
+    chosen = (inside > 0) & (xp.cumulative_sum(inside, axis=1) <= count)
+    # The surplus candidates repeat the first chosen one, value and all.
+    first = xp.astype(xp.argmax(inside, axis=1, keepdims=True), xp.int32)
+    candidates = xp.where(chosen, candidates, first)
+    at = xp.take_along_axis(at, cast_to(be, candidates, be.index), axis=1)
+    at = cast_to(be, (at + shift_right(round_keys[:, GATE_COUNTER:], 1) % size) % size, be.index)
+
+    noise, branch = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
+    z, u = (cast_to(be, v, settings.dtype) for v in (to_normal(be, noise), to_uniform(be, branch)))
+    w = cast_to(be, xp.take_along_axis(x, at, axis=1), settings.dtype)
+    spread = xp.abs(w) * xp.where(u < rare_prob, rare_scale, scale) + flat_scale
+    new = xp.where(u >= 1 - reset_prob, z, w + z * spread)
+    opens = cast_to(be, to_uniform(be, others[:, GATE_COUNTER:]), settings.dtype) < gate
+    new = cast_to(be, clamp(be, xp.where(opens, new, w), -limit, limit), x.dtype)
+    flat = xp.reshape(be.arange(rows)[:, None] * size + at, (-1,))
+    return (xp.reshape(be.put(xp.reshape(out, (-1,)), flat, xp.reshape(new, (-1,))), x.shape),)

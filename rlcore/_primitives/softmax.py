@@ -1,0 +1,112 @@
+"""Softmax, entropy and sampling over the rows of a matrix, in which -inf marks what is masked."""
+
+import math
+from typing import Any
+
+from rlcore_backends import Array, Backend, primitive
+
+from .._ops import cast_to, locate, select, widened
+
+_BLOCK = 256  # longer float32 running totals would swallow small probabilities
+
+
+def _like_first(be: Backend, x: Array, *others: Array) -> Any:
+    return [(x.shape, x.dtype)]
+
+
+def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
+    return [(x.shape[:1], widened(be, x.dtype))]
+
+
+def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, Array, Array]:
+    """Return each row's peak, ``z = (x - peak) * scale``, and the sum of ``exp(z)``.
+
+    A row that is all -inf has peak 0 and sum 1.
+    """
+    xp = be.xp
+    peak = xp.max(be.stop_gradient(x), axis=-1, keepdims=True)
+    peak = xp.where(peak == -math.inf, 0.0, peak)
+    z = x - peak if scale is None else (x - peak) * scale
+    mass = xp.sum(xp.exp(z), axis=-1, keepdims=True)
+    return peak, z, xp.where(mass == 0, 1.0, mass)
+
+
+def finite_logs(be: Backend, log_probs: Array) -> Array:
+    """Replace -inf by 0, so that a product with the probability is 0 and has a finite gradient."""
+    return be.xp.where(log_probs == -math.inf, 0.0, log_probs)
+
+
+def _log_softmax_gradient(be: Backend, cotangent: Array, log_probs: Array, x: Array) -> Array:
+    cotangent = be.xp.where(x == -math.inf, 0.0, cotangent)
+    return cotangent - be.xp.exp(log_probs) * be.xp.sum(cotangent, axis=-1, keepdims=True)
+
+
+@primitive(_like_first, differentiable=True, gradient=_log_softmax_gradient, fusible=True)
+def log_softmax(be: Backend, x: Array) -> tuple[Array]:
+    """Normalise each row. One that is all -inf stays so; NaN or +inf makes a whole row NaN."""
+    _, z, mass = row_statistics(be, x)
+    log_probs = z - be.xp.log(mass)
+    return (be.xp.where(x == -math.inf, be.stop_gradient(log_probs), log_probs),)
+
+
+def _entropy_gradient(be: Backend, cotangent: Array, output: Array, log_probs: Array) -> Array:
+    return be.xp.exp(log_probs) * (finite_logs(be, log_probs) + 1) * -cotangent[:, None]
+
+
+@primitive(_one_per_row, differentiable=True, gradient=_entropy_gradient, fusible=True)
+def entropy(be: Backend, log_probs: Array) -> tuple[Array]:
+    """Return the entropy of each normalised row."""
+    return (0 - be.xp.sum(be.xp.exp(log_probs) * finite_logs(be, log_probs), axis=-1),)
+
+
+def _scaled_log_probs(be: Backend, x: Array, scales: Array) -> Array:
+    scales = be.stop_gradient(scales)[:, None]
+    x = be.xp.where(scales == 0, -math.inf, cast_to(be, x, scales.dtype))
+    return log_softmax.portable(be, x * be.xp.where(scales == 0, 1.0, scales))[0]
+
+
+@primitive(_like_first, differentiable=True)
+def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Array) -> tuple[Array]:
+    """Return the gradient of `logit_entropy` with respect to `x`."""
+    xp, log_probs = be.xp, _scaled_log_probs(be, x, scales)
+    surprise = finite_logs(be, log_probs) + entropy.portable(be, log_probs)[0][:, None]
+    weights = xp.where(scales == 0, 0.0, -cotangents) * be.stop_gradient(scales)
+    return (cast_to(be, xp.exp(log_probs) * surprise * weights[:, None], x.dtype),)
+
+
+@primitive(
+    _one_per_row,
+    differentiable=True,
+    gradient=lambda be, cotangent, _, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[0],
+    fusible=True,
+)
+def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:
+    """Return the entropy of the softmax of each row times its scale. Scale 0 skips a row."""
+    return entropy.portable(be, _scaled_log_probs(be, x, scales))
+
+
+def _invert(be: Backend, weights: Array, mass: Array) -> tuple[Array, Array]:
+    """Return the entry at which `mass` is used up, and what is left of it there."""
+    ends = be.xp.cumulative_sum(weights, axis=-1, include_initial=True)
+    found = locate(be, weights, ends[..., 1:], mass)
+    return found, mass - select(be, ends, found)
+
+
+@primitive(lambda be, log_probs, uniforms: [(uniforms.shape, be.index)], fusible=True)
+def choose(be: Backend, log_probs: Array, uniforms: Array) -> tuple[Array]:
+    """Invert each row's distribution at `(R, S)` uniforms. A row that is empty or NaN gives -1."""
+    xp, (rows, width) = be.xp, log_probs.shape
+    probs = xp.exp(log_probs)
+    total = xp.sum(probs, axis=-1, keepdims=True)
+    mass = cast_to(be, uniforms, probs.dtype) * total
+    if width <= _BLOCK:
+        found, _ = _invert(be, probs[:, None, :], mass)
+    else:
+        blocks = -(-width // _BLOCK)
+        padding = be.full((rows, blocks * _BLOCK - width), 0, probs.dtype)
+        probs = xp.reshape(xp.concat([probs, padding], axis=-1), (rows, blocks, _BLOCK))
+        block, mass = _invert(be, xp.sum(probs, axis=-1)[:, None, :], mass)
+        probs = xp.reshape(probs, (rows * blocks, _BLOCK))
+        found, _ = _invert(be, be.take(probs, be.arange(rows)[:, None] * blocks + block), mass)
+        found = block * _BLOCK + found
+    return (xp.where(total > 0, found, -1),)

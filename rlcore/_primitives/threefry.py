@@ -1,0 +1,87 @@
+"""Threefry-2x32-20 (Salmon et al. 2011), and numbers made from its words.
+
+Words are uint32 outside and int32 inside, the one 32-bit type in which every library computes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import (
+    BITS,
+    KEY_PARITY,
+    QUANTILE_CENTRE,
+    QUANTILE_TAIL,
+    ROTATIONS,
+    UNIFORM,
+    WORDS,
+)
+
+
+def shift_right(x: Array, bits: int) -> Array:
+    """Shift int32 words as if they had no sign."""
+    return (x >> bits) & ((1 << (32 - bits)) - 1)
+
+
+def words(be: Backend, keys: Array, counters: Array) -> tuple[Array, Array]:
+    """Return two int32 words of shape `(K, n)`, for `(K, 2)` keys and int32 counters `(K, n)`."""
+    keys = be.xp.astype(keys, be.xp.int32)
+    schedule = [keys[:, :1], keys[:, 1:], keys[:, :1] ^ keys[:, 1:] ^ KEY_PARITY]
+    x, y = schedule[0], counters + schedule[1]
+    for group in range(1, 6):
+        for bits in ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = ((y << bits) | shift_right(y, 32 - bits)) ^ x
+        x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + group)
+    return x, y
+
+
+def to_uniform(be: Backend, bits: Array) -> Array:
+    return be.xp.astype(shift_right(bits, 9), be.xp.float32) * 2.0**-23
+
+
+def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    value = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        value = value * x + coefficient
+    return value
+
+
+def to_normal(be: Backend, bits: Array) -> Array:
+    xp = be.xp
+    x = to_uniform(be, bits) * 2 - (1 - 2.0**-24)
+    w = -xp.log((1 - x) * (1 + x))
+    centre, tail = _polynomial(QUANTILE_CENTRE, w - 2.5), _polynomial(QUANTILE_TAIL, xp.sqrt(w) - 3)
+    return x * xp.where(w < 5, centre, tail)
+
+
+def _outputs(be: Backend, keys: Array, firsts: Array, *, count: int, form: int) -> Any:
+    shape = (keys.shape[0], count, 2) if form == WORDS else (keys.shape[0], count)
+    return [(shape, be.xp.uint32 if form in (WORDS, BITS) else be.xp.float32)]
+
+
+@primitive(_outputs, fusible=True)
+def threefry(be: Backend, keys: Array, firsts: Array, *, count: int, form: int) -> tuple[Array]:
+    """For each of `(K, 2)` keys, encrypt the `count` counters from its int32 `firsts` on."""
+    xp = be.xp
+    x, y = words(be, keys, firsts[:, None] + be.arange(count, xp.int32))
+    if form in (WORDS, BITS):
+        return (xp.astype(xp.stack([x, y], axis=-1) if form == WORDS else x ^ y, xp.uint32),)
+    return (to_uniform(be, x ^ y) if form == UNIFORM else to_normal(be, x ^ y),)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """Return the upper half of the unsigned product of two int32 words."""
+    a1, a0, b1, b0 = shift_right(a, 16), a & 0xFFFF, shift_right(b, 16), b & 0xFFFF
+    middle = a1 * b0 + shift_right(a0 * b0, 16)
+    return a1 * b1 + shift_right(middle, 16) + shift_right((middle & 0xFFFF) + a0 * b1, 16)
+
+
+@primitive(lambda be, pairs, spans: [(spans.shape, spans.dtype)], fusible=True)
+def scale_words(be: Backend, pairs: Array, spans: Array) -> tuple[Array]:
+    """Scale `(M, 2)` words, read as 64-bit fractions, to int32 below `spans`, read as unsigned."""
+    xp = be.xp
+    pairs = xp.astype(pairs, xp.int32)
+    low, addend = pairs[:, 0] * spans, _high_word(pairs[:, 1], spans)
+    carry = shift_right((low & addend) | ((low | addend) & ~(low + addend)), 31)
+    return (_high_word(pairs[:, 0], spans) + carry,)

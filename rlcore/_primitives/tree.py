@@ -1,0 +1,112 @@
+"""Trees of float32 sums or minima, with sixteen children to a node, in one flat array.
+
+Additions happen in the kernels' order, so that both give the same totals and the same leaves.
+"""
+
+import math
+from typing import Any
+
+from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import FANOUT, tree_levels
+
+from .._ops import locate, select
+from .threefry import to_uniform, words
+
+_SPARE = 1  # the root's unused neighbour, which takes the writes that are dropped
+
+
+def new_tree(be: Backend, capacity: int) -> Array:
+    return be.zeros((tree_levels(capacity)[-1],), be.dtype("float32"))
+
+
+def leaves(tree: Array, capacity: int) -> Array:
+    start = tree_levels(capacity)[-2]
+    return tree[start : start + capacity]
+
+
+def _children(be: Backend, tree: Array, start: int, nodes: Array) -> Array:
+    return be.take(be.xp.reshape(tree, (-1, FANOUT)), start // FANOUT + nodes)
+
+
+def _total(children: Array) -> Array:
+    while children.shape[1] > 1:
+        children = children[:, ::2] + children[:, 1::2]
+    return children[:, 0]
+
+
+def _least(be: Backend, children: Array) -> Array:
+    least = be.xp.min(be.xp.where(children > 0, children, math.inf), axis=1)
+    return be.xp.where(least < math.inf, least, 0.0)
+
+
+@primitive(None)
+def tree_write(
+    be: Backend, tree: Array, indices: Array, values: Array, *, capacity: int, least: int
+) -> tuple[Array]:
+    """Set leaves, and recompute their ancestors as sums, or with `least` as positive minima.
+
+    Indices out of range are dropped. Of duplicates, the last wins.
+    """
+    xp, levels = be.xp, tree_levels(capacity)
+    order = xp.argsort(indices, stable=True)
+    indices, values = be.take(indices, order), be.take(values, order)
+    last = xp.concat([indices[:-1] != indices[1:], indices[-1:] == indices[-1:]])
+    kept = last & (indices >= 0) & (indices < capacity)
+    nodes = xp.where(kept, indices, 0)
+    tree = be.put(tree, xp.where(kept, levels[-2] + nodes, _SPARE), xp.where(kept, values, 0.0))
+    for level in range(len(levels) - 2, 0, -1):
+        nodes = nodes // FANOUT
+        children = _children(be, tree, levels[level], nodes)
+        parents = _least(be, children) if least else _total(children)
+        tree = be.put(tree, levels[level - 1] + nodes, parents)
+    return (tree,)
+
+
+def _descend(be: Backend, tree: Array, start: int, nodes: Array, mass: Array) -> tuple[Array, ...]:
+    """Return the children whose intervals hold `mass`, the intervals' ends, and their values."""
+    xp = be.xp
+    children = ends = _children(be, tree, start, nodes)
+    for span in (1, 2, 4, 8):
+        ends = xp.concat([ends[:, :span], ends[:, span:] + ends[:, :-span]], axis=1)
+    child = locate(be, children, ends, mass)
+    starts = xp.concat([xp.zeros_like(ends[:, :1]), ends[:, :-1]], axis=1)
+    return nodes * FANOUT + child, *(select(be, x, child) for x in (starts, ends, children))
+
+
+@primitive(lambda be, tree, masses, **options: [(masses.shape, be.index)])
+def tree_find(be: Backend, tree: Array, masses: Array, *, capacity: int) -> tuple[Array]:
+    """Return the positive leaves whose intervals hold `masses`, or else the last positive leaf."""
+    nodes = be.full(masses.shape, 0, be.index)
+    for start in tree_levels(capacity)[1:-1]:
+        nodes, before, _, _ = _descend(be, tree, start, nodes, masses)
+        masses = masses - before
+    return (nodes,)
+
+
+def _draws(be: Backend, tree: Array, key: Array, *, count: int, **options: int) -> Any:
+    return [((count,), be.index), ((count,), tree.dtype)]
+
+
+@primitive(_draws)
+def tree_draw(
+    be: Backend, tree: Array, key: Array, *, capacity: int, count: int, stratified: int
+) -> tuple[Array, Array]:
+    """Draw leaves in proportion to their values, and return them with those values.
+
+    A draw carries an interval of mass, its stratum, rather than a point. At each level it takes a
+    fresh uniform within the interval, so no level depends on the low bits of a float32.
+    """
+    xp, starts = be.xp, tree_levels(capacity)[1:-1]
+    x, y = words(be, key[None, :], be.arange(len(starts) * count, xp.int32)[None, :])
+    uniforms = xp.reshape(to_uniform(be, x ^ y), (len(starts), count))
+    low, high = be.full((count,), 0, tree.dtype), tree[:1]
+    if stratified:
+        edges = be.arange(count + 1, tree.dtype) * (tree[:1] / count)
+        low, high = edges[:-1], edges[1:]
+    nodes = be.full((count,), 0, be.index)
+    for level, start in enumerate(starts):
+        mass = low + uniforms[level, :] * (high - low)
+        nodes, before, end, values = _descend(be, tree, start, nodes, mass)
+        low = xp.where(low > before, low - before, 0.0)
+        high = xp.where(high >= end, values, high - before)
+    return nodes, values

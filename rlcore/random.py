@@ -1,0 +1,232 @@
+"""Random numbers that are the same on every backend.
+
+A key is two uint32 words. `bits`, `split`, `fold_in` and float32 `uniform` equal JAX's, and other
+draws agree between backends to rounding. A batch of keys puts its axes before the result's.
+
+Wherever rlcore takes an `rng`, it accepts a key, a JAX key, a `Generator`, a NumPy or Torch
+generator, or None for the library's global generator. Under a compiler or `vmap`, pass a key.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, DType, Shape, current, resolve
+from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
+
+from . import _args
+from ._keys import Generator, as_keys, below, draw, seed_words
+from ._ops import ArrayLike, ArrayT, cast_to, fused
+from ._primitives.threefry import shift_right
+
+__all__ = [
+    "Generator",
+    "bits",
+    "fold_in",
+    "gumbel",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "uniform",
+]
+
+_INT32 = 1 << 31
+
+
+def key(seed: ArrayLike) -> Any:
+    """Return the key of a seed, on the current backend.
+
+    Parameters
+    ----------
+    seed
+        An int in ``[0, 2**64)``, or an array of them in ``[0, 2**32)``, which may be traced.
+
+    Examples
+    --------
+    >>> rlcore.random.key(7)
+    array([0, 7], dtype=uint32)
+    """
+    if isinstance(seed, int | np.integer):
+        return current().asarray(seed_words("seed", seed))
+    be = resolve(seed)
+    low = _word(be, "seed", seed)
+    return be.xp.astype(be.xp.stack([be.xp.zeros_like(low), low], axis=-1), be.xp.uint32)
+
+
+def _word(be: Backend, name: str, x: Any) -> Array:
+    """Return unsigned 32-bit integers as the int32 of the same bits."""
+    if isinstance(x, int):
+        if not 0 <= x < 2 * _INT32:
+            raise ValueError(f"{name} must be in [0, 2**32), got {x}")
+        return be.full((), x if x < _INT32 else x - 2 * _INT32, be.xp.int32)
+    x = _args.integers(be, name, x)
+    if (values := be.known(x)) is not None:
+        _args.require(name, values, (values >= 0) & (values < 2 * _INT32), "in [0, 2**32)")
+    return cast_to(be, x, be.xp.int32)
+
+
+def split(key: ArrayT, n: int = 2) -> ArrayT:
+    """Return `n` independent keys, of shape ``(n, 2)``.
+
+    Examples
+    --------
+    >>> first, second = rlcore.random.split(rlcore.random.key(0))
+    >>> first
+    array([1797259609, 2579123966], dtype=uint32)
+    """
+    be = resolve(key)
+    keys = as_keys(be, key, "key", stateful=False)
+    return draw(be, keys, shape=(_args.count("n", n, 0),), form=WORDS)
+
+
+def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
+    """Return the key that `data`, an integer in ``[0, 2**32)``, derives from `key`.
+
+    It equals ``split(key, n)[data]``. An array of data gives a batch of keys.
+    """
+    be = resolve(key, data)
+    keys, data = as_keys(be, key, "key", stateful=False), _word(be, "data", data)
+    if keys.ndim > 1:
+        _args.scalar_or_shape("data", data, keys.shape[:-1])
+    shape = tuple(keys.shape[:-1] if keys.ndim > 1 else data.shape)
+    keys, data = be.xp.broadcast_to(keys, (*shape, 2)), be.xp.broadcast_to(data, shape)
+    return draw(be, keys, data, shape=(), form=WORDS)
+
+
+def bits(rng: Any, shape: int | Shape = ()) -> Any:
+    """Return uniform uint32 values."""
+    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    return draw(be, as_keys(be, rng), shape=shape, form=BITS)
+
+
+def _float_dtype(be: Backend, dtype: Any) -> DType:
+    name = "float32" if dtype is None else _args.dtype_name(be, dtype)
+    if "float" not in name:
+        raise TypeError(f"dtype must be a float type, got {dtype}")
+    return be.dtype(name)
+
+
+@fused
+def _unit_interval(be: Backend, keys: Array, *, shape: Shape, dtype: DType) -> Array:
+    xp, name = be.xp, be.dtype_name(dtype)
+    if name == "float64":
+        pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
+        high, low = (xp.astype(shift_right(pairs[..., i], 6), dtype) for i in (0, 1))
+        return (high + low * 2.0**-26) * 2.0**-26
+    u = draw(be, keys, shape=shape, form=UNIFORM)
+    if name == "float32":
+        return u
+    steps = 2.0 ** (10 if name == "float16" else 7)  # rounding to nearest could give 1
+    return xp.astype(xp.floor(u * steps) / steps, dtype)
+
+
+def uniform(
+    rng: Any,
+    shape: int | Shape = (),
+    low: ArrayLike = 0.0,
+    high: ArrayLike = 1.0,
+    *,
+    dtype: Any = None,
+) -> Any:
+    """Return ``low + (high - low) * u``, for `u` uniform in ``[0, 1)``.
+
+    `low` and `high` may be arrays that match the last axes of `shape`. The default dtype is
+    float32, with 23 random bits.
+
+    Examples
+    --------
+    >>> rlcore.random.uniform(rlcore.random.key(0), 2)
+    array([0.947667  , 0.9785799], dtype=float32)
+    """
+    be, shape = resolve(rng, low, high), _args.dimensions("shape", shape)
+    dtype = _float_dtype(be, dtype)
+    standard = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
+    if standard:
+        return _unit_interval(be, as_keys(be, rng), shape=shape, dtype=dtype)
+    low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
+    _check_bounds(be, shape, low, high, empty=True)
+    u = _unit_interval(be, as_keys(be, rng), shape=shape, dtype=dtype)
+    return be.xp.where(low <= high, low + (high - low) * u, math.nan)
+
+
+def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:
+    for name, bound in (("low", low), ("high", high)):
+        if bound.ndim > len(shape) or tuple(bound.shape) != shape[len(shape) - bound.ndim :]:
+            raise ValueError(f"{name} must match the last axes of {shape}, got {tuple(bound.shape)}")
+    low, high = be.known(low), be.known(high)
+    if low is not None and high is not None:
+        low, high = np.broadcast_arrays(low, high)
+        _args.require("high", high, high >= low if empty else high > low, "above low")
+
+
+def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
+    """Return standard normal values. They have float32's resolution whatever the dtype."""
+    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    dtype = _float_dtype(be, dtype)
+    return cast_to(be, draw(be, as_keys(be, rng), shape=shape, form=NORMAL), dtype)
+
+
+def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
+    """Return standard Gumbel values, all finite, with float32's resolution."""
+    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    dtype = _float_dtype(be, dtype)
+    u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
+    return cast_to(be, -be.xp.log(-be.xp.log(u)), dtype)
+
+
+def _integer_bound(be: Backend, name: str, value: Any) -> Array:
+    value = _args.integers(be, name, value)
+    if (known := be.known(value)) is not None:
+        _args.require(name, known, (known >= -_INT32) & (known < _INT32), "in [-2**31, 2**31)")
+    return value
+
+
+def randint(rng: Any, shape: int | Shape, low: ArrayLike, high: ArrayLike) -> Any:
+    """Return integers in ``[low, high)``, in the library's default integer type.
+
+    The bounds fit int32, and may be arrays that match the last axes of `shape`. Each value uses 64
+    random bits, so no range has a measurable bias. An empty range that is traced gives `low`.
+
+    Examples
+    --------
+    >>> rlcore.random.randint(rlcore.random.key(0), 4, 0, 10)
+    array([4, 2, 9, 5])
+    """
+    be, shape = resolve(rng, low, high), _args.dimensions("shape", shape)
+    low, high = _integer_bound(be, "low", low), _integer_bound(be, "high", high)
+    _check_bounds(be, shape, low, high, empty=False)
+    return _between(be, as_keys(be, rng), low, high, shape=shape)
+
+
+@fused
+def _between(be: Backend, keys: Array, low: Array, high: Array, *, shape: Shape) -> Array:
+    low, high = cast_to(be, low, be.xp.int32), cast_to(be, high, be.xp.int32)
+    spans = be.xp.where(high > low, high - low, 0)
+    return cast_to(be, low + below(be, keys, spans, shape), be.index)
+
+
+def permutation(rng: Any, shape: int | Shape) -> Any:
+    """Return ``range(shape[-1])`` in random order, independently for each leading index.
+
+    Examples
+    --------
+    >>> rlcore.random.permutation(rlcore.random.key(0), 4)
+    array([1, 0, 3, 2])
+    """
+    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    if not shape:
+        raise ValueError("shape must have an axis to permute, got ()")
+    return _shuffled(be, as_keys(be, rng), shape=shape)
+
+
+@fused
+def _shuffled(be: Backend, keys: Array, *, shape: Shape) -> Array:
+    # Sorting by both words: with one, ties would leave some pairs of a long axis in order.
+    xp = be.xp
+    pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
+    order = xp.argsort(pairs[..., 1], axis=-1, stable=True)
+    major = xp.take_along_axis(pairs[..., 0], order, axis=-1)
+    return xp.take_along_axis(order, xp.argsort(major, axis=-1, stable=True), axis=-1)
