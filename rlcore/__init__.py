@@ -2,13 +2,14 @@
 
 from rlcore_backends import use_backend, use_kernels
 
-from . import random
+from . import compat, distributions, evolution, losses, mutation, random, replay, returns
 from ._convert import asarray, describe, namespace, to_numpy
 
 __version__ = "0.1.0"
 
 __all__ = [
     "asarray",
+    "compat",
     "describe",
     "distributions",
     "evolution",

@@ -89,7 +89,12 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
     x = integers(be, name, x)
     values, counted = be.known(x), True if valid is None else be.known(valid)
     if values is not None and counted is not None:
-        require(name, values, ((values >= 0) & (values < size)) | ~np.asarray(counted), f"in [0, {size})")
+        require(
+            name,
+            values,
+            ((values >= 0) & (values < size)) | ~np.asarray(counted),
+            f"in [0, {size})",
+        )
     return be.asarray(x, be.index)
 
 

@@ -61,6 +61,9 @@ class Generator:
     True
     """
 
+    _block: int
+    _lock: threading.Lock
+
     def __init__(self, seed: Any) -> None:
         if isinstance(seed, int | np.integer):
             root = seed_words("seed", seed)

@@ -27,7 +27,7 @@ def fused(function: Function) -> Function:
 
 
 def consuming(function: Function) -> Function:
-    """Like `fused`, for a function whose result takes over the memory of its first array or tree."""
+    """Like `fused`, for a function whose result takes over the memory of its first operand."""
 
     @functools.wraps(function)
     def update(be: Backend, *arrays: Any, **static: Any) -> Any:
@@ -63,7 +63,7 @@ def clamp(be: Backend, x: Array, low: Any = None, high: Any = None) -> Array:
 
 
 def select(be: Backend, values: Array, index: Array) -> Array:
-    """Return ``values[..., index]`` row by row, for indices in range with any extra leading axes."""
+    """Return ``values[..., index]`` row by row, for indices in range, with any leading axes."""
     xp = be.xp
     if index.ndim >= values.ndim:
         values = xp.reshape(values, (*[1] * (index.ndim + 1 - values.ndim), *values.shape))
@@ -86,3 +86,17 @@ def locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
     first = xp.min(xp.where((ends > mass[..., None]) & (weights > 0), places, size), axis=-1)
     last = xp.max(xp.where(weights > 0, places, 0), axis=-1)
     return cast_to(be, xp.minimum(first, last), be.index)
+
+
+def magnitude(be: Backend, x: Array) -> Array:
+    """Return ``abs(x)`` with slope 1 at 0, so that smooth formulas keep their derivatives there."""
+    return be.xp.where(x < 0, -x, x)
+
+
+def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
+    return be.stop_gradient(x) if stop else x
+
+
+def weighted(be: Backend, weight: Array, x: Array) -> Array:
+    """Return ``weight * x``, which is 0 where the weight is, even if `x` is not finite."""
+    return weight * be.xp.where(weight == 0, 0.0, x)

@@ -139,7 +139,7 @@ def uniform(
     Examples
     --------
     >>> rlcore.random.uniform(rlcore.random.key(0), 2)
-    array([0.947667  , 0.9785799], dtype=float32)
+    array([0.947667 , 0.9785799], dtype=float32)
     """
     be, shape = resolve(rng, low, high), _args.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
@@ -155,7 +155,9 @@ def uniform(
 def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:
     for name, bound in (("low", low), ("high", high)):
         if bound.ndim > len(shape) or tuple(bound.shape) != shape[len(shape) - bound.ndim :]:
-            raise ValueError(f"{name} must match the last axes of {shape}, got {tuple(bound.shape)}")
+            raise ValueError(
+                f"{name} must match the last axes of {shape}, got {tuple(bound.shape)}"
+            )
     low, high = be.known(low), be.known(high)
     if low is not None and high is not None:
         low, high = np.broadcast_arrays(low, high)
@@ -214,7 +216,7 @@ def permutation(rng: Any, shape: int | Shape) -> Any:
     Examples
     --------
     >>> rlcore.random.permutation(rlcore.random.key(0), 4)
-    array([1, 0, 3, 2])
+    array([3, 2, 1, 0])
     """
     be, shape = resolve(rng), _args.dimensions("shape", shape)
     if not shape:

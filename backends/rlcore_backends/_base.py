@@ -113,6 +113,10 @@ class Backend:
     def from_host(self, x: Array) -> Array:
         return self.xp.asarray(x, device=self.device)
 
+    def operand(self, x: Array) -> Array:
+        """Like `from_host`, for an array that only `run` or `update` will see."""
+        return self.from_host(x)
+
     def to_host(self, x: Array) -> Array:
         """Return `x` as a NumPy array, detached, from any device. bfloat16 becomes float32."""
         return np.from_dlpack(self.xp.asarray(x, device=self.devices()[0]))
@@ -170,7 +174,7 @@ class Backend:
         *inputs: Array,
         reverse: bool = False,
     ) -> tuple[Array, Arrays]:
-        """Run ``carry, outputs = step(carry, *inputs)`` along the first axis, which is not empty."""
+        """Run ``carry, outputs = step(carry, *inputs)`` along a first axis that has entries."""
         order = -1 if reverse else 1
         collected = []
         for i in range(inputs[0].shape[0])[::order]:

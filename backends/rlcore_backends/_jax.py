@@ -93,9 +93,14 @@ class JaxBackend(Backend):
     def from_host(self, x: Array) -> Array:
         narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))  # a copy: JAX may read it later
         if narrow.dtype != x.dtype and x.dtype.kind in "iu" and not np.array_equal(narrow, x):
-            raise ValueError(f"{x.min()} to {x.max()} does not fit JAX's {narrow.dtype} without x64")
+            raise ValueError(
+                f"{x.min()} to {x.max()} does not fit JAX's {narrow.dtype} without x64"
+            )
         with jax.ensure_compile_time_eval():  # so that its values stay known under jit
             return jnp.asarray(narrow) if self.device is None else self.move(narrow)
+
+    def operand(self, x: Array) -> Array:
+        return x.copy()  # jit takes NumPy arrays faster than they can be converted
 
     def to_host(self, x: Array) -> Array:
         return read_numbers(self.key_words(x))

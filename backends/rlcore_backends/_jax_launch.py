@@ -49,7 +49,9 @@ def _callback(kernel: rlcore_kernels.Kernel, rank: int, overwrites: bool, option
             return
         for index in np.ndindex(batch):
             # An input that vmap does not map has an axis of length 1 in its place.
-            members = [x[tuple(i % n for i, n in zip(index, x.shape, strict=False))] for x in arrays]
+            members = [
+                x[tuple(i % n for i, n in zip(index, x.shape, strict=False))] for x in arrays
+            ]
             kernel(None, *members, **options)
 
     return call

@@ -56,6 +56,8 @@ class NumPyBackend(Backend):
     def from_host(self, x: Array) -> Array:
         return x
 
+    operand = from_host
+
     def to_host(self, x: Array) -> Array:
         return np.asarray(x)
 

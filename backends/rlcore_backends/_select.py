@@ -74,7 +74,7 @@ def adapter_of(x: Any) -> Backend | None:
     return adapter
 
 
-def _kernels_enabled() -> bool:
+def kernels_enabled() -> bool:
     if _settings.kernels is not None:
         return _settings.kernels
     setting = os.environ.get("RLCORE_KERNELS", "").strip().lower()
@@ -85,7 +85,7 @@ def _kernels_enabled() -> bool:
 
 def host() -> Backend:
     """Return NumPy with this thread's kernel setting."""
-    return _HOSTS[_kernels_enabled()]
+    return _HOSTS[kernels_enabled()]
 
 
 def _named(name: Any, device: Any, source: str) -> Backend:
@@ -101,13 +101,13 @@ def _named(name: Any, device: Any, source: str) -> Backend:
             raise ValueError(
                 f"{source} is {name}, which cannot be imported ({error}); run `{INSTALL[name]}`"
             ) from error
-    return adapter.on(adapter.find_device(device), _kernels_enabled())
+    return adapter.on(adapter.find_device(device), kernels_enabled())
 
 
 def current() -> Backend:
     """Return the backend of calls in which no array decides."""
     if _settings.backend is not None:
-        return _settings.backend.on(_settings.backend.device, _kernels_enabled())
+        return _settings.backend.on(_settings.backend.device, kernels_enabled())
     name = os.environ.get("RLCORE_BACKEND", "").strip() or "numpy"
     device = os.environ.get("RLCORE_DEVICE", "").strip().lower() or None
     return _named(name, device, "RLCORE_BACKEND")
@@ -143,7 +143,7 @@ def resolve(*values: Any) -> Backend:
                     "move them with rlcore.asarray"
                 )
     if owner is not None:
-        return owner.on(device, _kernels_enabled())
+        return owner.on(device, kernels_enabled())
     return host() if on_host else current()
 
 

@@ -13,7 +13,9 @@ class Shortcut(torch.autograd.Function):  # type: ignore[misc]
     """A kernel in the forward pass, and its primitive's `gradient` in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, be: Backend, primitive: Primitive, options: Options, *inputs: Array) -> Any:
+    def forward(
+        ctx: Any, be: Backend, primitive: Primitive, options: Options, *inputs: Array
+    ) -> Any:
         (output,) = directly(be, primitive, inputs, options)
         ctx.be, ctx.gradient = be, primitive.gradient
         ctx.save_for_backward(output, *inputs)

@@ -1,1 +1,1 @@
-"""Portable definitions of the primitives. Each has a kernel of the same name in `rlcore_kernels`."""
+"""Portable definitions of primitives, whose kernels have the same names in `rlcore_kernels`."""

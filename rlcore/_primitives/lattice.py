@@ -79,4 +79,6 @@ def lattice(
     _, arcs = be.scan(backward, end, shares[0], reverse=True)
     cells = xp.reshape(xp.where(inside, cells, size), (-1,))
     spare = [be.full((size + 1,), 0, blank.dtype) for _ in arcs]
-    return costs, *(be.put(x, cells, xp.reshape(y, (-1,)))[:size] for x, y in zip(spare, arcs, strict=True))
+    return costs, *(
+        be.put(x, cells, xp.reshape(y, (-1,)))[:size] for x, y in zip(spare, arcs, strict=True)
+    )

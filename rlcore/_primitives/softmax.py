@@ -77,7 +77,9 @@ def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Arr
 @primitive(
     _one_per_row,
     differentiable=True,
-    gradient=lambda be, cotangent, _, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[0],
+    gradient=lambda be, cotangent, _, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[
+        0
+    ],
     fusible=True,
 )
 def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:

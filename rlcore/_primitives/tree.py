@@ -19,9 +19,8 @@ def new_tree(be: Backend, capacity: int) -> Array:
     return be.zeros((tree_levels(capacity)[-1],), be.dtype("float32"))
 
 
-def leaves(tree: Array, capacity: int) -> Array:
-    start = tree_levels(capacity)[-2]
-    return tree[start : start + capacity]
+def first_leaf(capacity: int) -> int:
+    return tree_levels(capacity)[-2]
 
 
 def _children(be: Backend, tree: Array, start: int, nodes: Array) -> Array:

@@ -121,7 +121,9 @@ def load(_: Any, array: Any, start: Any, stop: Any, fill: Any) -> Any:
                 name = f"llvm.masked.load.{mangle(stored)}.p0"
                 tail = call_llvm(builder, name, stored, [pointer, I32(1), mask, stored(None)])
                 filler = coerce(context, builder, args[3], fill, result)
-                builder.store(builder.select(mask, _widen(builder, tail, array.dtype), filler), slot)
+                builder.store(
+                    builder.select(mask, _widen(builder, tail, array.dtype), filler), slot
+                )
         return builder.load(slot)
 
     return result(array, types.intp, types.intp, fill), lower

@@ -19,7 +19,9 @@ def _recurrence(start: int, stop: int, terms: Any, factors: Any, out: Any) -> No
         for at in range((steps - 1) * width + left, -1, -width):
             end = at + right - left
             term, factor = load(terms, at, end, 0), load(factors, at, end, 0)
-            value = where((factor == 0) | (at >= (steps - 1) * width), term, fma(factor, value, term))
+            value = where(
+                (factor == 0) | (at >= (steps - 1) * width), term, fma(factor, value, term)
+            )
             store(out, at, end, value)
         return
     for t in range(steps - 1, -1, -1):

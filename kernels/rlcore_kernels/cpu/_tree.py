@@ -13,7 +13,16 @@ from ..shared import FANOUT, tree_levels
 from ._jit import compiled, inlined
 from ._memory import load, prefetch, store
 from ._random import to_uniform, words
-from ._vector import LANES, lane, largest, leading_false, running_total, total, trailing_false, where
+from ._vector import (
+    LANES,
+    lane,
+    largest,
+    leading_false,
+    running_total,
+    total,
+    trailing_false,
+    where,
+)
 
 _CHUNK = 256  # samples in flight: their nodes fit the first-level cache
 
@@ -52,7 +61,9 @@ def _write(tree: Any, indices: Any, values: Any, levels: Any, capacity: int, lea
                     tree[levels[level - 1] + node] = total(children)
 
 
-def tree_write(stream: None, tree: Any, indices: Any, values: Any, *, capacity: int, least: int) -> None:
+def tree_write(
+    stream: None, tree: Any, indices: Any, values: Any, *, capacity: int, least: int
+) -> None:
     _write(tree, indices, values, _levels(capacity), capacity, int(least))
 
 
@@ -86,7 +97,9 @@ def tree_find(stream: None, tree: Any, masses: Any, found: Any, *, capacity: int
 
 
 @compiled
-def _draw(tree: Any, key: Any, levels: Any, found: Any, values: Any, scratch: Any, stratified: int) -> None:
+def _draw(
+    tree: Any, key: Any, levels: Any, found: Any, values: Any, scratch: Any, stratified: int
+) -> None:
     count = len(found)
     share = tree[0] / np.float32(count)
     for first in range(0, count, _CHUNK):
@@ -109,6 +122,22 @@ def _draw(tree: Any, key: Any, levels: Any, found: Any, values: Any, scratch: An
 
 
 def tree_draw(
-    stream: None, tree: Any, key: Any, found: Any, values: Any, *, capacity: int, count: int, stratified: int
+    stream: None,
+    tree: Any,
+    key: Any,
+    found: Any,
+    values: Any,
+    *,
+    capacity: int,
+    count: int,
+    stratified: int,
 ) -> None:
-    _draw(tree, key, _levels(capacity), found, values, np.empty((3, _CHUNK), np.float32), int(stratified))
+    _draw(
+        tree,
+        key,
+        _levels(capacity),
+        found,
+        values,
+        np.empty((3, _CHUNK), np.float32),
+        int(stratified),
+    )

@@ -19,7 +19,7 @@ LANES = 16
 I32 = ir.IntType(32)
 
 
-class Vector(types.Type):  # type: ignore[misc]
+class Vector(types.Type):  # type: ignore[misc, unused-ignore]
     """The numba type of `LANES` numbers or booleans."""
 
     def __init__(self, element: Any) -> None:
@@ -96,7 +96,9 @@ def _define_operator(function: Any, for_floats: str, for_signed: str, for_unsign
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         common = _common(*signature.args)
         assert common is not None
-        a, b = (coerce(context, builder, *x, common) for x in zip(args, signature.args, strict=True))
+        a, b = (
+            coerce(context, builder, *x, common) for x in zip(args, signature.args, strict=True)
+        )
         if common.element in types.real_domain:
             name = for_floats
             compare = builder.fcmp_unordered if name == "!=" else builder.fcmp_ordered
@@ -126,7 +128,14 @@ for _name, _instructions in {
 }.items():
     _define_operator(getattr(operator, f"__{_name}__"), *_instructions)
     _define_operator(getattr(operator, f"__i{_name}__"), *_instructions)
-for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+for _name, _symbol in {
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+}.items():
     _define_operator(getattr(operator, _name), _symbol, _symbol, _symbol)
 
 

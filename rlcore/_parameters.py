@@ -1,0 +1,171 @@
+"""Trees of parameters: their leaves, dotted paths, and which leaves evolution may change."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rlcore_backends import Array, Backend, adapter_of, open_node, resolve
+from rlcore_kernels.shared import WORDS
+
+from . import _args
+from ._keys import as_keys, draw
+
+TreeT = TypeVar("TreeT")
+Skip = Callable[[str], bool] | str | Iterable[str] | None
+
+_SKIPPED_BY_DEFAULT = ("LayerNorm", "running_mean", "running_var", "batch_stats")
+
+
+def _refilled(node: Any, children: Sequence[Any]) -> Any:
+    node = copy.copy(node)  # keeps attributes, such as the version numbers on a state_dict
+    node.update(zip(list(node), children, strict=True))
+    return node
+
+
+def _open(node: Any) -> Any:
+    """Return a container's keys, children and rebuilder, or None for a leaf."""
+    if type(node) is dict:
+        return list(node), list(node.values()), lambda new: dict(zip(node, new, strict=True))
+    if isinstance(node, dict):
+        return list(node), list(node.values()), lambda new: _refilled(node, new)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return node._fields, node, lambda new: type(node)(*new)
+    if isinstance(node, list | tuple):
+        return range(len(node)), node, type(node)
+    if node is None or adapter_of(node) is not None:
+        return None
+    opened = open_node(node)
+    if opened is None and isinstance(node, Mapping):
+        build: Any = type(node)
+        return list(node), list(node.values()), lambda new: build(dict(zip(node, new, strict=True)))
+    return opened
+
+
+class Parameters:
+    """A flattened tree."""
+
+    def __init__(self, name: str, tree: Any) -> None:
+        self.name = name
+        self.paths: list[str] = []
+        self.leaves: list[Any] = []
+        self._build = self._walk(tree, ())
+        self.arrays = [i for i, leaf in enumerate(self.leaves) if adapter_of(leaf) is not None]
+        if not self.arrays:
+            raise TypeError(
+                f"{name} must be a tree with arrays in it, got a {type(tree).__name__} with none; "
+                "for a Torch module, pass its state_dict()"
+            )
+
+    def _walk(self, node: Any, path: tuple[str, ...]) -> Callable[[Iterator[Any]], Any]:
+        opened = _open(node)
+        if opened is None:
+            self.paths.append(".".join(path))
+            self.leaves.append(node)
+            return next
+        keys, children, rebuild = opened
+        builders = [self._walk(c, (*path, str(k))) for k, c in zip(keys, children, strict=True)]
+        return lambda leaves: rebuild([build(leaves) for build in builders])
+
+    def replace(self, changed: Mapping[int, Any]) -> Any:
+        """Return the tree with some of its leaves replaced."""
+        return self._build(iter([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)]))
+
+    def describe(self, i: int) -> str:
+        return f"{self.name}'s leaf {self.paths[i]!r}" if self.paths[i] else self.name
+
+    def members(self) -> int:
+        """Return the size of a population. Leaves without any axis are shared by its members."""
+        stacked = [i for i in self.arrays if self.leaves[i].ndim]
+        if not stacked:
+            raise ValueError(f"{self.name} must have a leading member axis; use evolution.stack")
+        first, size = stacked[0], self.leaves[stacked[0]].shape[0]
+        for i in stacked:
+            if self.leaves[i].shape[0] != size:
+                raise ValueError(
+                    f"{self.describe(i)} must have {size} members like {self.paths[first]!r}, "
+                    f"got shape {tuple(self.leaves[i].shape)}"
+                )
+        return size
+
+    def counterparts(
+        self, other: "Parameters", among: Iterable[int], lead: int = 0
+    ) -> dict[int, Any]:
+        """Return `other`'s leaves at the same paths, which have our shapes after `lead` axes."""
+        if sorted(self.paths) != sorted(other.paths):
+            odd = sorted(set(self.paths) ^ set(other.paths))
+            raise ValueError(
+                f"{other.name} must have the paths of {self.name}, but differs in {odd}"
+            )
+        places = dict(zip(self._by_path(), other._by_path(), strict=True))
+        for i in among:
+            shape, leaf = tuple(self.leaves[i].shape[lead:]), other.leaves[places[i]]
+            if adapter_of(leaf) is None or tuple(leaf.shape) != shape:
+                found = tuple(leaf.shape) if adapter_of(leaf) else type(leaf).__name__
+                raise ValueError(
+                    f"{other.describe(places[i])} must have shape {shape}, got {found}"
+                )
+        return {i: other.leaves[places[i]] for i in among}
+
+    def _by_path(self) -> list[int]:
+        return [i for _, i in sorted((path, i) for i, path in enumerate(self.paths))]
+
+    def changeable(self, skip: Skip, lead: int) -> dict[int, int]:
+        """Map each float leaf that is neither skipped nor empty to the number of its random stream.
+
+        Numbers follow sorted paths, because frameworks disagree on the order of a dict.
+        """
+        skipped = self._predicate(skip)
+        adapters = {i: adapter_of(self.leaves[i]) for i in self._by_path()}
+        floats = [
+            i for i, be in adapters.items() if be and _args.kind(be, self.leaves[i]) == "float"
+        ]
+        floats = [i for i in floats if self.leaves[i].ndim >= lead]
+        return {
+            i: stream
+            for stream, i in enumerate(floats)
+            if 0 not in self.leaves[i].shape and not skipped(self.paths[i])
+        }
+
+    def _predicate(self, skip: Skip) -> Callable[[str], bool]:
+        if skip is None:
+            return lambda path: any(word in path for word in _SKIPPED_BY_DEFAULT)
+        if callable(skip):
+            return skip
+        prefixes = read_prefixes(skip)
+        for prefix in prefixes:
+            if not any(is_under(path, prefix) for path in self.paths):
+                raise ValueError(
+                    f"skip must name parts of {self.name}, got {prefix!r}, which starts no path; "
+                    f"the first paths are {self.paths[:4]}"
+                )
+        return lambda path: any(is_under(path, prefix) for prefix in prefixes)
+
+    def backend(self, *others: Any) -> Backend:
+        return resolve(*self.leaves, *others)
+
+    def member_keys(self, be: Backend, rng: Any, population: bool = False) -> tuple[Array, int]:
+        """Return one key per member, and the number of member axes that the leaves have: 0 or 1."""
+        keys = as_keys(be, rng)
+        if keys.ndim == 1 and not population:
+            return keys[None, :], 0
+        size = self.members()
+        if keys.ndim == 1:
+            return draw(be, keys, shape=(size,), form=WORDS), 1
+        if tuple(keys.shape) != (size, 2):
+            raise ValueError(
+                f"rng must be one key, or one for each of the {size} members of {self.name}, "
+                f"got a batch of {tuple(keys.shape[:-1])}"
+            )
+        return keys, 1
+
+
+def read_prefixes(skip: Any) -> tuple[str, ...]:
+    prefixes = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+    if not all(isinstance(prefix, str) for prefix in prefixes):
+        raise TypeError(f"skip must be a predicate on paths, or path prefixes, got {skip!r:.60}")
+    return prefixes
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Match whole names only, so that layer 1 does not stand for layer 10."""
+    return f"{path}.".startswith(prefix.removesuffix(".") + ".")

@@ -1,0 +1,1 @@
+"""Transducer losses and alignment, which `rlcore.losses` offers."""

@@ -1,0 +1,30 @@
+"""Action distributions.
+
+A `mask` is True for legal actions, and a logit of ``-inf`` masks too. A masked action has
+probability exactly 0, is never drawn, and gets gradient 0, whatever its logit holds. A row with no
+legal action is padding: its probabilities, entropy, KL and gradient are 0.
+
+Distributions are trees of arrays, so they pass through `jax.jit` and `scan`.
+"""
+
+from ._categorical import (
+    Categorical,
+    EpsilonGreedy,
+    EpsilonSoftmax,
+    Greedy,
+    categorical_kl_divergence,
+)
+from ._factored import Bernoulli, MultiCategorical
+from ._gaussian import DiagonalGaussian, SquashedGaussian
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "DiagonalGaussian",
+    "EpsilonGreedy",
+    "EpsilonSoftmax",
+    "Greedy",
+    "MultiCategorical",
+    "SquashedGaussian",
+    "categorical_kl_divergence",
+]

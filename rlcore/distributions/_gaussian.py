@@ -1,0 +1,229 @@
+"""Distributions over vectors of real actions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, DType, Shape, resolve, tree_node
+from rlcore_kernels.shared import NORMAL
+
+from .. import _args
+from .._keys import draw, single_key
+from .._ops import ArrayLike, ArrayT, cast_to, clamp, fused, magnitude
+from ._base import Distribution
+
+_LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+
+
+def _log_density(be: Backend, z: Array, std: Array) -> Array:
+    return be.xp.sum(-0.5 * z * z - be.xp.log(std) - _LOG_SQRT_TAU, axis=-1)
+
+
+@fused
+def _sample(
+    be: Backend, key: Array, mean: Array, std: Array, *, shape: Shape
+) -> tuple[Array, Array]:
+    z = cast_to(be, draw(be, key, shape=(*shape, *mean.shape), form=NORMAL), mean.dtype)
+    return mean + std * z, _log_density(be, z, std)
+
+
+@fused
+def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
+    return _log_density(be, (x - mean) / std, std)
+
+
+@fused
+def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Array) -> Array:
+    ratio, gap = std / other_std, (mean - other_mean) / other_std
+    return be.xp.sum(0.5 * ((ratio - 1) * (ratio + 1) + gap * gap) - be.xp.log(ratio), axis=-1)
+
+
+def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
+    """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
+    if x.ndim:
+        _args.has_shape(name, x, mean.shape[-1:] if x.ndim == 1 else mean.shape, " like mean")
+    return be.xp.broadcast_to(x, mean.shape)
+
+
+class _Gaussian(Distribution[ArrayT]):
+    def _fill(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
+        self._note_dtype(be, mean, std)
+        dtype = _args.working_dtype(be, mean, std)
+        self._mean = _args.classes("mean", _args.array(be, "mean", mean, dtype))
+        std = _args.setting(be, "std", std, dtype, positive=True, shape=None)
+        self._std = _per_dimension(be, "std", std, self._mean)
+
+    def _parameters(self, be: Backend) -> tuple[Array, Array]:
+        return be.asarray(self._mean), be.asarray(self._std)
+
+    def _draw(self, rng: Any, shape: int | Shape) -> tuple[Backend, Array, Array]:
+        be, shape = resolve(self._mean, rng), _args.dimensions("shape", shape)
+        return be, *_sample(be, single_key(be, rng), *self._parameters(be), shape=shape)
+
+    def _point(self, be: Backend, x: ArrayLike) -> Array:
+        x = _args.array(be, "x", x, be.asarray(self._mean).dtype)
+        return _args.ends_with("x", x, self._mean.shape, "like mean")
+
+    def _divergence(self, other: Any) -> tuple[Backend, Array]:
+        if not isinstance(other, _Gaussian) or hasattr(self, "_low") != hasattr(other, "_low"):
+            raise TypeError(
+                f"other must be a {type(self).__name__} for a closed form, got "
+                f"{type(other).__name__}; average the difference of log_prob over samples instead"
+            )
+        be = resolve(self._mean, other._mean)
+        _args.has_shape("other's mean", other._mean, self._mean.shape)
+        arrays = _args.floats(be, a=self._mean, b=self._std, c=other._mean, d=other._std)
+        return be, _kl(be, *arrays)
+
+    def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
+        """Draw actions, with `shape` before the batch axes. They carry gradient."""
+        return self.sample_and_log_prob(rng, shape)[0]
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = ()
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions, and return their log-densities too."""
+        be, x, log_prob = self._draw(rng, shape)
+        return self._as_given(be, x), log_prob
+
+
+@tree_node
+class DiagonalGaussian(_Gaussian[ArrayT]):
+    """Independent normal distributions. Log-densities, entropy and KL sum over the last axis.
+
+    Parameters
+    ----------
+    mean
+        Shape ``(..., D)``.
+    std
+        Positive: a scalar, or of shape ``(D,)`` or ``(..., D)``.
+
+    Examples
+    --------
+    >>> float(rlcore.distributions.DiagonalGaussian([0.0, 0.0], 1.0).entropy())
+    2.8378...
+    """
+
+    def __init__(self, mean: ArrayT, std: ArrayLike) -> None:
+        self._fill(resolve(mean, std), mean, std)
+
+    def log_prob(self, x: ArrayLike) -> ArrayT:
+        """Return the log-density at `x`, which may have extra leading axes."""
+        be = resolve(self._mean, x)
+        return _log_prob(be, self._point(be, x), *self._parameters(be))
+
+    def entropy(self) -> ArrayT:
+        """Return the differential entropy."""
+        xp = resolve(self._std).xp
+        return xp.sum(xp.log(self._std) + (0.5 + _LOG_SQRT_TAU), axis=-1)
+
+    def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
+        """Return ``KL(self || other)``."""
+        return self._divergence(other)[1]
+
+    def mode(self) -> ArrayT:
+        """Return the mean."""
+        return self._as_given(resolve(self._mean), self._mean)
+
+
+def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
+    """Return the log-determinant of the squashing at `u`, exact where tanh has rounded to 1."""
+    xp, size = be.xp, magnitude(be, u)
+    return xp.sum(xp.log(2 * (high - low)) - 2 * (size + xp.log1p(xp.exp(-2 * size))), axis=-1)
+
+
+@fused
+def _squash(be: Backend, u: Array, low: Array, high: Array, *, dtype: DType) -> tuple[Array, Array]:
+    xp = be.xp
+    x = clamp(be, (high + low) / 2 + (high - low) / 2 * xp.tanh(u), low, high)
+    if x.dtype != dtype:  # rounding to half precision must not cross a bound
+        rounded, step = xp.astype(xp.astype(x, dtype), x.dtype), xp.abs(x) * xp.finfo(dtype).eps
+        x = xp.astype(
+            xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x)), dtype
+        )
+    return x, _log_slope(be, u, low, high)
+
+
+@fused
+def _squashed_log_prob(
+    be: Backend, x: Array, mean: Array, std: Array, low: Array, high: Array
+) -> Array:
+    edge = 1 - float(be.xp.finfo(x.dtype).eps)
+    u = be.xp.atanh(clamp(be, (2 * x - (high + low)) / (high - low), -edge, edge))
+    return _log_prob(be, u, mean, std) - _log_slope(be, u, low, high)
+
+
+@tree_node
+class SquashedGaussian(_Gaussian[ArrayT]):
+    """A `DiagonalGaussian` squashed by tanh into ``[low, high]`` (Haarnoja et al. 2018).
+
+    The bounds are finite, and scalars or shaped like `std`. Densities include their scale.
+
+    Examples
+    --------
+    >>> policy = rlcore.distributions.SquashedGaussian([30.0], 1.0, low=0.0, high=2.0)
+    >>> action, log_prob = policy.sample_and_log_prob(rlcore.random.key(0))
+    >>> action, bool(np.isfinite(log_prob))
+    (array([2.], dtype=float32), True)
+    """
+
+    def __init__(
+        self, mean: ArrayT, std: ArrayLike, *, low: ArrayLike = -1.0, high: ArrayLike = 1.0
+    ) -> None:
+        be = resolve(mean, std, low, high)
+        self._fill(be, mean, std)
+        xp, dtype = be.xp, self._mean.dtype
+        low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
+        self._low = _per_dimension(be, "low", low, self._mean)
+        self._high = _per_dimension(be, "high", high, self._mean)
+        lows, highs = be.known(low), be.known(high)
+        if lows is None or highs is None:
+            sound = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
+            self._high = xp.where(sound, self._high, math.nan)
+        else:
+            lows, highs = np.broadcast_arrays(lows, highs)
+            _args.require("low", lows, np.isfinite(lows), "finite")
+            _args.require(
+                "high", highs, np.isfinite(highs) & (highs > lows), "finite and above low"
+            )
+
+    def _bounds(self, be: Backend) -> tuple[Array, Array]:
+        return be.asarray(self._low), be.asarray(self._high)
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = ()
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions, and return their log-densities, which are exact even at a bound."""
+        be, u, log_prob = self._draw(rng, shape)
+        x, log_slope = _squash(be, u, *self._bounds(be), dtype=be.dtype(self._dtype))
+        return x, log_prob - log_slope
+
+    def log_prob(self, x: ArrayLike) -> ArrayT:
+        """Return the log-density at `x`, after clamping it to just inside the bounds."""
+        be = resolve(self._mean, x)
+        return _squashed_log_prob(be, self._point(be, x), *self._parameters(be), *self._bounds(be))
+
+    def entropy(self) -> ArrayT:
+        """Raise, because there is no closed form."""
+        raise TypeError(
+            "a SquashedGaussian's entropy has no closed form; "
+            "estimate it as minus the log-density from sample_and_log_prob"
+        )
+
+    def kl(self, other: "SquashedGaussian[Any]") -> ArrayT:
+        """Return ``KL(self || other)`` for equal bounds, which is that of the Gaussians inside."""
+        be, divergence = self._divergence(other)
+        (low, high), (other_low, other_high) = self._bounds(be), other._bounds(be)
+        same = be.xp.all((low == other_low) & (high == other_high), axis=-1)
+        if (known := be.known(be.asarray(same))) is not None and not known.all():
+            raise ValueError(
+                "other must have the same low and high for a closed form; "
+                "average the difference of log_prob over samples instead"
+            )
+        return be.xp.where(same, divergence, math.nan)
+
+    def mode(self) -> ArrayT:
+        """Return the squashed mean: the usual deterministic action, and each dimension's median."""
+        be = resolve(self._mean)
+        return _squash(be, self._mean, *self._bounds(be), dtype=be.dtype(self._dtype))[0]

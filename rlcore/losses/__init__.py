@@ -1,0 +1,76 @@
+"""Value, policy, language-model and transducer losses.
+
+A function that rlax also has keeps rlax's name, argument order and meaning, and adds batch axes.
+Value losses are not reduced. `mask` marks legal actions, and `valid` the steps or tokens that
+count.
+"""
+
+from .._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
+from .._transducer.paths import transducer_align, transducer_lattice
+from ._distributional import (
+    categorical_double_q_learning,
+    categorical_l2_project,
+    categorical_q_learning,
+    quantile_q_learning,
+)
+from ._grpo import group_advantages, grpo_loss, kl_estimate
+from ._policy import (
+    clipped_surrogate_pg_loss,
+    clipped_value_loss,
+    entropy_loss,
+    normalize_advantages,
+    policy_gradient_loss,
+)
+from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
+from ._tokens import token_entropy, token_log_probs
+from ._transforms import (
+    signed_expm1,
+    signed_hyperbolic,
+    signed_logp1,
+    signed_parabolic,
+    transform_from_2hot,
+    transform_from_hl_gauss,
+    transform_to_2hot,
+    transform_to_hl_gauss,
+)
+from ._value import double_q_learning, expected_sarsa, q_learning, sarsa, td_learning
+
+__all__ = [
+    "categorical_double_q_learning",
+    "categorical_l2_project",
+    "categorical_q_learning",
+    "clipped_surrogate_pg_loss",
+    "clipped_value_loss",
+    "double_q_learning",
+    "entropy_loss",
+    "expected_sarsa",
+    "expectile_loss",
+    "group_advantages",
+    "grpo_loss",
+    "huber_loss",
+    "kl_estimate",
+    "l2_loss",
+    "normalize_advantages",
+    "policy_gradient_loss",
+    "q_learning",
+    "quantile_q_learning",
+    "quantile_regression_loss",
+    "rna_loss",
+    "rna_loss_and_grad",
+    "rnnt_loss",
+    "rnnt_loss_and_grad",
+    "sarsa",
+    "signed_expm1",
+    "signed_hyperbolic",
+    "signed_logp1",
+    "signed_parabolic",
+    "td_learning",
+    "token_entropy",
+    "token_log_probs",
+    "transducer_align",
+    "transducer_lattice",
+    "transform_from_2hot",
+    "transform_from_hl_gauss",
+    "transform_to_2hot",
+    "transform_to_hl_gauss",
+]

@@ -1,0 +1,164 @@
+"""Group-relative policy optimisation (Shao et al. 2024) and its parts."""
+
+import math
+
+from rlcore_backends import Array, Backend, resolve
+
+from .. import _args
+from .._ops import ArrayLike, ArrayT, along, clamp, fused, weighted
+from .._reduce import count_valid, only, read_reduction, read_valid, reduce
+from ._policy import clip_pair, read_clips, standardize, surrogate
+
+_SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
+_MAX_LOG_RATIO = 80.0  # beyond it exp overflows, and even a clipped ratio's gradient would be NaN
+
+
+def group_advantages(
+    rewards: ArrayT, *, scale: bool = True, ddof: int = 1, eps: float = 1e-4
+) -> ArrayT:
+    """Return each reward minus its group's mean, over ``std + eps`` if `scale`, without gradient.
+
+    `rewards` has shape ``(..., group)``. A group of equal rewards gives exactly 0.
+
+    Examples
+    --------
+    >>> rlcore.losses.group_advantages([[0.0, 1.0], [0.7, 0.7]], scale=False)
+    array([[-0.5,  0.5],
+           [ 0. ,  0. ]], dtype=float32)
+    """
+    be, ddof, eps = resolve(rewards), _args.count("ddof", ddof, 0), _args.number("eps", eps)
+    values = _args.classes("rewards", *_args.floats(be, rewards=rewards))
+    return standardize(be, values, None, scale=bool(scale), ddof=ddof, eps=eps)
+
+
+def _k3(be: Backend, x: Array) -> Array:
+    """Return ``exp(x) - 1 - x``, by its series where the subtraction would cancel."""
+    xp = be.xp
+    small = xp.abs(x) < _SERIES_BELOW
+    y, series = xp.where(small, x, 0.0), 0.0
+    for order in range(6, 1, -1):
+        series = series * y + 1 / math.factorial(order)
+    return xp.where(small, series * y * y, xp.expm1(x) - x)
+
+
+@fused
+def _estimate(
+    be: Backend, new: Array, ref: Array, valid: Array, *, estimator: str, reduction: str
+) -> Array:
+    x = only(be, valid, ref - new)
+    estimates = -x if estimator == "k1" else 0.5 * x * x if estimator == "k2" else _k3(be, x)
+    return reduce(be, estimates, valid, reduction)
+
+
+def kl_estimate(
+    log_probs: ArrayT,
+    ref_log_probs: ArrayLike,
+    estimator: str = "k3",
+    *,
+    valid: ArrayLike = None,
+    reduction: str | None = "mean",
+) -> ArrayT:
+    """Estimate the KL divergence to a reference, from samples of the policy (Schulman 2020).
+
+    With ``x = ref_log_probs - log_probs``, "k1" is ``-x``, "k2" is ``x**2 / 2`` and "k3" is
+    ``exp(x) - 1 - x``. Both arguments carry gradient.
+
+    Examples
+    --------
+    >>> float(rlcore.losses.kl_estimate([-1.0, -1.0], [-3.0, 99.0], "k2", valid=[1, 0]))
+    2.0
+    """
+    be, reduction = resolve(log_probs, ref_log_probs, valid), read_reduction(reduction)
+    _args.choice("estimator", estimator, ("k1", "k2", "k3"))
+    new, ref = _args.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
+    _args.same_shape(log_probs=new, ref_log_probs=ref)
+    valid = read_valid(be, valid, new.shape)
+    return _estimate(be, new, ref, valid, estimator=estimator, reduction=reduction)
+
+
+@fused
+def _grpo(be: Backend, valid: Array, *arrays: Array, normalize: str) -> Array:
+    xp = be.xp
+    new, old, advantages, ref, kl_coef, denominator, lower, upper = arrays
+    log_ratios = only(be, valid, new - be.stop_gradient(old))
+    advantages = only(
+        be, valid, xp.broadcast_to(along(be, be.stop_gradient(advantages), new), new.shape)
+    )
+    losses = surrogate(
+        be, xp.exp(clamp(be, log_ratios, high=_MAX_LOG_RATIO)), advantages, lower, upper
+    )
+    if ref is not None:
+        x = only(be, valid & (kl_coef != 0), be.stop_gradient(ref) - new)
+        losses = losses + weighted(be, kl_coef, _k3(be, x))
+    losses = only(be, valid, losses)
+    if normalize == "sequence":
+        losses, valid = (
+            xp.sum(losses, axis=-1) / count_valid(be, valid, new, -1),
+            xp.any(valid, axis=-1),
+        )
+    if denominator is not None:
+        return xp.sum(losses) / denominator
+    return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
+
+
+def grpo_loss(
+    log_probs: ArrayT,
+    old_log_probs: ArrayLike,
+    advantages: ArrayLike,
+    valid: ArrayLike,
+    *,
+    normalize: str,
+    denominator: ArrayLike = None,
+    clip: ArrayLike = 0.2,
+    ref_log_probs: ArrayLike = None,
+    kl_coef: ArrayLike = 0.0,
+) -> ArrayT:
+    """Return PPO's clipped loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
+
+    Only `log_probs` carries gradient, so it may stand in for `old_log_probs` on fresh samples.
+
+    Parameters
+    ----------
+    log_probs, old_log_probs, valid, ref_log_probs
+        Shape ``(..., T)``.
+    advantages
+        One per sequence, ``(...)``, or per token.
+    normalize
+        "sequence" averages within each sequence and then over those with a valid token, as GRPO
+        does. "token" averages over all valid tokens, as DAPO does. "fixed" divides their sum by the
+        size of `log_probs`, padding included, as Dr. GRPO does.
+    denominator
+        Replaces that last divisor. When accumulating gradients, pass the whole batch's number of
+        sequences, valid tokens, or sequences times the maximum length.
+    clip
+        A scalar or a ``(lower, upper)`` pair, as in `clipped_surrogate_pg_loss`.
+
+    Examples
+    --------
+    >>> log_probs, valid = np.zeros((2, 3)), [[1, 1, 1], [1, 0, 0]]
+    >>> float(rlcore.losses.grpo_loss(log_probs, log_probs, [1, -1], valid, normalize="token"))
+    -0.5
+    """
+    _args.choice("normalize", normalize, ("sequence", "token", "fixed"))
+    clips = clip_pair("clip", clip)
+    be = resolve(
+        log_probs, old_log_probs, advantages, valid, denominator, ref_log_probs, kl_coef, *clips
+    )
+    new, old, advantages = _args.floats(
+        be, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
+    )
+    if ref_log_probs is not None:
+        ref_log_probs = _args.array(be, "ref_log_probs", ref_log_probs, new.dtype)
+    elif not isinstance(kl_coef, int | float) or kl_coef != 0:
+        raise ValueError("ref_log_probs must be given with a kl_coef other than 0, got None")
+    valid = _args.flags(be, "valid", valid)
+    _args.classes("log_probs", new)
+    _args.same_shape(log_probs=new, old_log_probs=old, valid=valid, ref_log_probs=ref_log_probs)
+    _args.has_shape(
+        "advantages", advantages, new.shape if advantages.ndim == new.ndim else new.shape[:-1]
+    )
+    kl_coef = _args.setting(be, "kl_coef", kl_coef, new.dtype)
+    if denominator is not None:
+        denominator = _args.setting(be, "denominator", denominator, new.dtype, positive=True)
+    settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
+    return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)

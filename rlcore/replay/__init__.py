@@ -1,0 +1,22 @@
+"""Experience replay: uniform or prioritized, with n-step returns, sequences and shared frames.
+
+The classes serve eager code. `rlcore.replay.pure` has the same arithmetic as functions of a state,
+for use inside `jax.jit`, `scan` and `vmap`.
+"""
+
+from . import pure
+from ._buffer import ReplayBuffer
+from ._load import load
+from ._prioritized import PrioritizedReplayBuffer
+from ._state import Batch, Sequences
+from ._sum_tree import SumTree
+
+__all__ = [
+    "Batch",
+    "PrioritizedReplayBuffer",
+    "ReplayBuffer",
+    "Sequences",
+    "SumTree",
+    "load",
+    "pure",
+]

@@ -1,0 +1,105 @@
+"""Trees of dicts and tuples, and making them fit their storage. A list is an array, not a tree."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import HOST, Array, Backend, Shape, adapter_of, to_host
+
+from .. import _args
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """The shape and dtype of one leaf in one step."""
+
+    shape: Shape
+    dtype: str
+
+
+def _like(node: Any, children: list[Any]) -> Any:
+    return type(node)(*children) if hasattr(node, "_fields") else tuple(children)
+
+
+def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Map over the leaves of `tree` and of `others`, which have its structure. None stays None."""
+    if isinstance(tree, tuple):
+        return _like(tree, [apply(function, *nodes) for nodes in zip(tree, *others, strict=True)])
+    if isinstance(tree, dict):
+        return {key: apply(function, tree[key], *[x[key] for x in others]) for key in tree}
+    return None if tree is None else function(tree, *others)
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, tuple | Mapping):
+        children = tree if isinstance(tree, tuple) else tree.values()
+        return [leaf for child in children for leaf in leaves(child)]
+    return [] if tree is None else [tree]
+
+
+def local(be: Backend, value: Any) -> Any:
+    """Detach a leaf, and bring it from any other library or device."""
+    if be.owns(value):
+        value = be.stop_gradient(value)
+        return value if be.device is None else be.move(value)
+    return value if adapter_of(value) in (None, HOST) else to_host(value)
+
+
+def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) -> Any:
+    """Return the fields that will store `value`, whose leaves have the leading axes `lead`."""
+    if isinstance(value, tuple):
+        return _like(
+            value, [describe(be, f"{path}[{i}]", x, lead, float_dtype) for i, x in enumerate(value)]
+        )
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str | int) for key in value):
+            raise TypeError(f"{path} must have str or int keys, got {list(value)}")
+        return {k: describe(be, f"{path}[{k!r}]", value[k], lead, float_dtype) for k in value}
+    value = local(be, value)
+    owner = be if be.owns(value) else HOST
+    x = _args.array(owner, path, value)
+    if tuple(x.shape[: len(lead)]) != lead:
+        raise ValueError(f"{path} must have the leading axes {lead}, got shape {tuple(x.shape)}")
+    dtype = owner.dtype_name(x.dtype)
+    return Field(tuple(x.shape[len(lead) :]), float_dtype if dtype == "float64" else dtype)
+
+
+def _conform_leaf(be: Backend, path: str, field: Field, value: Any, lead: Shape) -> Array:
+    value, dtype = local(be, value), be.dtype(field.dtype)
+    if "float" in field.dtype:
+        return _args.has_shape(path, _args.array(be, path, value, dtype), (*lead, *field.shape))
+    x = _args.has_shape(path, _args.array(be, path, value), (*lead, *field.shape))
+    if x.dtype == dtype:
+        return x
+    if _args.kind(be, x) == "float" and 0 not in x.shape:
+        raise TypeError(
+            f"{path} must hold {field.dtype} as in the first step, got {x.dtype}; "
+            "cast it, or give the first step as floats"
+        )
+    if (known := be.known(x)) is not None:
+        _args.require(
+            path, known, known.astype(np.dtype(field.dtype)) == known, f"within {field.dtype}"
+        )
+    return be.asarray(x, dtype)
+
+
+def conform(be: Backend, path: str, fields: Any, value: Any, lead: Shape) -> Any:
+    """Return `value` as detached arrays on `be` that match `fields` after the axes `lead`."""
+    if isinstance(fields, Field):
+        if isinstance(value, Mapping):
+            raise TypeError(f"{path} must be an array as in the first step, got a dict")
+        return _conform_leaf(be, path, fields, value, lead)
+    if isinstance(fields, dict):
+        if not isinstance(value, Mapping) or set(value) != set(fields):
+            found = list(value) if isinstance(value, Mapping) else f"a {type(value).__name__}"
+            raise ValueError(f"{path} must have the first step's keys, {list(fields)}, got {found}")
+        return {k: conform(be, f"{path}[{k!r}]", fields[k], value[k], lead) for k in fields}
+    if not isinstance(value, tuple) or len(value) != len(fields):
+        found = str(len(value)) if isinstance(value, tuple) else f"a {type(value).__name__}"
+        raise ValueError(
+            f"{path} must be a tuple of {len(fields)} as in the first step, got {found}"
+        )
+    pairs = enumerate(zip(fields, value, strict=True))
+    return _like(fields, [conform(be, f"{path}[{i}]", f, x, lead) for i, (f, x) in pairs])

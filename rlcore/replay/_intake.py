@@ -1,0 +1,180 @@
+"""Checking the steps and TD errors that callers pass, before anything is written."""
+
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import HOST, Array, Backend, Shape
+
+from .. import _args
+from .._ops import along
+from ._fields import Field, apply, conform, describe, leaves, local
+from ._spec import Spec
+from ._state import Step
+
+
+def first_fields(be: Backend, spec: Spec, step: Step, lead: Shape) -> Step:
+    """Return the shapes and dtypes that the first step sets."""
+    obs, action, extras = (
+        describe(be, name, getattr(step, name), lead, spec.float_dtype)
+        for name in ("obs", "action", "extras")
+    )
+    if spec.frame_stack and any(field.shape[:1] != (spec.frame_stack,) for field in leaves(obs)):
+        raise ValueError(
+            f"obs must stack {spec.frame_stack} frames on its first axis, as frame_stack says, "
+            f"got shapes {[field.shape for field in leaves(obs)]}"
+        )
+    reward, flag = (
+        Field((), "float64" if spec.float_dtype == "float64" else "float32"),
+        Field((), "bool"),
+    )
+    return Step(obs, action, reward, obs, flag, flag, extras)
+
+
+def time_axis(be: Backend, name: str, value: Any) -> int:
+    """Return the length of the first axis of the first leaf."""
+    value = next(iter(leaves(value)), None)
+    shape = value.shape if hasattr(value, "shape") else _args.array(be, name, value).shape
+    if not shape:
+        raise ValueError(
+            f"{name} must have a leading time axis, got a scalar; use add for one step"
+        )
+    return shape[0]
+
+
+def _flags(be: Backend, name: str, value: Any, lead: Shape) -> Array:
+    flags = _args.scalar_or_shape(name, _args.flags(be, name, local(be, value)), lead)
+    return flags if flags.ndim == len(lead) else be.xp.broadcast_to(flags, lead)
+
+
+def read_steps(
+    be: Backend, spec: Spec, fields: Step, step: Step, final_obs: Any, lead: Shape
+) -> Step:
+    """Return `step`, whose leaves have the axes `lead`, with the axes time and environment."""
+    flags = {
+        name: _flags(be, name, getattr(step, name), lead) for name in ("terminated", "truncated")
+    }
+    step = Step(**{
+        name: flags[name] if name in flags else conform(be, name, field, value, lead)
+        for name, field, value in zip(Step._fields, fields, step, strict=True)
+    })  # fmt: skip
+    if spec.autoreset == "same_step":
+        step = step._replace(next_obs=_true_next_obs(be, fields.obs, step, final_obs, lead))
+    elif final_obs is not None:
+        raise ValueError(f"final_obs needs autoreset='same_step', got autoreset={spec.autoreset!r}")
+    axes = (lead[0] if len(lead) > len(spec.env_shape) else 1, spec.envs)
+    return apply(lambda x: be.xp.reshape(x, (*axes, *x.shape[len(lead) :])), step)
+
+
+def _true_next_obs(be: Backend, fields: Any, step: Step, final_obs: Any, lead: Shape) -> Any:
+    cut = be.known(be.asarray(step.truncated & ~step.terminated))
+    if final_obs is None:
+        if cut is None or cut.any():
+            raise ValueError(
+                "final_obs must be given where a step may be truncated, as next_obs is then the "
+                "next episode's; pass final_obs=info.get('final_obs')"
+            )
+        return step.next_obs
+    given = step.terminated | step.truncated
+    if isinstance(final_obs, np.ndarray) and final_obs.dtype == object:
+        _args.has_shape("final_obs", final_obs, lead)
+        present = np.array([x is not None for x in final_obs.flat]).reshape(lead)
+        if cut is not None and (cut & ~present).any():
+            place = np.argwhere(cut & ~present)[0].tolist()
+            raise ValueError(f"final_obs must hold each truncated step's, got None at {place}")
+        final_obs, given = _dense(fields, final_obs, present), given & be.asarray(present)
+    final_obs = conform(be, "final_obs", fields, final_obs, lead)
+    return apply(
+        lambda last, x: be.xp.where(along(be, given, x), last, x), final_obs, step.next_obs
+    )
+
+
+def _dense(fields: Any, objects: Array, present: Array) -> Any:
+    dense = apply(lambda field: np.zeros((*objects.shape, *field.shape), field.dtype), fields)
+    for place in map(tuple, np.argwhere(present).tolist()):
+        entry = conform(HOST, f"final_obs{list(place)}", fields, objects[place], ())
+        for target, value in zip(leaves(dense), leaves(entry), strict=True):
+            target[place] = value
+    return dense
+
+
+def read_errors(be: Backend, spec: Spec, name: str, errors: Any, shape: Shape) -> Array:
+    """Return TD errors as float32, checking those that are known."""
+    errors = _args.has_shape(name, _args.array(be, name, local(be, errors), be.xp.float32), shape)
+    if (known := be.known(errors)) is not None:
+        _args.require(name, known, np.abs(known) <= spec.max_error, "finite and of moderate size")
+    return errors
+
+
+def read_step_errors(be: Backend, spec: Spec, errors: Any, lead: Shape) -> Array:
+    """Return the TD errors of new steps with the axes time and environment, or None."""
+    if errors is None:
+        return None
+    if not spec.priority:
+        raise TypeError(
+            "td_error is for prioritized replay, but this buffer is uniform; leave it out"
+        )
+    return be.xp.reshape(read_errors(be, spec, "td_error", errors, lead), (-1, spec.envs))
+
+
+def read_update(be: Backend, spec: Spec, ids: Any, td_errors: Any) -> tuple[Array, Array]:
+    """Return the arguments of `update_priorities` as vectors."""
+    ids = _args.integers(be, "ids", local(be, ids))
+    td_errors = read_errors(be, spec, "td_errors", td_errors, ids.shape)
+    if be.dtype_name(ids.dtype) != "int32":
+        ids = conform(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
+    if ids.ndim == 1:
+        return ids, td_errors
+    return be.xp.reshape(ids, (-1,)), be.xp.reshape(td_errors, (-1,))
+
+
+def read_envs(be: Backend, spec: Spec, envs: Any) -> Array:
+    """Return a flag per environment, given None for all, flags, or indices."""
+    if envs is None:
+        return be.full((spec.envs,), True, be.xp.bool)
+    envs = _args.array(be, "envs", local(be, envs))
+    if _args.kind(be, envs) == "bool":
+        return be.xp.reshape(_args.has_shape("envs", envs, spec.env_shape), (spec.envs,))
+    envs = be.xp.reshape(_args.indices(be, "envs", envs, spec.envs), (-1, 1))
+    return be.xp.any(envs == be.arange(spec.envs), axis=0)
+
+
+def episode_steps(
+    be: Backend,
+    observations: Any,
+    actions: Any,
+    rewards: Any,
+    terminated: Any,
+    extras: dict[str, Any],
+) -> tuple[Step, int]:
+    """Return an episode as steps, and their number."""
+
+    def arrays(name: str, tree: Any) -> Any:
+        if isinstance(tree, tuple | dict):
+            return apply(lambda x: arrays(name, x), tree)
+        return _args.array(be, name, local(be, tree))
+
+    observations, count = arrays("observations", observations), time_axis(be, "actions", actions)
+    lengths = {tuple(x.shape[:1]) for x in leaves(observations)}
+    if count == 0 or lengths != {(count + 1,)}:
+        raise ValueError(
+            "observations must have one entry more than actions, and actions at least one, got "
+            f"{time_axis(be, 'observations', observations)} and {count}"
+        )
+    last, rewards = be.arange(count) == count - 1, arrays("rewards", rewards)
+    if rewards.ndim == 0:
+        rewards = be.xp.where(last, rewards, be.xp.zeros_like(rewards))
+    ended = _flags(be, "terminated", terminated, ())
+    _args.has_shape("rewards", rewards, (count,), " like actions, or be one final score")
+    obs, next_obs = (
+        apply(lambda x, s=s: x[s, ...], observations) for s in (slice(-1), slice(1, None))
+    )
+    return Step(obs, actions, rewards, next_obs, last & ended, last & ~ended, extras), count
+
+
+def read_window(batch_size: int, length: int, burn_in: int) -> dict[str, int]:
+    return {
+        "count": _args.count("batch_size", batch_size),
+        "length": _args.count("length", length),
+        "burn_in": _args.count("burn_in", burn_in, 0),
+    }
