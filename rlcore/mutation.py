@@ -27,6 +27,8 @@ from ._primitives.perturb import MAX_SIZE, SETTINGS, perturb
 
 __all__ = ["ERLMutation", "erl_mutate", "gaussian_mutate", "skip_normalization"]
 
+_ONE = 1 + 1e-6  # what two float32 probabilities that make 1 may sum to
+
 
 def _entries(fraction: float, size: int) -> int:
     return max(round(fraction * size), int(fraction > 0))
@@ -89,8 +91,12 @@ def _mutate(
 
 
 def _settings(be: Backend, dtype: DType, **columns: Array) -> Array:
-    zero = be.full((), 0, dtype)
-    return be.xp.stack([columns.get(name, zero) for name in SETTINGS])
+    """Return a row of `SETTINGS`. If it is bad and could not be checked, one that writes NaN."""
+    xp, zero = be.xp, be.full((), 0, dtype)
+    row = xp.stack([columns.get(name, zero) for name in SETTINGS])
+    branches = columns.get("rare_prob", zero) + columns.get("reset_prob", zero)
+    poison = [1.0 if name == "gate" else math.nan for name in SETTINGS]
+    return xp.where(xp.any(xp.isnan(row)) | (branches > _ONE), be.asarray(poison, dtype), row)
 
 
 _PROBABILITIES = ("super_mut_prob", "reset_prob", "vec_relative_prob", "matrix_prob")
@@ -173,7 +179,7 @@ class ERLMutation:
 
 
 def _check_branches(total: float) -> None:
-    if total > 1 + 1e-6:
+    if total > _ONE:
         raise ValueError(f"super_mut_prob and reset_prob must sum to at most 1, got {total:g}")
 
 

@@ -11,6 +11,8 @@ from .._keys import draw
 from .._ops import ArrayLike, fused
 from .._parameters import Parameters, Skip, TreeT
 
+Coins = tuple[Hashable, Shape]
+
 
 @fused
 def _swap(
@@ -37,7 +39,7 @@ def _cross(
     rng: Any,
     swap_prob: ArrayLike,
     skip: Skip,
-    coins: Callable[[str, Shape], tuple[Hashable, Shape]],
+    coins: Callable[[str, Shape], Coins],
 ) -> tuple[Any, Any]:
     """`coins(path, shape)` gives a leaf's group, which shares its coins, and their shape."""
     one, two = Parameters("first", first), Parameters("second", second)
@@ -88,7 +90,7 @@ def erl_crossover(
     """
     unit_axis = _args.count("unit_axis", unit_axis, -64)
 
-    def coins(path: str, shape: Shape) -> tuple[Hashable, Shape]:
+    def coins(path: str, shape: Shape) -> Coins:
         rank = len(shape)
         if rank >= 2 and not -rank <= unit_axis < rank:
             raise ValueError(

@@ -152,9 +152,9 @@ def clipped_surrogate_pg_loss(
 @fused
 def _value_loss(be: Backend, valid: Array, epsilon: Array, *arrays: Array, reduction: str) -> Array:
     xp, (values, old, targets) = be.xp, (only(be, valid, x) for x in arrays)
-    change = values - be.stop_gradient(old)
+    old = be.stop_gradient(old)
     near = xp.where(
-        xp.abs(change) <= epsilon, values, be.stop_gradient(old) + xp.sign(change) * epsilon
+        xp.isnan(old + epsilon), math.nan, clamp(be, values, old - epsilon, old + epsilon)
     )
     plain, clipped = ((x - be.stop_gradient(targets)) ** 2 for x in (values, near))
     return reduce(be, 0.5 * xp.where(plain >= clipped, plain, clipped), valid, reduction)

@@ -72,7 +72,8 @@ def _by_precision(single: Jitted, double: Jitted) -> Jitted:
     def function(x: Any) -> Any:
         raise TypeError("vector functions can only be called from compiled code")
 
-    def choose(x):  # type: ignore[no-untyped-def]  # numba compares this signature with the result's
+    # Not annotated, because numba compares this signature with that of the result.
+    def choose(x):  # type: ignore[no-untyped-def]
         return single if x.element == types.float32 else double
 
     options = {"forceinline": True, "_nrt": False}

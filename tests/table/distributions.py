@@ -1,0 +1,217 @@
+import numpy as np
+from scipy import special, stats
+
+from rlcore import distributions as D
+
+from .row import Row, each
+
+ACTIONS = 5
+SIZES = (2, 3)
+
+
+def softmax(logits, mask=True):
+    return special.softmax(np.where(mask, logits, -np.inf))
+
+
+def greedy(preferences, mask):
+    best = mask & (preferences == preferences[mask].max())
+    return best / best.sum()
+
+
+def mix(probs, epsilon, mask):
+    return (1 - epsilon) * probs + epsilon * mask / mask.sum()
+
+
+def _summary(distribution, other):
+    kl = distribution.kl(D.Categorical(other))
+    return (
+        distribution.probs,
+        distribution.entropy(),
+        kl,
+        distribution.log_prob(distribution.mode()),
+    )
+
+
+def _expected(probs, other):
+    return probs, stats.entropy(probs), stats.entropy(probs, softmax(other)), np.log(probs.max())
+
+
+def _discrete(name, scores, oracle, *settings, variables=(), bad=None):
+    def make(d):
+        arrays = {scores: d.unit(ACTIONS) if scores == "probs" else d.normal(ACTIONS)}
+        return {
+            **arrays,
+            "logits_": d.normal(ACTIONS),
+            "mask": d.mask(ACTIONS),
+            **{s: d.unit() for s in settings},
+        }
+
+    cls = getattr(D, name.partition("[")[0])
+    return Row(
+        f"distributions.{name}",
+        make,
+        each(lambda logits_, **arguments: _expected(oracle(**arguments), logits_)),
+        call=lambda logits_, **arguments: _summary(cls(**arguments), logits_),
+        variables=(*variables, *settings, "logits_"),
+        constants=() if variables else (scores,),
+        follows=(0,),
+        bad=bad or {},
+    )
+
+
+def _multi(logits, mask, x):
+    distribution = D.MultiCategorical(logits, SIZES, mask=mask)
+    uniform = D.MultiCategorical(logits * 0, SIZES)
+    return (
+        distribution.probs,
+        distribution.log_prob(x),
+        distribution.entropy(),
+        distribution.kl(uniform),
+    )
+
+
+def _multi_oracle(logits, mask, x):
+    first, second = softmax(logits[:2], mask[:2]), softmax(logits[2:], mask[2:])
+    joint = np.outer(first, second)
+    entropy = stats.entropy(joint.ravel())
+    return np.concatenate([first, second]), np.log(joint[tuple(x)]), entropy, np.log(6) - entropy
+
+
+def _bernoulli(logits, x):
+    distribution = D.Bernoulli(logits)
+    return distribution.probs, distribution.log_prob(x), distribution.entropy(), distribution.mode()
+
+
+def _bernoulli_oracle(logits, x):
+    log_probs = special.log_expit(np.stack([-logits, logits]))
+    entropy = -(np.exp(log_probs) * log_probs).sum(0)
+    return special.expit(logits), np.where(x, log_probs[1], log_probs[0]), entropy, logits > 0
+
+
+def _gaussian(mean, std, x):
+    distribution = D.DiagonalGaussian(mean, std)
+    kl = distribution.kl(D.DiagonalGaussian(distribution.mode(), 2.0))
+    return distribution.mode(), distribution.log_prob(x), distribution.entropy(), kl
+
+
+def _gaussian_oracle(mean, std, x):
+    normal = stats.norm(mean, std)
+    kl = np.log(2 / std) + std**2 / 8 - 0.5
+    return mean, normal.logpdf(x).sum(-1), normal.entropy().sum(-1), kl.sum(-1)
+
+
+def _squashed(mean, std, x):
+    distribution = D.SquashedGaussian(mean, std, low=-1.0, high=3.0)
+    return distribution.mode(), distribution.log_prob(x)
+
+
+def _squashed_oracle(mean, std, x):
+    y = (x - 1) / 2
+    density = stats.norm(mean, std).logpdf(np.arctanh(y)) - np.log(2 * (1 - y**2))
+    return 1 + 2 * np.tanh(mean), density.sum(-1)
+
+
+def _continuous(d):
+    return {"mean": d.normal(2), "std": d.unit(2), "x": d.unit(2)}
+
+
+ROWS = [
+    _discrete("Categorical", "logits", softmax, variables=("logits",), bad={"logits": np.nan}),
+    _discrete(
+        "Categorical[probs]",
+        "probs",
+        lambda probs, mask: probs * mask / probs[mask].sum(),
+        variables=("probs",),
+        bad={"probs": -0.5},
+    ),
+    _discrete(
+        "EpsilonSoftmax",
+        "logits",
+        lambda logits, mask, epsilon, temperature: mix(
+            softmax(logits / temperature, mask), epsilon, mask
+        ),
+        "epsilon",
+        "temperature",
+        variables=("logits",),
+        bad={"epsilon": 1.5, "temperature": -1.0, "logits": np.inf},
+    ),
+    _discrete(
+        "EpsilonGreedy",
+        "preferences",
+        lambda preferences, mask, epsilon: mix(greedy(preferences, mask), epsilon, mask),
+        "epsilon",
+        bad={"epsilon": -0.1},
+    ),
+    _discrete("Greedy", "preferences", greedy, bad={"preferences": np.nan}),
+    Row(
+        "distributions.Categorical[sample]",
+        lambda d: {"logits": d.normal(ACTIONS), "rng": d.key()},
+        call=lambda logits, rng: D.Categorical(logits).sample_and_log_prob(rng),
+        shared=("rng",),
+    ),
+    Row(
+        "distributions.Categorical[log_prob]",
+        lambda d: {"logits": d.normal(ACTIONS), "x": d.integers(ACTIONS)},
+        each(lambda logits, x: special.log_softmax(logits)[x]),
+        call=lambda logits, x: D.Categorical(logits).log_prob(x),
+        variables=("logits",),
+        bad={"x": ACTIONS},
+    ),
+    Row(
+        "distributions.categorical_kl_divergence",
+        lambda d: {"p_logits": d.normal(ACTIONS), "q_logits": d.normal(ACTIONS)},
+        each(
+            lambda p_logits, q_logits: stats.entropy(softmax(p_logits / 2), softmax(q_logits / 2))
+        ),
+        {"temperature": 2.0},
+        variables=("p_logits", "q_logits"),
+    ),
+    Row(
+        "distributions.MultiCategorical",
+        lambda d: {
+            "logits": d.normal(5),
+            "mask": d.flags(5) | (np.arange(5) < 4),
+            "x": d.integers(2, 2),
+        },
+        each(_multi_oracle),
+        call=_multi,
+        variables=("logits",),
+        follows=(0,),
+        bad={"x": 2},
+    ),
+    Row(
+        "distributions.Bernoulli",
+        lambda d: {"logits": d.normal(2), "x": d.integers(2, 2)},
+        _bernoulli_oracle,
+        call=_bernoulli,
+        variables=("logits",),
+        follows=(0,),
+        bad={"x": 2},
+    ),
+    Row(
+        "distributions.DiagonalGaussian",
+        _continuous,
+        _gaussian_oracle,
+        call=_gaussian,
+        variables=("mean", "std", "x"),
+        follows=(0,),
+        bad={"std": 0.0},
+    ),
+    Row(
+        "distributions.SquashedGaussian",
+        _continuous,
+        _squashed_oracle,
+        call=_squashed,
+        variables=("mean", "std", "x"),
+        follows=(0,),
+        bad={"std": -1.0},
+    ),
+    Row(
+        "distributions.SquashedGaussian[sample]",
+        lambda d: {"mean": d.normal(2), "std": d.unit(2), "rng": d.key()},
+        call=lambda mean, std, rng: D.SquashedGaussian(mean, std).sample_and_log_prob(rng),
+        variables=("mean", "std"),
+        shared=("rng",),
+        follows=(0,),
+    ),
+]

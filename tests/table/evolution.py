@@ -1,0 +1,85 @@
+import functools
+
+import numpy as np
+
+from rlcore import evolution, mutation
+
+from .row import Row, each
+
+
+def _members(*names):
+    return lambda d: {**{name: d.normal(6, 5) for name in names}, "rng": d.key(d.batch)}
+
+
+def _on_population(name, make, oracle=None, **traits):
+    return Row(name, make, oracle, batch_axis=None, follows=(0, 1), **traits)
+
+
+def _replaced(population, index, member):
+    return np.array([member if i == index else x for i, x in enumerate(population)])
+
+
+ROWS = [
+    _on_population(
+        "mutation.erl_mutate",
+        lambda d: {**_members("x")(d), "mut_strength": 0.5},
+        options={"num_mutation_frac": 0.5},
+        constants=("x",),
+        shared=("mut_strength",),
+        bad={"mut_strength": -1.0},
+    ),
+    _on_population(
+        "mutation.ERLMutation",
+        lambda d: {"population": d.normal(6, 5), "rng": d.key()},
+        call=lambda population, rng: mutation.ERLMutation(matrix_prob=1.0)(population, rng),
+        shared=("rng",),
+    ),
+    _on_population("mutation.gaussian_mutate", _members("x"), constants=("x",)),
+    _on_population("mutation.gaussian_mutate[sparse]", _members("x"), options={"fraction": 0.3}),
+    _on_population(
+        "evolution.erl_crossover", _members("first", "second"), options={"unit_axis": 0}
+    ),
+    _on_population("evolution.uniform_crossover", _members("first", "second")),
+    _on_population(
+        "evolution.stack",
+        lambda d: {"members": d.normal(2), "members_": d.normal(2)},
+        lambda members, members_: np.stack([members, members_]),
+        call=lambda members, members_: evolution.stack([members, members_]),
+    ),
+    _on_population(
+        "evolution.get_member",
+        lambda d: {"population": d.normal(2), "index": d.integers(d.batch)[0]},
+        lambda population, index: population[index],
+        variables=("population",),
+        shared=("index",),
+        bad={"index": -1},
+    ),
+    _on_population(
+        "evolution.replace_member",
+        lambda d: {
+            "population": d.normal(2),
+            "index": d.integers(d.batch)[0],
+            "member": d.normal(2)[0],
+        },
+        _replaced,
+        shared=("index", "member"),
+    ),
+    Row(
+        "evolution.elite_select",
+        lambda d: {"fitness": d.normal(6)},
+        each(lambda fitness: np.array(sorted(range(6), key=lambda i: -fitness[i])[:4])),
+        {"n": 4},
+    ),
+    Row(
+        "evolution.tournament_select",
+        lambda d: {"fitness": d.normal(6), "rng": d.key()},
+        options={"n": 4},
+        shared=("rng",),
+    ),
+    _on_population(
+        "evolution.next_generation",
+        lambda d: {"population": d.normal(6, 5), "fitness": d.normal(), "rng": d.key()},
+        options={"crossover": functools.partial(evolution.erl_crossover, unit_axis=-1)},
+        shared=("rng",),
+    ),
+]

@@ -1,0 +1,233 @@
+"""The rules that every public function keeps, applied to each row of the table."""
+
+import concurrent.futures
+import re
+
+import array_api_strict
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import TOLERANCES, Library, assert_close, assert_equal, dtype_name, host, tree_leaves
+from table import ROWS
+
+import rlcore
+
+every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+with_floats = pytest.mark.parametrize(
+    "row", [r for r in ROWS if not r.name.startswith("random")], ids=lambda row: row.name
+)
+# These hold state or take no arrays, and have files of their own.
+ELSEWHERE = {"random.Generator", "mutation.skip_normalization"}
+
+
+def lead(arguments):
+    return next(iter(arguments))
+
+
+def naming(argument):
+    """A trailing underscore marks a second array that goes by the same public name."""
+    return re.escape(argument.rstrip("_"))
+
+
+def test_table_has_every_public_function():
+    modules = ("random", "distributions", "returns", "losses", "mutation", "evolution")
+    public = {f"{m}.{name}" for m in modules for name in getattr(rlcore, m).__all__}
+    assert {row.public for row in ROWS} == public - ELSEWHERE
+
+
+@every_row
+@given(seed=st.integers(0, 2**32), scale=st.sampled_from([0.125, 1.0, 8.0]))
+def test_agrees_with_its_oracle(lib, row, seed, scale):
+    arguments = row.arguments(seed, scale=scale)
+    results = row(lib(arguments))
+    expected = row.expected(arguments if row.oracle else Library("numpy")(arguments))
+    assert_close(results, expected, TOLERANCES["float32"] * max(1, scale))
+
+
+@every_row
+@pytest.mark.only(kernels=True)
+def test_arrays_decide_the_backend(lib, row):
+    arguments = lib(row.arguments())
+    with rlcore.use_backend("torch" if lib.name == "numpy" else "numpy"):
+        assert all(map(lib.owns, tree_leaves(row(arguments))))
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in ROWS if r.name.startswith(("losses", "returns"))], ids=lambda row: row.name
+)
+@pytest.mark.only(kernels=True)
+def test_lists_go_to_the_current_backend(lib, row):
+    arguments = row.arguments()
+    results = row({name: x.tolist() for name, x in arguments.items()})
+    assert all(map(lib.owns, results))
+    assert "float64" not in map(dtype_name, results)
+    assert_close(results, row.expected(arguments))
+
+
+@every_row
+@pytest.mark.only("torch", "jax", "strict", kernels=True)
+def test_numpy_guests_are_moved_and_never_widen(lib, row):
+    arguments = row.arguments()
+    natives = lib(arguments)
+    second_host = {
+        name: natives[name] for name in ("logits_", "members_", "q_atoms_t") if name in natives
+    }
+    results, expected = (
+        row({**arguments, lead(arguments): natives[lead(arguments)], **second_host}),
+        row(natives),
+    )
+    assert all(map(lib.owns, results))
+    assert list(map(dtype_name, results)) == list(map(dtype_name, expected))
+    assert_close(results, expected)
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in ROWS if len(r.arguments()) > 1], ids=lambda row: row.name
+)
+def test_two_libraries_or_devices_raise(row):
+    arguments = row.arguments()
+    tensors, first = Library("torch")(arguments), lead(arguments)
+    with pytest.raises(TypeError, match="one library"):
+        row({**tensors, first: Library("jax")(arguments[first])})
+    with pytest.raises(ValueError, match="one device"):
+        row({**tensors, first: tensors[first].to("meta")})
+
+
+@every_row
+def test_stays_on_its_device_and_reads_nothing_back(row):
+    arguments = row.arguments()
+    device = array_api_strict.Device("device1")
+    moved = {
+        k: array_api_strict.asarray(x, device=device)
+        for k, x in Library("strict")(arguments).items()
+    }
+    assert {x.device for x in row(moved)} == {device}
+    shells = {name: x.to("meta") for name, x in Library("torch")(arguments).items()}
+    assert {x.device for x in row(shells)} == {torch.device("meta")}
+
+
+@with_floats
+def test_float64_stays_float64(lib, row):
+    arguments = row.arguments()
+    with lib.with_float64():
+        results = row(lib(arguments, "float64"))
+    assert {dtype_name(x) for x in results} <= {"float64", "int64", "bool"}
+    assert_close(results, row.expected(arguments), None if row.oracle else TOLERANCES["float32"])
+
+
+@with_floats
+@pytest.mark.only("numpy", "torch", "jax")
+def test_half_precision_is_computed_in_float32(lib, row):
+    arguments = row.arguments()
+    full = row(lib(arguments))
+    assert {dtype_name(x) for x in full} <= {
+        "float32",
+        "int32" if lib.name == "jax" else "int64",
+        "bool",
+    }
+    for half in lib.halves[-1:] if lib.name == "jax" else lib.halves:
+        for i, (result, expected) in enumerate(zip(row(lib(arguments, half)), full, strict=True)):
+            follows = i in row.follows and dtype_name(expected) == "float32"
+            assert dtype_name(result) == (half if follows else dtype_name(expected))
+            assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in ROWS if r.batch_axis is not None], ids=lambda row: row.name
+)
+@pytest.mark.only("numpy", "torch", "strict")
+def test_further_batch_axes_need_no_vmap(lib, row):
+    def fold(x):
+        return (
+            x.reshape(*x.shape[: row.batch_axis], 2, 3, *x.shape[row.batch_axis + 1 :])
+            if x.ndim
+            else x
+        )
+
+    arguments = row.arguments(batch=6)
+    folded = {name: x if name in row.shared else fold(x) for name, x in arguments.items()}
+    assert_close(row(lib(folded)), tuple(map(fold, host(row(lib(arguments))))))
+
+
+@every_row
+@pytest.mark.only("numpy", "torch", kernels=True)
+def test_a_stray_axis_is_refused_by_name(lib, row):
+    arguments = row.arguments()
+    for name in list(arguments)[1:]:
+        with pytest.raises(
+            (ValueError, TypeError), match="other" if name == "logits_" else naming(name)
+        ):
+            row(
+                lib(
+                    {
+                        **arguments,
+                        name: arguments[name][..., None] if name != "index" else np.zeros((1, 1)),
+                    }
+                )
+            )
+
+
+@every_row
+def test_text_is_refused_by_name(row):
+    arguments = row.arguments()
+    for name in arguments:
+        with pytest.raises(TypeError, match=naming(name)):
+            row({**arguments, name: "text"})
+
+
+@every_row
+@pytest.mark.only("numpy", "torch")
+def test_any_strides_and_integer_types_serve_and_inputs_survive(lib, row):
+    def awkward(name, x):
+        if x.dtype == bool and name != "terminated":
+            x = x.astype(np.float32 if name == "truncated" else np.int8)
+        elif x.dtype == np.int64:
+            x = x.astype(np.uint8 if "lengths" in name else np.int16)
+        return lib(np.stack([x, x], axis=-1))[..., 0]
+
+    arguments = row.arguments()
+    strided = {name: awkward(name, x) for name, x in arguments.items()}
+    assert_close(row(strided), row(lib(arguments)))
+    assert_equal(strided, lib(arguments))
+
+
+def spoil(row, name):
+    arguments = row.arguments()
+    arguments[name] = arguments[name].copy()
+    arguments[name].flat[0] = row.bad[name]
+    return arguments
+
+
+with_bad_values = pytest.mark.parametrize(
+    ("row", "name"), [pytest.param(r, name, id=f"{r.name}-{name}") for r in ROWS for name in r.bad]
+)
+
+
+@with_bad_values
+@pytest.mark.only(kernels=True)
+def test_a_known_bad_value_raises(lib, row, name):
+    with pytest.raises(ValueError, match=f"{name} must"):
+        row(lib(spoil(row, name)))
+
+
+@with_bad_values
+@pytest.mark.only("torch")
+def test_an_unknown_bad_value_gives_nan_and_spares_other_rows(lib, row, name):
+    """Under vmap nothing is known. The second member is sound."""
+    sound, spoilt = row.arguments(), spoil(row, name)
+    results = host(torch.vmap(row)(lib({k: np.stack([spoilt[k], sound[k]]) for k in sound})))
+    expected = host(row(lib(sound)))
+    assert any(np.isnan(x[0]).any() for x in results)
+    assert_close(tuple(x[1] for x in results), expected)
+    if name not in row.shared and row.batch_axis != 1 and expected[0].ndim:
+        assert_close(tuple(x[0, 1:] for x in results), tuple(x[1:] for x in expected))
+
+
+@every_row
+@pytest.mark.only("numpy", "torch", kernels=True)
+def test_threads_may_call_at_once(lib, row):
+    batches = [lib(row.arguments(seed)) for seed in range(4)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_equal(tuple(pool.map(row, batches)), tuple(map(row, batches)))

@@ -1,0 +1,168 @@
+"""Every row of the table under each framework's autodiff, vmap and compiler."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from support import DERIVATIVE_TOLERANCE, assert_close, dtype_name, host
+from table import ROWS
+
+pytestmark = pytest.mark.only("torch", "jax")
+
+
+def rows(condition=lambda row: True):
+    return pytest.mark.parametrize(
+        "row", [row for row in ROWS if condition(row)], ids=lambda row: row.name
+    )
+
+
+class Line:
+    """A random weighted sum of a row's results, along a random direction of its variables."""
+
+    def __init__(self, lib, row):
+        self.row, self.arguments = row, row.arguments()
+        rng = np.random.default_rng(1)
+        self.direction = {
+            name: rng.uniform(-1, 1, self.arguments[name].shape) for name in row.variables
+        }
+        self.weights = tuple(rng.uniform(-1, 1, x.shape) for x in row.expected(self.arguments))
+        self.native, self.native_weights = lib(self.arguments), lib(self.weights)
+        self.point = {name: self.native[name] for name in (*row.variables, *row.constants)}
+        self.tangent = {
+            name: lib(self.direction.get(name, np.ones(x.shape))) for name, x in self.point.items()
+        }
+
+    def __call__(self, point):
+        results = zip(self.row({**self.native, **point}), self.native_weights, strict=True)
+        return sum((x * weights).sum() for x, weights in results if "float" in dtype_name(x))
+
+    def _oracle(self, step):
+        moved = {name: self.arguments[name] + step * d for name, d in self.direction.items()}
+        results = zip(self.row.expected({**self.arguments, **moved}), self.weights, strict=True)
+        return sum((x * weights).sum() for x, weights in results if x.dtype.kind == "f")
+
+    def slope(self):
+        return (self._oracle(1e-6) - self._oracle(-1e-6)) / 2e-6
+
+    def curvature(self):
+        return (self._oracle(1e-4) - 2 * self._oracle(0) + self._oracle(-1e-4)) / 1e-8
+
+    def along(self, gradient):
+        return sum((gradient[name] * self.tangent[name]).sum() for name in self.row.variables)
+
+    def check(self, gradient):
+        assert_close(self.along(gradient), self.slope(), DERIVATIVE_TOLERANCE)
+        assert not any(host(gradient[name]).any() for name in self.row.constants)
+
+
+def backpropagate(lib, function, point, **options):
+    if lib.name == "jax":
+        return jax.jit(jax.grad(function))(point)
+    point = {
+        name: x if x.requires_grad else x.clone().requires_grad_() for name, x in point.items()
+    }
+    value = function(point) + sum(0 * x.sum() for x in point.values())
+    return dict(
+        zip(point, torch.autograd.grad(value, list(point.values()), **options), strict=True)
+    )
+
+
+@rows(lambda row: row.variables or row.constants)
+def test_gradient_matches_finite_differences(lib, row):
+    line = Line(lib, row)
+    line.check(backpropagate(lib, line, line.point))
+    if lib.name == "torch":
+        line.check(torch.func.grad(line)(line.point))
+
+
+@rows(lambda row: row.variables and not row.first_order)
+def test_forward_mode_and_second_derivatives(lib, row):
+    line, transforms = Line(lib, row), lib.transforms
+
+    def derivatives(point):
+        slope = transforms.jvp(line, (point,), (line.tangent,))[1]
+        return slope, line.along(
+            transforms.jvp(transforms.grad(line), (point,), (line.tangent,))[1]
+        )
+
+    results = (jax.jit(derivatives) if lib.name == "jax" else derivatives)(line.point)
+    assert_close(results, (line.slope(), line.curvature()), DERIVATIVE_TOLERANCE)
+    if lib.name == "torch":
+        twice = backpropagate(
+            lib, lambda p: line.along(backpropagate(lib, line, p, create_graph=True)), line.point
+        )
+        assert_close(line.along(twice), line.curvature(), DERIVATIVE_TOLERANCE)
+
+
+@rows(lambda row: row.variables and row.first_order)
+def test_first_order_functions_refuse_other_derivatives(lib, row):
+    line, transforms = Line(lib, row), lib.transforms
+    with pytest.raises(TypeError, match=r"forward.mode"):
+        transforms.jvp(line, (line.point,), (line.tangent,))
+    with pytest.raises(TypeError, match="second derivative"):
+        transforms.grad(lambda p: line.along(transforms.grad(line)(p)))(line.point)
+    if lib.name == "torch":
+        with pytest.raises(TypeError, match="second derivative"):
+            backpropagate(
+                lib,
+                lambda p: line.along(backpropagate(lib, line, p, create_graph=True)),
+                line.point,
+            )
+
+
+@rows()
+def test_vmap_and_scan_equal_a_loop(lib, row):
+    members = [row.arguments(seed) for seed in range(2)]
+    stacked = lib({name: np.stack([member[name] for member in members]) for name in members[0]})
+    expected = tuple(map(np.stack, zip(*(host(row(lib(m))) for m in members), strict=True)))
+    if lib.name == "torch":
+        assert_close(torch.vmap(row)(stacked), expected)
+        return
+    both = jax.jit(
+        lambda x: (jax.vmap(row.__call__)(x), jax.lax.scan(lambda _, m: (None, row(m)), None, x)[1])
+    )
+    assert_close(both(stacked), (expected, expected))
+
+
+@rows(lambda row: row.variables and row.first_order)
+def test_vmap_of_a_hand_written_gradient(lib, row):
+    line = Line(lib, row)
+    pair = {name: lib(np.stack([host(x), host(x)])) for name, x in line.point.items()}
+    gradients = lib.transforms.vmap(lib.transforms.grad(line))(pair)
+    line.check({name: x[1] for name, x in gradients.items()})
+
+
+@rows()
+@pytest.mark.only("torch", kernels=True)
+def test_compiles_to_one_graph(lib, row):
+    arguments = lib(row.arguments())
+    function, options = row.function, row.options
+    assert_close(lib.compile(lambda x: (function(**x, **options),))(arguments), row(arguments))
+
+
+@rows(lambda row: row.variables and row.first_order)
+@pytest.mark.only("torch")
+def test_hand_written_gradients_survive_the_compiler(lib, row):
+    line = Line(lib, row)
+    function, options, native, (weights,) = (
+        row.function,
+        row.options,
+        line.native,
+        line.native_weights,
+    )
+
+    def total(point):
+        return (function(**{**native, **point}, **options) * weights).sum()
+
+    line.check(backpropagate(lib, lib.compile(total), line.point))
+    line.check(lib.compile(torch.func.grad(total))(line.point))
+
+
+@rows()
+@pytest.mark.only("torch")
+def test_autocast_changes_nothing(lib, row):
+    arguments = lib(row.arguments())
+    with torch.autocast("cpu", torch.bfloat16):
+        results = row(arguments)
+    assert list(map(dtype_name, results)) == list(map(dtype_name, row(arguments)))
+    assert_close(results, row(arguments))
