@@ -1,0 +1,41 @@
+"""ERL's mutation of a population of 17-256-256-6 networks, against copying it."""
+
+import itertools
+
+import jax
+import numpy as np
+import torch
+from bench_distributions import jitted
+from harness import extra_memory, megabytes, race, within
+
+import rlcore
+
+
+def population(members):
+    rng, tree = np.random.default_rng(0), {}
+    for i, (inputs, outputs) in enumerate(itertools.pairwise((17, 256, 256, 6))):
+        tree[f"{i}.weight"] = rng.standard_normal((members, outputs, inputs), np.float32)
+        tree[f"{i}.bias"] = rng.standard_normal((members, outputs), np.float32)
+    return tree
+
+
+def rivals(tree):
+    mutation, key = rlcore.mutation.ERLMutation(), rlcore.random.key(0)
+    tensors = jax.tree.map(torch.from_numpy, tree)
+    return {
+        "NumPy": lambda: mutation(tree, key),
+        "Torch": lambda: mutation(tensors, key),
+        "jitted JAX": jitted(lambda *arrays: mutation(*arrays), tree, key),
+    }
+
+
+def main():
+    tree, large = population(64), population(640)
+    small_steps, large_steps = rivals(tree), rivals(large)
+    *times, copy = race(*small_steps.values(), lambda: jax.tree.map(np.copy, tree))
+    *large_times, large_copy = race(*large_steps.values(), lambda: jax.tree.map(np.copy, large))
+    size = sum(x.nbytes for x in large.values())
+    for name, seconds, large_seconds in zip(small_steps, times, large_times, strict=True):
+        within(f"64 members, {name}", seconds, "NumPy copy", copy, 4)
+        within(f"640 members, {name}", large_seconds, "NumPy copy", large_copy, 4)
+        within(f"640 members, {name}, extra memory", extra_memory(large_steps[name]), "result", size, 1.1, megabytes)

@@ -1,0 +1,164 @@
+"""Prioritized replay. A cycle is one sample and one priority update."""
+
+import functools
+import logging
+import warnings
+
+import cpprb
+import flashbax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from harness import faster, megabytes, race, within
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
+
+import rlcore
+
+CAPACITY, SCAN_LENGTH = 1 << 20, 100
+TARGETS = {32: (2, 2), 256: (5, 3), 4096: (3, 3)}  # against the eager peers, and against flashbax
+RNG = np.random.default_rng(0)
+
+
+@functools.cache
+def steps():
+    def normal(*shape):
+        return RNG.standard_normal((CAPACITY, *shape), np.float32)
+
+    ends = RNG.random(CAPACITY) < 0.01
+    return {"obs": normal(17), "action": normal(6), "reward": normal(), "next_obs": normal(17), "terminated": ends}
+
+
+def errors(count):
+    return RNG.random(count, np.float32) + 0.01
+
+
+def our_buffer(backend, copies=1):
+    buffer = rlcore.replay.PrioritizedReplayBuffer(CAPACITY * copies, backend=backend, rng=0)
+    for _ in range(copies):
+        buffer.extend(**steps(), td_error=errors(CAPACITY))
+    return buffer
+
+
+def our_cycle(buffer, td_errors):
+    return lambda: buffer.update_priorities(buffer.sample(len(td_errors)).ids, td_errors)
+
+
+def on_numpy():
+    layout = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in steps().items()}
+    ours, peer = our_buffer("numpy"), cpprb.PrioritizedReplayBuffer(CAPACITY, layout, alpha=0.6)
+    peer.add(**steps(), priorities=errors(CAPACITY))
+    for count, (target, _) in TARGETS.items():
+        td_errors = errors(count)
+
+        def theirs(count=count, td_errors=td_errors):
+            peer.update_priorities(peer.sample(count, beta=0.4)["indexes"], td_errors)
+
+        def gather(count=count):
+            rows = RNG.integers(CAPACITY, size=count)
+            return [x.take(rows, 0) for x in steps().values()]
+
+        times = race(our_cycle(ours, td_errors), theirs, gather)
+        faster(f"cycle of {count}, NumPy", times[0], "cpprb", times[1], target)
+        within(f"cycle of {count}, NumPy", times[0], "bare gather", times[2])
+
+    step = {**{name: x[0] for name, x in steps().items()}, "reward": 1.0, "terminated": False}
+    times = race(lambda: ours.add(**step), lambda: peer.add(**step))
+    faster("one add, NumPy", times[0], "cpprb", times[1], 3)
+    ours_256 = our_cycle(ours, td_errors := errors(256))
+    times = race(lambda: (ours.add(**step), ours_256()), lambda: (peer.add(**step), theirs(256, td_errors)))
+    faster("one add and a cycle of 256, NumPy", times[0], "cpprb", times[1])
+
+    large, small = race(our_cycle(our_buffer("numpy", 10), td_errors), our_cycle(our_buffer("numpy"), td_errors))
+    within("cycle of 256 at ten times the capacity, NumPy", large, "2**20 steps", small, 2)
+
+
+def on_torch():
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
+    storage = LazyTensorStorage(CAPACITY)
+    ours, peer = our_buffer("torch"), TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=storage)
+    tensors = {name: torch.from_numpy(x) for name, x in {**steps(), "td_error": errors(CAPACITY)}.items()}
+    peer.extend(TensorDict(tensors, [CAPACITY]))
+    for count, (target, _) in TARGETS.items():
+        td_errors = torch.from_numpy(errors(count))
+
+        def theirs(count=count, td_errors=td_errors):
+            peer.update_priority(peer.sample(count)["index"], td_errors)
+
+        times = race(our_cycle(ours, td_errors), theirs)
+        faster(f"cycle of {count}, Torch", times[0], "TorchRL", times[1], target)
+
+
+def scanned(cycle, state):
+    """Return a function that runs many cycles on a donated state. Every sampled field is used."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(state):
+        return jax.lax.scan(cycle, state, jax.random.split(jax.random.key(0), SCAN_LENGTH))[0]
+
+    def call():
+        nonlocal state
+        state = jax.block_until_ready(run(state))
+
+    return call
+
+
+def mock_errors(fields, weights):
+    total = sum(x.reshape(len(x), -1).sum(axis=1) for x in fields)
+    return jnp.abs(total * 0.1) + 0.01 + 1e-3 * weights
+
+
+def in_scan():
+    arrays = jax.device_put(steps())
+    first = {name: x[0] for name, x in arrays.items()}
+    for count, (_, target) in TARGETS.items():
+        ours = rlcore.replay.pure.make(CAPACITY, prioritized=True)
+
+        def our_step(state, key, ours=ours, count=count):
+            batch = ours.sample(state, key, count)
+            td_errors = mock_errors([getattr(batch, name) for name in first], batch.weights)
+            return ours.update_priorities(state, batch.ids, td_errors), None
+
+        with warnings.catch_warnings(action="ignore"):
+            peer = flashbax.make_prioritised_item_buffer(CAPACITY, 1, count, add_batches=True, priority_exponent=0.6, device="cpu")
+
+        def peer_step(state, key, peer=peer):
+            batch = peer.sample(state, key)
+            weights = (batch.probabilities.min() / batch.probabilities) ** 0.4
+            return peer.set_priorities(state, batch.indices, mock_errors(batch.experience.values(), weights)), None
+
+        states = ours.extend(ours.init(first), **arrays), jax.jit(peer.add)(peer.init(first), arrays)
+        times = [t / SCAN_LENGTH for t in race(scanned(our_step, states[0]), scanned(peer_step, states[1]))]
+        faster(f"cycle of {count}, inside lax.scan", times[0], "flashbax", times[1], target)
+
+
+def atari(capacity=1 << 17):
+    """The peer stores stacks with its own compression, which leaves out the overlapping frames."""
+    frames = RNG.integers(256, size=(1028, 84, 84), dtype=np.uint8)
+    stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
+    ours = rlcore.replay.PrioritizedReplayBuffer(capacity, frame_stack=4, backend="numpy", rng=0)
+    layout = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "action": {}, "reward": {}, "terminated": {}}
+    peer = cpprb.PrioritizedReplayBuffer(capacity, layout, next_of="obs", stack_compress="obs")
+    zeros, last = np.zeros(1024, np.float32), np.moveaxis(stacks, 1, -1)
+    for _ in range(capacity // 1024):
+        ours.add_episode(stacks, zeros, zeros, terminated=True)
+        peer.add(obs=last[:-1], next_obs=last[1:], action=zeros, reward=zeros, terminated=zeros)
+        peer.on_episode_end()
+    td_errors, pool = errors(32), np.resize(frames, (capacity, 84, 84))
+    times = race(
+        our_cycle(ours, td_errors),
+        lambda: peer.update_priorities(peer.sample(32)["indexes"], td_errors),
+        lambda: pool.take(RNG.integers(capacity - 5, size=(32, 1)) + [0, 1, 2, 3, 1, 2, 3, 4], 0),
+    )
+    faster("cycle of 32 stacks of 4x84x84, NumPy", times[0], "cpprb", times[1])
+    within("cycle of 32 stacks of 4x84x84, NumPy", times[0], "bare gather", times[2])
+    stored = sum(x.nbytes for x in jax.tree.leaves(ours._store.state)) / capacity * 1e6
+    within("a million such frames", stored, "budget", 7.5e9, 1, megabytes)
+
+
+def main():
+    on_numpy()
+    on_torch()
+    in_scan()
+    atari()

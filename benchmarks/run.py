@@ -1,0 +1,35 @@
+"""Run benchmarks beside their peers: `tox -e bench`, or `tox -e bench -- replay` for some."""
+
+import argparse
+import importlib
+import importlib.metadata
+import platform
+import subprocess
+import sys
+
+import harness
+
+from rlcore_kernels.threads import thread_count
+
+TOPICS = ("startup", "transducer", "replay", "distributions", "returns", "tokens", "mutation")
+PACKAGES = "numpy numba torch jax torchaudio torchrl cpprb flashbax rlax distrax warprnnt_numba"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="topic", help=f"any of {', '.join(TOPICS)}")
+    topics = parser.parse_args().topics or TOPICS
+    if unknown := set(topics) - set(TOPICS):
+        parser.error(f"unknown topics {sorted(unknown)}; choose from {', '.join(TOPICS)}")
+    if len(topics) == 1:
+        print(f"\n{topics[0]}")
+        importlib.import_module(f"bench_{topics[0]}").main()
+        return bool(harness.MISSES)
+    print(f"Python {platform.python_version()}, {platform.machine()}, {thread_count()} threads")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES.split()), flush=True)
+    # A process each, so that no topic inherits another's heap.
+    return max(abs(subprocess.call([sys.executable, __file__, topic])) for topic in topics)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
