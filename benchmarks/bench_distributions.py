@@ -4,9 +4,9 @@ import distrax
 import jax
 import numpy as np
 import torch
-from harness import faster, race
 
 import rlcore
+from harness import faster, race
 
 TARGETS = {(8, 6): 1, (4096, 18): 3, (256, 32000): 5}
 

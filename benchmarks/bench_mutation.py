@@ -5,10 +5,10 @@ import itertools
 import jax
 import numpy as np
 import torch
-from bench_distributions import jitted
-from harness import extra_memory, megabytes, race, within
 
 import rlcore
+from bench_distributions import jitted
+from harness import extra_memory, megabytes, race, within
 
 
 def population(members):
@@ -38,4 +38,11 @@ def main():
     for name, seconds, large_seconds in zip(small_steps, times, large_times, strict=True):
         within(f"64 members, {name}", seconds, "NumPy copy", copy, 4)
         within(f"640 members, {name}", large_seconds, "NumPy copy", large_copy, 4)
-        within(f"640 members, {name}, extra memory", extra_memory(large_steps[name]), "result", size, 1.1, megabytes)
+        within(
+            f"640 members, {name}, extra memory",
+            extra_memory(large_steps[name]),
+            "result",
+            size,
+            1.1,
+            megabytes,
+        )

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from harness import faster, megabytes, race, within
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
 import rlcore
+from harness import faster, megabytes, race, within
 
 CAPACITY, SCAN_LENGTH = 1 << 20, 100
 TARGETS = {32: (2, 2), 256: (5, 3), 4096: (3, 3)}  # against the eager peers, and against flashbax
@@ -27,7 +27,13 @@ def steps():
         return RNG.standard_normal((CAPACITY, *shape), np.float32)
 
     ends = RNG.random(CAPACITY) < 0.01
-    return {"obs": normal(17), "action": normal(6), "reward": normal(), "next_obs": normal(17), "terminated": ends}
+    return {
+        "obs": normal(17),
+        "action": normal(6),
+        "reward": normal(),
+        "next_obs": normal(17),
+        "terminated": ends,
+    }
 
 
 def errors(count):
@@ -67,18 +73,27 @@ def on_numpy():
     times = race(lambda: ours.add(**step), lambda: peer.add(**step))
     faster("one add, NumPy", times[0], "cpprb", times[1], 3)
     ours_256 = our_cycle(ours, td_errors := errors(256))
-    times = race(lambda: (ours.add(**step), ours_256()), lambda: (peer.add(**step), theirs(256, td_errors)))
+    times = race(
+        lambda: (ours.add(**step), ours_256()), lambda: (peer.add(**step), theirs(256, td_errors))
+    )
     faster("one add and a cycle of 256, NumPy", times[0], "cpprb", times[1])
 
-    large, small = race(our_cycle(our_buffer("numpy", 10), td_errors), our_cycle(our_buffer("numpy"), td_errors))
+    large, small = race(
+        our_cycle(our_buffer("numpy", 10), td_errors), our_cycle(our_buffer("numpy"), td_errors)
+    )
     within("cycle of 256 at ten times the capacity, NumPy", large, "2**20 steps", small, 2)
 
 
 def on_torch():
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     storage = LazyTensorStorage(CAPACITY)
-    ours, peer = our_buffer("torch"), TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=storage)
-    tensors = {name: torch.from_numpy(x) for name, x in {**steps(), "td_error": errors(CAPACITY)}.items()}
+    ours, peer = (
+        our_buffer("torch"),
+        TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=storage),
+    )
+    tensors = {
+        name: torch.from_numpy(x) for name, x in {**steps(), "td_error": errors(CAPACITY)}.items()
+    }
     peer.extend(TensorDict(tensors, [CAPACITY]))
     for count, (target, _) in TARGETS.items():
         td_errors = torch.from_numpy(errors(count))
@@ -91,46 +106,52 @@ def on_torch():
 
 
 def scanned(cycle, state):
-    """Return a function that runs many cycles on a donated state. Every sampled field is used."""
+    """Return a function that runs many cycles on a donated state.
+
+    The loop carries each batch, so that XLA must gather all of it.
+    """
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def run(state):
-        return jax.lax.scan(cycle, state, jax.random.split(jax.random.key(0), SCAN_LENGTH))[0]
+    def run(state, keys):
+        batch = jax.tree.map(jnp.zeros_like, jax.eval_shape(cycle, state, keys[0])[1])
+        return jax.lax.scan(lambda carry, key: (cycle(carry[0], key), None), (state, batch), keys)[
+            0
+        ]
+
+    keys = jax.random.split(jax.random.key(0), SCAN_LENGTH)
 
     def call():
         nonlocal state
-        state = jax.block_until_ready(run(state))
+        state, _ = jax.block_until_ready(run(state, keys))
 
     return call
 
 
-def mock_errors(fields, weights):
-    total = sum(x.reshape(len(x), -1).sum(axis=1) for x in fields)
-    return jnp.abs(total * 0.1) + 0.01 + 1e-3 * weights
-
-
-def in_scan():
-    arrays = jax.device_put(steps())
+def in_scan(count):
+    """The errors depend on the weights: otherwise XLA would copy flashbax's tree in every cycle."""
+    arrays, td_errors = jax.device_put(steps()), errors(count)
     first = {name: x[0] for name, x in arrays.items()}
-    for count, (_, target) in TARGETS.items():
-        ours = rlcore.replay.pure.make(CAPACITY, prioritized=True)
+    ours = rlcore.replay.pure.make(CAPACITY, prioritized=True)
+    with warnings.catch_warnings(action="ignore"):
+        peer = flashbax.make_prioritised_item_buffer(
+            CAPACITY, 1, count, add_batches=True, priority_exponent=0.6, device="cpu"
+        )
 
-        def our_step(state, key, ours=ours, count=count):
-            batch = ours.sample(state, key, count)
-            td_errors = mock_errors([getattr(batch, name) for name in first], batch.weights)
-            return ours.update_priorities(state, batch.ids, td_errors), None
+    def our_step(state, key):
+        batch = ours.sample(state, key, count)
+        return ours.update_priorities(state, batch.ids, td_errors * batch.weights), batch
 
-        with warnings.catch_warnings(action="ignore"):
-            peer = flashbax.make_prioritised_item_buffer(CAPACITY, 1, count, add_batches=True, priority_exponent=0.6, device="cpu")
+    def peer_step(state, key):
+        batch = peer.sample(state, key)
+        weights = (batch.probabilities.min() / batch.probabilities) ** 0.4
+        return peer.set_priorities(state, batch.indices, td_errors * weights), batch
 
-        def peer_step(state, key, peer=peer):
-            batch = peer.sample(state, key)
-            weights = (batch.probabilities.min() / batch.probabilities) ** 0.4
-            return peer.set_priorities(state, batch.indices, mock_errors(batch.experience.values(), weights)), None
-
-        states = ours.extend(ours.init(first), **arrays), jax.jit(peer.add)(peer.init(first), arrays)
-        times = [t / SCAN_LENGTH for t in race(scanned(our_step, states[0]), scanned(peer_step, states[1]))]
-        faster(f"cycle of {count}, inside lax.scan", times[0], "flashbax", times[1], target)
+    times = race(
+        scanned(our_step, ours.extend(ours.init(first), **arrays)),
+        scanned(peer_step, jax.jit(peer.add)(peer.init(first), arrays)),
+    )
+    ours, theirs = (seconds / SCAN_LENGTH for seconds in times)
+    faster(f"cycle of {count}, inside lax.scan", ours, "flashbax", theirs, TARGETS[count][1])
 
 
 def atari(capacity=1 << 17):
@@ -138,7 +159,12 @@ def atari(capacity=1 << 17):
     frames = RNG.integers(256, size=(1028, 84, 84), dtype=np.uint8)
     stacks = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
     ours = rlcore.replay.PrioritizedReplayBuffer(capacity, frame_stack=4, backend="numpy", rng=0)
-    layout = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "action": {}, "reward": {}, "terminated": {}}
+    layout = {
+        "obs": {"shape": (84, 84, 4), "dtype": np.uint8},
+        "action": {},
+        "reward": {},
+        "terminated": {},
+    }
     peer = cpprb.PrioritizedReplayBuffer(capacity, layout, next_of="obs", stack_compress="obs")
     zeros, last = np.zeros(1024, np.float32), np.moveaxis(stacks, 1, -1)
     for _ in range(capacity // 1024):
@@ -149,7 +175,7 @@ def atari(capacity=1 << 17):
     times = race(
         our_cycle(ours, td_errors),
         lambda: peer.update_priorities(peer.sample(32)["indexes"], td_errors),
-        lambda: pool.take(RNG.integers(capacity - 5, size=(32, 1)) + [0, 1, 2, 3, 1, 2, 3, 4], 0),
+        lambda: pool.take(RNG.integers(capacity - 5, size=(32, 1)) + np.r_[0:4, 1:5], 0),
     )
     faster("cycle of 32 stacks of 4x84x84, NumPy", times[0], "cpprb", times[1])
     within("cycle of 32 stacks of 4x84x84, NumPy", times[0], "bare gather", times[2])
@@ -160,5 +186,6 @@ def atari(capacity=1 << 17):
 def main():
     on_numpy()
     on_torch()
-    in_scan()
+    for count in TARGETS:
+        in_scan(count)
     atari()

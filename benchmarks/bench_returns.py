@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import rlax
 import torch
-from bench_distributions import jitted
-from harness import faster, race, within
 from torchrl.objectives.value import functional
 
 import rlcore
+from bench_distributions import jitted
+from harness import faster, race, within
 
 
 def rlaxs(rewards, values, terminated):
@@ -28,7 +28,9 @@ def main():
     for steps, envs in ((2048, 8), (128, 1024)):
         rewards, values = (rng.standard_normal((n, envs), np.float32) for n in (steps, steps + 1))
         terminated, truncated = rng.random((2, steps, envs)) < 0.005
-        tensors = [torch.from_numpy(x) for x in (rewards, values[:-1], values[1:], terminated, truncated)]
+        tensors = [
+            torch.from_numpy(x) for x in (rewards, values[:-1], values[1:], terminated, truncated)
+        ]
         r, v, next_v, ended, cut = (x.T.contiguous()[..., None] for x in tensors)
         arguments = (0.99, 0.95, v, next_v, r, ended | cut, ended)
         times = race(

@@ -20,8 +20,10 @@ SETUP = "import numpy as np, rlcore; key, x = rlcore.random.key(0), np.ones((1, 
 
 
 def timed(setup, statement, **environment):
-    code = f"import time; {setup}; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **environment}))
+    code = f"from time import time; {setup}; t = time(); {statement}; print(time() - t)"
+    return float(
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **environment})
+    )
 
 
 def main():

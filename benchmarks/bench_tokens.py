@@ -1,9 +1,9 @@
 """Token log-probabilities and entropies with their gradient, on Torch."""
 
 import torch
-from harness import extra_memory, faster, megabytes, race, within
 
 import rlcore
+from harness import extra_memory, faster, megabytes, race, within
 
 SHAPE = (4, 256, 32000)
 
@@ -17,7 +17,10 @@ def main():
     logits = torch.randn(SHAPE, requires_grad=True)
     tokens = torch.randint(SHAPE[-1], SHAPE[:-1])
     rivals = {
-        "log-probs": (lambda x: rlcore.losses.token_log_probs(x, tokens), lambda x: x.log_softmax(-1).gather(-1, tokens[..., None])),
+        "log-probs": (
+            lambda x: rlcore.losses.token_log_probs(x, tokens),
+            lambda x: x.log_softmax(-1).gather(-1, tokens[..., None]),
+        ),
         "entropy": (rlcore.losses.token_entropy, plain_entropy),
     }
     for name, functions in rivals.items():

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import torch
 import torchaudio
-from harness import extra_memory, faster, megabytes, race, within
 
 import rlcore
+from harness import extra_memory, faster, megabytes, race, within
 from rlcore_kernels.threads import thread_count
 
 SHAPES = ((16, 150, 40, 28), (4, 1500, 300, 50), (8, 250, 60, 500), (8, 150, 20, 5000))
@@ -71,16 +71,29 @@ def single_threaded(function):
 
 def against_torchaudio(shape):
     arrays, large = batch(*shape), shape[-1] >= 500
-    steps = {"NumPy": on_numpy(*arrays), "Torch": on_torch(ours, arrays), "jitted JAX": on_jax(*arrays)}
+    steps = {
+        "NumPy": on_numpy(*arrays),
+        "Torch": on_torch(ours, arrays),
+        "jitted JAX": on_jax(*arrays),
+    }
     (peer,) = race(on_torch(torchaudios, arrays), rounds=3)
-    *times, alone, least = race(*steps.values(), single_threaded(on_torch(ours, arrays)), floor(arrays[0]))
+    *times, alone, least = race(
+        *steps.values(), single_threaded(on_torch(ours, arrays)), floor(arrays[0])
+    )
     for name, seconds in zip(steps, times, strict=True):
         faster(f"{shape}, {name}", seconds, "torchaudio", peer, 30 if large else 20)
     faster(f"{shape}, Torch, one thread", alone, "torchaudio", peer)
     if large:
         for (name, step), seconds in zip(steps.items(), times, strict=True):
             within(f"{shape}, {name}", seconds, "floor", least, 1.5)
-            within(f"{shape}, {name}, extra memory", extra_memory(step), "logits", arrays[0].nbytes, 1.1, megabytes)
+            within(
+                f"{shape}, {name}, extra memory",
+                extra_memory(step),
+                "logits",
+                arrays[0].nbytes,
+                1.1,
+                megabytes,
+            )
 
 
 def against_warprnnt_numba():

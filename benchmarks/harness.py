@@ -41,19 +41,39 @@ def duration(seconds):
 def _line(work, ours, peer, theirs, ratio, target="", met=True):
     if not met:
         MISSES.append(work)
-    print(f"{work:<58}{ours:>9}  {peer:<20}{theirs:>9}{ratio:>9}  {target}{'' if met else '  MISSED'}", flush=True)
+        target += "  MISSED"
+    print(
+        f"{work:<58}{ours:>9}  {peer:<20}{theirs:>9}{ratio:>9}  {target}",
+        flush=True,
+    )
 
 
 def faster(work, ours, peer, theirs, at_least=None):
     """Print how many times faster than the peer we are."""
     target = f"target {at_least:g}x" if at_least else ""
-    _line(work, duration(ours), peer, duration(theirs), f"{theirs / ours:.1f}x", target, theirs / ours >= (at_least or 0))
+    _line(
+        work,
+        duration(ours),
+        peer,
+        duration(theirs),
+        f"{theirs / ours:.1f}x",
+        target,
+        theirs / ours >= (at_least or 0),
+    )
 
 
 def within(work, ours, floor, theirs, at_most=None, show=duration):
     """Print our cost as a multiple of a reference."""
     target = f"limit {at_most:g}" if at_most else ""
-    _line(work, show(ours), floor, show(theirs), f"{ours / theirs:.2f}", target, not at_most or ours / theirs <= at_most)
+    _line(
+        work,
+        show(ours),
+        floor,
+        show(theirs),
+        f"{ours / theirs:.2f}",
+        target,
+        not at_most or ours / theirs <= at_most,
+    )
 
 
 def under(work, ours, limit):

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import harness
-
 from rlcore_kernels.threads import thread_count
 
 TOPICS = ("startup", "transducer", "replay", "distributions", "returns", "tokens", "mutation")
@@ -26,7 +25,10 @@ def main():
         importlib.import_module(f"bench_{topics[0]}").main()
         return bool(harness.MISSES)
     print(f"Python {platform.python_version()}, {platform.machine()}, {thread_count()} threads")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES.split()), flush=True)
+    print(
+        ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES.split()),
+        flush=True,
+    )
     # A process each, so that no topic inherits another's heap.
     return max(abs(subprocess.call([sys.executable, __file__, topic])) for topic in topics)
 

@@ -17,6 +17,7 @@ _KINDS = {
     **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "integer"),
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
 }
+_FLOAT64 = np.dtype(np.float64)
 _PLAIN_NUMBERS = (int, float, np.integer, np.floating)
 
 
@@ -37,7 +38,10 @@ def dtype_name(be: Backend, dtype: Any) -> str:
 
 def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
     """Return `x` as an array of real numbers on `be`."""
-    if be.owns(x) and kind(be, x) is None:
+    owned = be.owns(x)
+    if owned and dtype is not None and x.dtype == dtype:
+        return x
+    if owned and kind(be, x) is None:
         raise TypeError(f"{name} must hold real numbers, got dtype {x.dtype}")
     try:
         return be.asarray(x, dtype)
@@ -51,7 +55,7 @@ def working_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype to compute in: float64 if an array of `be` has it, and otherwise float32."""
     names = [be.dtype_name(x.dtype) for x in values if be.owns(x)]
     if not names:  # NumPy's reductions give scalars, which count only where no array does
-        double = be.xp is np and any(type(x) is np.float64 for x in values)
+        double = be.xp is np and any(getattr(x, "dtype", None) is _FLOAT64 for x in values)
         return be.dtype("float64" if double else "float32")
     return be.dtype("float64" if "float64" in names else "float32")
 
@@ -110,7 +114,7 @@ def flags(be: Backend, name: str, x: Any) -> Array:
 
 def require(name: str, values: Array, good: Array, expected: str) -> None:
     """Raise unless all of the host array `good` is true, quoting the first offending value."""
-    if not good.all():
+    if np.count_nonzero(good) != good.size:
         place = tuple(np.argwhere(~good)[0].tolist())
         at = f" at {list(place)}" if place else ""
         raise ValueError(f"{name} must be {expected}, got {values[place]!s}{at}")
@@ -165,6 +169,8 @@ def setting(
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r:.40}")
     if value < least:
@@ -185,7 +191,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
 
 
 def has_shape(name: str, x: Array, shape: Shape, reason: str = "") -> Array:
-    if tuple(x.shape) != tuple(shape):
+    if x.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}{reason}, got {tuple(x.shape)}")
     return x
 

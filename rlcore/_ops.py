@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from rlcore_backends import Array, Backend, DType
+from rlcore_backends import Array, Backend, DType, Shape
 
 ArrayT = TypeVar("ArrayT")
 #: An array of the call's library, or a NumPy array, list or scalar to be moved to it.
@@ -47,7 +47,12 @@ def cast_to(be: Backend, x: Array, dtype: DType) -> Array:
 
 def as_rows(be: Backend, x: Array) -> Array:
     """Merge all axes but the last."""
-    return be.xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim == 2 else be.xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def shaped(be: Backend, x: Array, shape: Shape) -> Array:
+    """Reshape, unless there is no need: on small tensors even that is a cost worth saving."""
+    return x if x.shape == shape else be.xp.reshape(x, shape)
 
 
 def along(be: Backend, x: Array, like: Array) -> Array:

@@ -110,8 +110,8 @@ def _float_dtype(be: Backend, dtype: Any) -> DType:
 
 
 @fused
-def _unit_interval(be: Backend, keys: Array, *, shape: Shape, dtype: DType) -> Array:
-    xp, name = be.xp, be.dtype_name(dtype)
+def _unit_interval(be: Backend, keys: Array, *, shape: Shape, name: str) -> Array:
+    xp, dtype = be.xp, be.dtype(name)
     if name == "float64":
         pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
         high, low = (xp.astype(shift_right(pairs[..., i], 6), dtype) for i in (0, 1))
@@ -145,10 +145,10 @@ def uniform(
     dtype = _float_dtype(be, dtype)
     standard = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
     if standard:
-        return _unit_interval(be, as_keys(be, rng), shape=shape, dtype=dtype)
+        return _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
     low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
     _check_bounds(be, shape, low, high, empty=True)
-    u = _unit_interval(be, as_keys(be, rng), shape=shape, dtype=dtype)
+    u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
     return be.xp.where(low <= high, low + (high - low) * u, math.nan)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, resolve
 
 from . import _args
-from ._ops import ArrayLike, ArrayT, clamp, frozen, fused, weighted
+from ._ops import ArrayLike, ArrayT, clamp, frozen, fused, shaped, weighted
 from ._primitives.recurrence import recurrence
 
 __all__ = [
@@ -58,13 +58,27 @@ def _following(be: Backend, x: Array, last: float) -> Array:
     return be.xp.concat([rest, be.full((x.shape[0] - rest.shape[0], *x.shape[1:]), last, x.dtype)])
 
 
-def _accumulate(be: Backend, terms: Array, decay: Array, ends: Array) -> Array:
-    """Solve ``y[t] = terms[t] + decay[t] * y[t + 1]`` within each episode."""
-    xp, flat = be.xp, (terms.shape[0], math.prod(terms.shape[1:]))
-    factors = xp.where(ends, 0.0, decay)
-    return xp.reshape(
-        recurrence(be, xp.reshape(terms, flat), xp.reshape(factors, flat))[0], terms.shape
-    )
+def _accumulate(
+    be: Backend,
+    series: tuple[Array, Array, Array],
+    terminated: Array,
+    truncated: Array,
+    gamma: Array,
+    decay: Array,
+) -> tuple[Array, Array]:
+    """Sum the TD errors of rewards, values and next values within each episode, fading by `decay`.
+
+    Return the sums, and the sums plus the values.
+    """
+    shape = terminated.shape
+    flat = (shape[0], math.prod(shape[1:]))
+    arrays = [
+        shaped(be, x, flat)
+        for x in (*series, terminated, terminated if truncated is None else truncated)
+    ]
+    settings = [be.xp.reshape(x, flat if x.ndim else (1, 1)) for x in (gamma, decay)]
+    sums, totals = recurrence(be, *arrays, *settings)
+    return shaped(be, sums, shape), shaped(be, totals, shape)
 
 
 def _backup(be: Backend, rewards: Array, gamma: Array, values: Array, terminated: Array) -> Array:
@@ -109,9 +123,9 @@ def gae(
 @fused
 def _gae(be: Backend, terminated: Array, truncated: Array, *arrays: Array) -> tuple[Array, Array]:
     rewards, values, next_values, gamma, lam = arrays
-    errors = _backup(be, rewards, gamma, next_values, terminated) - values
-    advantages = _accumulate(be, errors, gamma * lam, _ends(terminated, truncated))
-    return advantages, advantages + values
+    return _accumulate(
+        be, (rewards, values, next_values), terminated, truncated, gamma, gamma * lam
+    )
 
 
 def lambda_returns(
@@ -140,7 +154,8 @@ def _lambda_returns(be: Backend, terminated: Array, truncated: Array, *arrays: A
     rewards, next_values, gamma, lam = arrays
     ends = _ends(terminated, truncated) | _following(be, be.xp.zeros_like(terminated), True)
     bootstrap = weighted(be, be.xp.where(ends, 1.0, 1 - lam), next_values)
-    return _accumulate(be, _backup(be, rewards, gamma, bootstrap, terminated), gamma * lam, ends)
+    series = rewards, be.xp.zeros_like(rewards), bootstrap
+    return _accumulate(be, series, terminated, truncated, gamma, gamma * lam)[0]
 
 
 def discounted_returns(
@@ -245,7 +260,8 @@ def _vtrace(
     rho, c = _clipped_ratios(be, log_ratios, rho_clip), _clipped_ratios(be, log_ratios, c_clip)
     ends = _ends(terminated, truncated)
     delta = _backup(be, rewards, gamma, next_values, terminated) - values
-    errors = _accumulate(be, rho * delta, gamma * lam * c, ends)
+    zeros = be.xp.zeros_like(delta)
+    errors, _ = _accumulate(be, (rho * delta, zeros, zeros), ends, None, gamma, gamma * lam * c)
     return rho * _backup(be, delta, gamma * lam, _following(be, errors, 0), ends), values + errors
 
 
@@ -282,8 +298,9 @@ def retrace(
 def _retrace(be: Backend, terminated: Array, truncated: Array, *arrays: Array) -> Array:
     rewards, q_values, next_values, log_ratios, gamma, lam = arrays
     c = lam * be.xp.exp(clamp(be, _following(be, log_ratios, 0), high=0.0))
-    delta = _backup(be, rewards, gamma, next_values, terminated) - q_values
-    return q_values + _accumulate(be, delta, gamma * c, _ends(terminated, truncated))
+    return _accumulate(
+        be, (rewards, q_values, next_values), terminated, truncated, gamma, gamma * c
+    )[1]
 
 
 def valid_steps(terminated: ArrayT, truncated: ArrayLike, previous_done: ArrayLike) -> ArrayT:

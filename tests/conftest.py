@@ -2,12 +2,15 @@
 
 import os
 
+# Compiling dominates the suite's time. Tests of what the optimiser does start their own process.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
 import array_api_strict
 import hypothesis
 import pytest
-from support import BACKENDS, Library
 
 import rlcore
+from support import BACKENDS, Library
 
 _COMMON = {
     "deadline": None,
@@ -21,7 +24,7 @@ array_api_strict.set_array_api_strict_flags(boolean_indexing=False, data_depende
 
 
 def pytest_generate_tests(metafunc):
-    """Run a test that takes `lib` on each backend that its `only` mark admits, kernels on and off."""
+    """Run a test that takes `lib` on every backend and kernel setting that `only` admits."""
     if "lib" not in metafunc.fixturenames:
         return
     mark = metafunc.definition.get_closest_marker("only")

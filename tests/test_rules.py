@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOLERANCES, Library, assert_close, assert_equal, dtype_name, host, tree_leaves
-from table import ROWS
 
 import rlcore
+from support import TOLERANCES, Library, assert_close, assert_equal, dtype_name, host, tree_leaves
+from table import ROWS
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 with_floats = pytest.mark.parametrize(

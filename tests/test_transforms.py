@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+
 from support import DERIVATIVE_TOLERANCE, assert_close, dtype_name, host
 from table import ROWS
 

@@ -113,6 +113,10 @@ class Backend:
     def from_host(self, x: Array) -> Array:
         return self.xp.asarray(x, device=self.device)
 
+    def adopt(self, x: Array) -> Array:
+        """Like `from_host`, for a new contiguous array that nobody else holds."""
+        return self.from_host(x)
+
     def operand(self, x: Array) -> Array:
         """Like `from_host`, for an array that only `run` or `update` will see."""
         return self.from_host(x)
@@ -208,10 +212,10 @@ class Backend:
         """Say whether this code runs once on behalf of many: under a compiler or `vmap`."""
         return False
 
+    @np.errstate(all="ignore")  # NumPy may also stand behind a library that we do not know
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         """Return ``function(self, *args, **static)``, where `args` are trees of arrays."""
-        with np.errstate(all="ignore"):  # NumPy may stand behind a library that we do not know
-            return function(self, *args, **static)
+        return function(self, *args, **static)
 
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         """Like `run`, for a function that consumes the first of `args`."""

@@ -146,10 +146,10 @@ class JaxBackend(Backend):
         return jax.random.key_data(key) if typed else key
 
     def staging(self) -> bool:
-        with jax.extend.core.take_current_trace() as trace:
-            while trace is not None and type(trace).__name__ in _EAGER_TRACES:
-                trace = getattr(trace, "parent_trace", None)
-            return trace is not None
+        trace = jax.extend.core.find_top_trace(())
+        while trace is not None and type(trace).__name__ in _EAGER_TRACES:
+            trace = getattr(trace, "parent_trace", None)
+        return trace is not None
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         return _jitted(function, tuple(static))(self.on(None, self.kernels), *args, **static)

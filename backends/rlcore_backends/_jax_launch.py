@@ -28,26 +28,31 @@ _HUGE_PAGE = 1 << 21
 
 def _ask_for_huge_pages(x: Array) -> None:
     """Halve the time that a large fresh buffer takes to fill, as NumPy does for its own."""
-    if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -x.ctypes.data % mmap.PAGESIZE
         span = ctypes.c_void_p(x.ctypes.data + skip), ctypes.c_size_t(x.nbytes - skip)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
-def _callback(kernel: rlcore_kernels.Kernel, rank: int, overwrites: bool, options: Options) -> Any:
+def _callback(
+    kernel: rlcore_kernels.Kernel, rank: int, overwrites: bool, halves: bool, options: Options
+) -> Any:
     """Return a function that runs `kernel`, whose first output has `rank` axes without vmap."""
 
     def call(context: Any, output_buffers: Any, *input_buffers: Any) -> None:
-        outputs = [kernel_view(np.asarray(x)) for x in output_buffers]
-        inputs = [kernel_view(np.asarray(x)) for x in input_buffers[overwrites:]]
-        if not overwrites:
-            _ask_for_huge_pages(outputs[0])
-        arrays = outputs + inputs if overwrites else inputs + outputs
-        batch = outputs[0].shape[: outputs[0].ndim - rank]
-        if not batch:
+        if overwrites:
+            arrays = list(map(np.asarray, (*output_buffers, *input_buffers[1:])))
+        else:
+            arrays = list(map(np.asarray, (*input_buffers, *output_buffers)))
+        if halves:
+            arrays = list(map(kernel_view, arrays))
+        first = arrays[0 if overwrites else len(input_buffers)]
+        if first.nbytes >= 2 * _HUGE_PAGE and not overwrites:
+            _ask_for_huge_pages(first)
+        if first.ndim == rank:
             kernel(None, *arrays, **options)
             return
-        for index in np.ndindex(batch):
+        for index in np.ndindex(first.shape[: first.ndim - rank]):
             # An input that vmap does not map has an axis of length 1 in its place.
             members = [
                 x[tuple(i % n for i, n in zip(index, x.shape, strict=False))] for x in arrays
@@ -80,8 +85,9 @@ def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) 
     if kernel is None:
         return portable(*inputs)
 
+    halves = any(x.dtype.itemsize == 2 for x in inputs)
     on_cpu = buffer_callback(
-        _callback(kernel, len(specs[0][0]), overwrites, options),
+        _callback(kernel, len(specs[0][0]), overwrites, halves, options),
         tuple(jax.ShapeDtypeStruct(*spec) for spec in specs),
         input_output_aliases={0: 0} if overwrites else {},
         vmap_method="broadcast_all" if overwrites else "expand_dims",

@@ -1,6 +1,7 @@
 """NumPy, which is also the common ground between the other libraries."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from ._base import Array, Arrays, Backend, DType, Options, Shape, read_numbers
 from ._primitive import Primitive
 
 _CACHE_LINE = 64
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 
 
 @functools.cache
@@ -47,10 +49,11 @@ class NumPyBackend(Backend):
         return np.dtype(name)
 
     def owns(self, x: Any) -> bool:
-        return isinstance(x, np.ndarray)
+        return type(x) is np.ndarray  # subclasses, such as matrices, are converted like lists
 
     def asarray(self, x: Any, dtype: DType = None) -> Array:
-        x = read_numbers(x)
+        if type(x) is not np.ndarray or x.dtype not in _PLAIN_DTYPES:
+            x = read_numbers(x)
         return x if dtype is None else x.astype(dtype, copy=False)
 
     def from_host(self, x: Array) -> Array:
@@ -89,13 +92,13 @@ class NumPyBackend(Backend):
         kernel = primitive.kernel(self)
         if kernel is None:
             return primitive.portable(self, *inputs, **options)
-        arrays = [np.ascontiguousarray(x) for x in inputs]
+        arrays = list(map(np.ascontiguousarray, inputs))
         if primitive.outputs is None:
             results = arrays[:1]
         else:
-            results = [np.empty(*spec) for spec in primitive.outputs(self, *inputs, **options)]
+            results = list(itertools.starmap(np.empty, primitive.outputs(self, *inputs, **options)))
             arrays += results
-        kernel(None, *map(kernel_view, arrays), **options)
+        kernel(None, *[kernel_view(x) if x.itemsize == 2 else x for x in arrays], **options)
         return tuple(results)
 
 

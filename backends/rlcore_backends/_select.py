@@ -30,6 +30,7 @@ class _Settings(threading.local):
 
 
 _settings = _Settings()
+_frameworks: dict[str, Backend] = {}
 _adapters: dict[type, Backend | None] = {
     **dict.fromkeys((bool, int, float, list, tuple, dict, type(None))),
     np.ndarray: HOST,
@@ -160,7 +161,13 @@ def imported() -> list[Backend]:
 
 def staging() -> bool:
     """Say whether any framework is compiling or vectorising the calling code."""
-    return any(_load(name).staging() for name in ("torch", "jax") if name in sys.modules)
+    for name in ("torch", "jax"):
+        if name in sys.modules:
+            adapter = _frameworks.get(name) or _load(name)
+            if adapter.staging():
+                return True
+            _frameworks[name] = adapter
+    return False
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import array_api_compat.torch
 import torch
 import torch.utils._pytree
 
-from . import _torch_autograd, _torch_launch
+from . import _torch_autograd, _torch_host, _torch_launch
 from ._base import DTYPE_NAMES, Array, Arrays, Backend, DType, Options, read_numbers
 from ._nodes import add_registry
 from ._primitive import FirstOrder, Primitive
@@ -67,6 +67,9 @@ class TorchBackend(Backend):
         x = torch.from_numpy(x if shareable else x.copy())
         return x if self.device == _CPU else x.to(self.device)
 
+    def adopt(self, x: Array) -> Array:
+        return torch.from_numpy(x) if self.device == _CPU else self.from_host(x)
+
     def to_host(self, x: Array) -> Array:
         return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
@@ -106,12 +109,16 @@ class TorchBackend(Backend):
         return self.to_host(words).astype("uint32")
 
     def staging(self) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
             return True
-        levels = torch._C._functorch.get_interpreter_stack() or ()
-        return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+        levels = torch._C._functorch.get_interpreter_stack()
+        return bool(levels) and any(
+            x.key() == torch._C._functorch.TransformType.Vmap for x in levels
+        )
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        if self.kernels and self.device == _CPU and not transformed():
+            return _torch_host.run(self, function, args, static, _torch_host.SMALL)
         return function(self, *args, **static)
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:

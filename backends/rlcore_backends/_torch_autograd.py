@@ -1,12 +1,15 @@
 """Hand-written gradients as autograd functions."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from . import _torch_host
 from ._base import Array, Arrays, Backend, Options
 from ._primitive import FIRST_ORDER_RULES, FirstOrder, Primitive
-from ._torch_launch import backend_of, directly
+from ._torch_launch import backend_of, directly, transformed
 
 
 class Shortcut(torch.autograd.Function):  # type: ignore[misc]
@@ -33,13 +36,20 @@ class _Call:
     def __init__(self, rule: FirstOrder, be: Backend, options: Options) -> None:
         self.rule, self.be, self.options = rule, be, options
 
+    def run(self, function: Callable[..., Arrays], arrays: Arrays, **extra: bool) -> Arrays:
+        be, options = self.be, {**self.options, **extra}
+        if be.kernels and be.platform == "cpu" and not transformed():
+            # However large the arrays are, it is kernels that pass over them.
+            return _torch_host.run(be, function, arrays, options, math.inf)
+        return function(be, *arrays, **options)
+
 
 class _Forward(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
     def forward(call: _Call, *inputs: Array) -> Arrays:
-        return call.rule.forward(call.be, *inputs, save=True, **call.options)
+        return call.run(call.rule.forward, inputs, save=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:
@@ -67,7 +77,7 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(call: _Call, *arrays: Array) -> Arrays:
-        return call.rule.backward(call.be, *arrays, **call.options)
+        return call.run(call.rule.backward, arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:

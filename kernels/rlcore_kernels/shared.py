@@ -24,12 +24,14 @@ NO_CLASS, SKIP_ROW = -1, -2
 
 # Sixteen float32 children fill one cache line.
 FANOUT = 16
+# The root's node also has room for dropped writes, and for the largest value ever written.
+ROOT, SPARE, HIGHEST = range(3)
 
 
 def tree_levels(capacity: int) -> tuple[int, ...]:
     """Return where each level of a tree starts in its flat array, root first, then the length.
 
-    Every level is padded with zeros to whole nodes. The root is alone in the first node.
+    Every level is padded with zeros to whole nodes. The first node is the root's.
     """
     sizes = [-(-capacity // FANOUT) * FANOUT]
     while sizes[-1] > FANOUT:

@@ -15,7 +15,7 @@ from typing import Any
 # Waking a worker costs tens of microseconds, so each must get at least this much to do.
 _NANOSECONDS_PER_THREAD = 150_000
 # Padding makes some stretches nearly free. Handing out several per thread evens that out.
-_CHUNKS_PER_THREAD = 8
+_CHUNKS_PER_THREAD = 24
 _MAX_THREADS = 256
 
 

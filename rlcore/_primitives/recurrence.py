@@ -1,20 +1,39 @@
-"""The reverse linear recurrence behind every kind of return."""
+"""The reverse linear recurrence behind every kind of return.
+
+Its terms are formed inside it, because forming them outside takes several times as long as solving.
+"""
 
 from rlcore_backends import Array, Backend, primitive
 
 
-@primitive(lambda be, terms, factors: [(terms.shape, terms.dtype)], differentiable=True)
-def recurrence(be: Backend, terms: Array, factors: Array) -> tuple[Array]:
-    """Solve ``y[t] = terms[t] + factors[t] * y[t + 1]`` for `(T, B)` arrays, with ``y[T] = 0``.
+@primitive(lambda be, terms, *others: [(terms.shape, terms.dtype)] * 2, differentiable=True)
+def recurrence(
+    be: Backend,
+    terms: Array,
+    baseline: Array,
+    addends: Array,
+    stops: Array,
+    cuts: Array,
+    scale: Array,
+    factors: Array,
+) -> tuple[Array, Array]:
+    """Return `y` and ``y + baseline``, where ``y[T] = 0`` and, for arrays of shape `(T, B)`::
 
-    A factor of 0 cuts off what follows, even NaN. Each pass doubles the steps that an entry covers.
+        y[t] = terms[t] + scale * addends[t] - baseline[t] + factors[t] * y[t + 1]
+
+    `scale` has shape `(1, 1)`, as `factors` may. The flags in `stops` leave out the addend and what
+    follows; those in `cuts`, like a factor of 0, only what follows. Either may then be NaN.
     """
     xp, span = be.xp, 1
-    while span < terms.shape[0]:
+    y = terms + scale * xp.where(stops, 0.0, addends) - baseline
+    factors = xp.where(stops | cuts, 0.0, factors)
+    while span < y.shape[0]:  # each pass doubles the steps that an entry covers
         near = factors[:-span, ...]
-        cut = near == 0
-        carried = terms[:-span, ...] + near * xp.where(cut, 0.0, terms[span:, ...])
-        terms = xp.concat([carried, terms[-span:, ...]])
-        factors = xp.concat([near * xp.where(cut, 0.0, factors[span:, ...]), factors[-span:, ...]])
+        y = xp.concat(
+            [y[:-span, ...] + near * xp.where(near == 0, 0.0, y[span:, ...]), y[-span:, ...]]
+        )
+        factors = xp.concat(
+            [near * xp.where(near == 0, 0.0, factors[span:, ...]), factors[-span:, ...]]
+        )
         span *= 2
-    return (terms,)
+    return y, y + baseline

@@ -7,16 +7,18 @@ import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
-from rlcore_kernels.shared import FANOUT, tree_levels
+from rlcore_kernels.shared import FANOUT, HIGHEST, ROOT, SPARE, tree_levels
 
 from .._ops import locate, select
 from .threefry import to_uniform, words
 
-_SPARE = 1  # the root's unused neighbour, which takes the writes that are dropped
-
 
 def new_tree(be: Backend, capacity: int) -> Array:
     return be.zeros((tree_levels(capacity)[-1],), be.dtype("float32"))
+
+
+def with_highest(be: Backend, tree: Array, value: float) -> Array:
+    return be.put(tree, be.full((1,), HIGHEST, be.xp.int32), be.full((1,), value, tree.dtype))
 
 
 def first_leaf(capacity: int) -> int:
@@ -44,21 +46,35 @@ def tree_write(
 ) -> tuple[Array]:
     """Set leaves, and recompute their ancestors as sums, or with `least` as positive minima.
 
-    Indices out of range are dropped. Of duplicates, the last wins.
+    Indices out of range are dropped. Of duplicates, the last wins. All count towards `HIGHEST`.
     """
     xp, levels = be.xp, tree_levels(capacity)
+    highest = xp.max(xp.where(values > tree[HIGHEST], values, tree[HIGHEST]), keepdims=True)
+    tree = be.put(tree, be.full((1,), HIGHEST, xp.int32), highest)
     order = xp.argsort(indices, stable=True)
     indices, values = be.take(indices, order), be.take(values, order)
     last = xp.concat([indices[:-1] != indices[1:], indices[-1:] == indices[-1:]])
     kept = last & (indices >= 0) & (indices < capacity)
     nodes = xp.where(kept, indices, 0)
-    tree = be.put(tree, xp.where(kept, levels[-2] + nodes, _SPARE), xp.where(kept, values, 0.0))
+    tree = be.put(tree, xp.where(kept, levels[-2] + nodes, SPARE), xp.where(kept, values, 0.0))
     for level in range(len(levels) - 2, 0, -1):
         nodes = nodes // FANOUT
         children = _children(be, tree, levels[level], nodes)
         parents = _least(be, children) if least else _total(children)
         tree = be.put(tree, levels[level - 1] + nodes, parents)
     return (tree,)
+
+
+@primitive(None)
+def tree_update(
+    be: Backend, tree: Array, ids: Array, values: Array, stamps: Array, **options: int
+) -> tuple[Array, ...]:
+    """Like `tree_write` at ``ids % capacity``, for only the ids that `stamps` holds there."""
+    slots = ids % options["capacity"]
+    current = (ids >= 0) & (be.take(stamps, slots) == ids)
+    return tree_write.portable(
+        be, tree, be.xp.where(current, slots, -1), be.xp.where(current, values, 0.0), **options
+    )
 
 
 def _descend(be: Backend, tree: Array, start: int, nodes: Array, mass: Array) -> tuple[Array, ...]:
@@ -82,15 +98,25 @@ def tree_find(be: Backend, tree: Array, masses: Array, *, capacity: int) -> tupl
     return (nodes,)
 
 
-def _draws(be: Backend, tree: Array, key: Array, *, count: int, **options: int) -> Any:
+def _draws(be: Backend, tree: Array, *others: Array, count: int, **options: int) -> Any:
     return [((count,), be.index), ((count,), tree.dtype)]
 
 
 @primitive(_draws)
 def tree_draw(
-    be: Backend, tree: Array, key: Array, *, capacity: int, count: int, stratified: int
+    be: Backend,
+    tree: Array,
+    key: Array,
+    minima: Array,
+    *,
+    capacity: int,
+    count: int,
+    stratified: int,
+    overall: int,
 ) -> tuple[Array, Array]:
-    """Draw leaves in proportion to their values, and return them with those values.
+    """Draw leaves in proportion to their values, and return the least value over each one's.
+
+    The least is that among those drawn, or if `overall` the root of the tree of `minima`.
 
     A draw carries an interval of mass, its stratum, rather than a point. At each level it takes a
     fresh uniform within the interval, so no level depends on the low bits of a float32.
@@ -108,4 +134,4 @@ def tree_draw(
         nodes, before, end, values = _descend(be, tree, start, nodes, mass)
         low = xp.where(low > before, low - before, 0.0)
         high = xp.where(high >= end, values, high - before)
-    return nodes, values
+    return be.after(nodes, minima[ROOT]), (minima[ROOT] if overall else xp.min(values)) / values

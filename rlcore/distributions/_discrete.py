@@ -9,11 +9,11 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _args
 from .._keys import single_key
-from .._ops import ArrayLike, ArrayT, clamp, fused, pick
+from .._ops import ArrayLike, ArrayT, clamp, fused, pick, select
 from . import _tables
 from ._base import Distribution
 
-_pick = fused(pick)
+_pick, _select = fused(pick), fused(select)
 
 
 def read_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
@@ -61,7 +61,9 @@ class Discrete(Distribution[ArrayT]):
         self._table, self._legal = _tables.from_logits(
             be, logits, mask, temperature, epsilon, greedy=greedy
         )
-        if (table := be.known(self._table)) is not None and np.isnan(table[..., 0]).any():
+        if (table := be.known(self._table)) is not None and np.count_nonzero(
+            np.isnan(table[..., 0])
+        ):
             row = np.argwhere(np.isnan(table[..., 0]))[0].tolist()
             raise ValueError(
                 f"{name} must be finite for legal actions, got NaN or +inf in row {row}; "
@@ -94,7 +96,7 @@ class Discrete(Distribution[ArrayT]):
         return self._chosen(be, _tables.mode(be, self._table), 0)
 
     def _chosen(self, be: Backend, actions: Array, sample_axes: int) -> Array:
-        if (values := be.known(be.asarray(actions))) is not None and (values < 0).any():
+        if (values := be.known(be.asarray(actions))) is not None and np.count_nonzero(values < 0):
             row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
             raise ValueError(f"mask must leave an action to choose, got none in row {row}")
         return actions
@@ -111,7 +113,8 @@ class Discrete(Distribution[ArrayT]):
         """Return the log-probability of the actions `x`, which may have extra leading axes."""
         be = resolve(self._table, x)
         x = _args.ends_with("x", self._actions(be, x), self._table.shape[:-1], "like a sample")
-        return self._joint(be, _pick(be, be.asarray(self._table), x))
+        read = _pick if be.known(x) is None else _select  # what is known has been checked
+        return self._joint(be, read(be, be.asarray(self._table), x))
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
         return _args.indices(be, "x", x, self._table.shape[-1])

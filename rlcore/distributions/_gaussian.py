@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, DType, Shape, resolve, tree_node
+from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import NORMAL
 
 from .. import _args
@@ -134,8 +134,8 @@ def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
 
 
 @fused
-def _squash(be: Backend, u: Array, low: Array, high: Array, *, dtype: DType) -> tuple[Array, Array]:
-    xp = be.xp
+def _squash(be: Backend, u: Array, low: Array, high: Array, *, result: str) -> tuple[Array, Array]:
+    xp, dtype = be.xp, be.dtype(result)
     x = clamp(be, (high + low) / 2 + (high - low) / 2 * xp.tanh(u), low, high)
     if x.dtype != dtype:  # rounding to half precision must not cross a bound
         rounded, step = xp.astype(xp.astype(x, dtype), x.dtype), xp.abs(x) * xp.finfo(dtype).eps
@@ -196,7 +196,7 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities, which are exact even at a bound."""
         be, u, log_prob = self._draw(rng, shape)
-        x, log_slope = _squash(be, u, *self._bounds(be), dtype=be.dtype(self._dtype))
+        x, log_slope = _squash(be, u, *self._bounds(be), result=self._dtype)
         return x, log_prob - log_slope
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
@@ -226,4 +226,4 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     def mode(self) -> ArrayT:
         """Return the squashed mean: the usual deterministic action, and each dimension's median."""
         be = resolve(self._mean)
-        return _squash(be, self._mean, *self._bounds(be), dtype=be.dtype(self._dtype))[0]
+        return _squash(be, self._mean, *self._bounds(be), result=self._dtype)[0]

@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
 from .._keys import draw
-from .._ops import as_rows, fused
+from .._ops import as_rows, fused, shaped
 from .._primitives import softmax
 
 
@@ -16,12 +16,12 @@ def masked(be: Backend, logits: Array, mask: Array) -> Array:
 
 def log_softmax(be: Backend, scores: Array) -> Array:
     (log_probs,) = softmax.log_softmax(be, as_rows(be, scores))
-    return be.xp.reshape(log_probs, scores.shape)
+    return shaped(be, log_probs, scores.shape)
 
 
 def entropy(be: Backend, log_probs: Array) -> Array:
     (entropies,) = softmax.entropy(be, as_rows(be, log_probs))
-    return be.xp.reshape(entropies, log_probs.shape[:-1])
+    return shaped(be, entropies, log_probs.shape[:-1])
 
 
 def _greedy_scores(be: Backend, scores: Array) -> Array:

@@ -56,7 +56,6 @@ def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_b
     return _expectation(probs, low, (high - low) / (bins - 1), bins)
 
 
-@fused
 def _histogram(be: Backend, x: Array, sigma: Array, *, low: float, high: float, bins: int) -> Array:
     edges = low + (high - low) / bins * be.arange(bins + 1, x.dtype)
     cdf = be.erf((edges - clamp(be, x, low, high)[..., None]) / (sigma * math.sqrt(2)))

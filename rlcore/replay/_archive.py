@@ -19,6 +19,7 @@ from typing import IO, Any
 import numpy as np
 
 from rlcore_backends import Array, Backend, host
+from rlcore_kernels.shared import HIGHEST
 
 from .._primitives import tree
 from ._fields import Field, apply, leaves
@@ -30,7 +31,7 @@ from ._store import Store
 
 FORMAT, VERSION = "rlcore.replay", 1
 _CHUNK_BYTES = 1 << 22
-_SMALL = ("cursor", "sizes", "running", "resetting", "max_priority", "rejected")
+_SMALL = ("cursor", "sizes", "running", "resetting", "rejected")
 # What zipfile raises on reading damaged bytes, depending on where they are.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -117,6 +118,8 @@ def write(file: IO[bytes], store: Store, settings: dict[str, Any]) -> None:
             name: be.to_host(getattr(state, name)).tolist() for name in _SMALL
         }
         manifest["rows"] = rows = min(max(small["cursor"]), spec.length) * spec.envs
+        if spec.has_tree:
+            small["max_priority"] = float(state.tree[HIGHEST])
         manifest["fields"] = _encode(store.fields)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest, indent=1))
@@ -200,6 +203,7 @@ class Archive:
                     f"{self._name} has {dtype} values beyond {be.name}'s {x.dtype}; enable x64"
                 )
         if spec.has_tree:
+            tree.with_highest(host(), state.tree, self._manifest["state"]["max_priority"])
             for span, chunk in self._chunks("priorities", "float32", ()):
                 slots = np.arange(span.start, span.stop, dtype=np.int32)
                 write_leaves(host(), spec, state, slots, chunk.astype(np.float32))

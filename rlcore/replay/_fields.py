@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import HOST, Array, Backend, Shape, adapter_of, to_host
+from rlcore_backends import HOST, Array, Backend, Shape, adapter_of
 
 from .. import _args
+from .._ops import shaped
+from .._primitives.take import take_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +41,19 @@ def leaves(tree: Any) -> list[Any]:
     return [] if tree is None else [tree]
 
 
+def take(be: Backend, tree: Any, rows: Array) -> Any:
+    """Return ``x[rows]`` of every leaf."""
+    taken = iter(take_rows(be, be.xp.reshape(rows, (-1,)), *leaves(tree)))
+    return apply(lambda x: shaped(be, next(taken), (*rows.shape, *x.shape[1:])), tree)
+
+
 def local(be: Backend, value: Any) -> Any:
     """Detach a leaf, and bring it from any other library or device."""
-    if be.owns(value):
-        value = be.stop_gradient(value)
-        return value if be.device is None else be.move(value)
-    return value if adapter_of(value) in (None, HOST) else to_host(value)
+    if not be.owns(value):
+        source = adapter_of(value)
+        return value if source is None or source is HOST else source.to_host(value)
+    value = be.stop_gradient(value)
+    return value if be.device is None else be.move(value)
 
 
 def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) -> Any:

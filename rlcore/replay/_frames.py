@@ -12,7 +12,7 @@ import numpy as np
 from rlcore_backends import Array, Backend
 
 from .._ops import fused
-from ._fields import apply, leaves
+from ._fields import apply, leaves, take
 from ._spec import Spec
 from ._state import State, Step
 
@@ -41,7 +41,7 @@ def observations(be: Backend, spec: Spec, state: State, slots: Array, before: in
     else:
         offsets = be.arange(spec.history, slots.dtype) - (spec.history - 1 + before)
         rows = (slots[..., None] + offsets * spec.envs) % spec.slots
-    return apply(lambda x: be.take(x, rows), state.steps.next_obs)
+    return take(be, state.steps.next_obs, rows)
 
 
 @fused

@@ -9,6 +9,7 @@ from rlcore_backends import HOST, Array, Backend, Shape
 from .. import _args
 from .._ops import along
 from ._fields import Field, apply, conform, describe, leaves, local
+from ._priorities import usable
 from ._spec import Spec
 from ._state import Step
 
@@ -102,7 +103,7 @@ def read_errors(be: Backend, spec: Spec, name: str, errors: Any, shape: Shape) -
     """Return TD errors as float32, checking those that are known."""
     errors = _args.has_shape(name, _args.array(be, name, local(be, errors), be.xp.float32), shape)
     if (known := be.known(errors)) is not None:
-        _args.require(name, known, np.abs(known) <= spec.max_error, "finite and of moderate size")
+        _args.require(name, known, usable(spec, known), "finite and of moderate size")
     return errors
 
 
@@ -119,10 +120,11 @@ def read_step_errors(be: Backend, spec: Spec, errors: Any, lead: Shape) -> Array
 
 def read_update(be: Backend, spec: Spec, ids: Any, td_errors: Any) -> tuple[Array, Array]:
     """Return the arguments of `update_priorities` as vectors."""
-    ids = _args.integers(be, "ids", local(be, ids))
-    td_errors = read_errors(be, spec, "td_errors", td_errors, ids.shape)
-    if be.dtype_name(ids.dtype) != "int32":
+    ids = local(be, ids)
+    if not be.owns(ids) or ids.dtype != be.xp.int32:
+        ids = _args.integers(be, "ids", ids)
         ids = conform(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
+    td_errors = read_errors(be, spec, "td_errors", td_errors, ids.shape)
     if ids.ndim == 1:
         return ids, td_errors
     return be.xp.reshape(ids, (-1,)), be.xp.reshape(td_errors, (-1,))

@@ -43,7 +43,7 @@ class Place:
             adapter_of(x) is not None and self._asked.owns(x) for x in leaves(trees)
         ):
             return self.storage
-        return host()
+        return HOST
 
     def store(self, be: Backend, reader: Backend, tree: Any) -> Any:
         """Return what `reader` checked as operands of `be`, the storage's backend."""
@@ -52,7 +52,7 @@ class Place:
     def hand_out(self, tree: Any) -> Any:
         if not self._hands_over:
             return tree
-        convert = self._results.from_host if self._on_host else self._results.move
+        convert = self._results.adopt if self._on_host else self._results.move
         return apply(convert, tree)
 
     def arguments(self) -> dict[str, Any]:

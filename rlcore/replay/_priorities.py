@@ -3,16 +3,18 @@
 from rlcore_backends import Array, Backend
 
 from .._ops import clamp, consuming
-from .._primitives.tree import tree_write
+from .._primitives.tree import tree_update, tree_write
 from ._spec import Spec
 from ._state import State
 
 
-def priorities_of(be: Backend, spec: Spec, td_errors: Array) -> tuple[Array, Array]:
-    """Return priorities, and which of them can be used."""
+def priorities_of(be: Backend, spec: Spec, td_errors: Array) -> Array:
     size = abs(td_errors)
-    base = clamp(be, size, 1.0) if spec.priority == "lap" else size + spec.epsilon
-    return base**spec.alpha, size <= spec.max_error
+    return (clamp(be, size, 1.0) if spec.priority == "lap" else size + spec.epsilon) ** spec.alpha
+
+
+def usable(spec: Spec, td_errors: Array) -> Array:
+    return abs(td_errors) <= spec.max_error
 
 
 def write_leaves(
@@ -34,16 +36,12 @@ def update(
     be: Backend, state: State, ids: Array, td_errors: Array, *, spec: Spec, checked: bool
 ) -> State:
     """Set the priorities of the steps that are still there. `checked` errors are all usable."""
-    xp, slots = be.xp, ids % spec.slots
-    priorities, usable = priorities_of(be, spec, td_errors)
-    fresh, rejected = (be.take(state.ids, slots) == ids) & (ids >= 0), state.rejected
+    *unchanged, tree, least, rejected = state
     if not checked:
-        fresh, rejected = fresh & usable, rejected + count_true(be, ~usable)
-    tree, least = write_leaves(be, spec, state, xp.where(fresh, slots, -1), priorities)
-    highest = xp.max(xp.where(fresh, priorities, state.max_priority))
-    return state._replace(
-        tree=tree,
-        least=least,
-        max_priority=xp.maximum(highest, state.max_priority),
-        rejected=rejected,
-    )
+        good = usable(spec, td_errors)
+        ids, rejected = be.xp.where(good, ids, -1), rejected + count_true(be, ~good)
+    arguments = ids, priorities_of(be, spec, td_errors), state.ids
+    (tree,) = tree_update(be, tree, *arguments, capacity=spec.slots, least=0)
+    if least is not None:
+        (least,) = tree_update(be, least, *arguments, capacity=spec.slots, least=1)
+    return State._make((*unchanged, tree, least, rejected))

@@ -8,11 +8,13 @@ from rlcore_backends import Array, Backend
 from .._keys import below
 from .._ops import along, cast_to, clamp, fused
 from .._primitives.tree import tree_draw
-from ._fields import apply
+from ._fields import apply, take
 from ._frames import observations
 from ._priorities import count_true
 from ._spec import Spec
 from ._state import Batch, Sequences, State
+
+_MANY = 1024  # fewer small rows do not repay an eager launch
 
 
 @fused
@@ -30,28 +32,28 @@ def _draw(
         return below(be, key, filled, (count,)), xp.where(
             filled > 0, be.full((count,), 1, xp.float32), math.nan
         )
-    stratified = int(spec.priority is not None)
-    slots, values = tree_draw(
-        be, state.tree, key, capacity=spec.slots, count=count, stratified=stratified
+    overall = state.least is not None
+    slots, ratios = tree_draw(
+        be,
+        state.tree,
+        key,
+        state.least if overall else state.tree,
+        capacity=spec.slots,
+        count=count,
+        stratified=int(spec.priority is not None),
+        overall=int(overall),
     )
-    if spec.priority != "proportional":
-        return slots, values / values
     # The number of steps and the total priority cancel out of (len * P)**-beta over its maximum.
-    if state.least is None:
-        return slots, (xp.min(values) / values) ** beta
-    return be.after(slots, state.least[0]), (state.least[0] / values) ** beta
+    return slots, ratios**beta if spec.priority == "proportional" else ratios * 0 + 1
 
 
-def _take(be: Backend, tree: Any, slots: Array) -> Any:
-    return apply(lambda x: be.take(x, slots), tree)
-
-
-def _observations(
-    be: Backend, spec: Spec, state: State, first: Array, last: Array
-) -> tuple[Any, Any]:
-    if spec.history:
-        return observations(be, spec, state, first, 1), observations(be, spec, state, last, 0)
-    return _take(be, state.steps.obs, first), _take(be, state.steps.next_obs, last)
+def _take(be: Backend, spec: Spec, slots: Array, *trees: Any) -> Any:
+    if be.compiles or slots.shape[0] >= _MANY or spec.history:
+        return take(be, trees, slots)
+    return [
+        be.take(x, slots) if hasattr(x, "shape") else apply(lambda y: be.take(y, slots), x)
+        for x in trees
+    ]
 
 
 def _unbroken(be: Backend, breaks: Array) -> Array:
@@ -60,43 +62,58 @@ def _unbroken(be: Backend, breaks: Array) -> Array:
 
 def _window(
     be: Backend, spec: Spec, state: State, ids: Array, before: int, length: int
-) -> tuple[Array, Array]:
-    """Return the slots around `ids`, time first, and which hold steps of the same episodes."""
+) -> tuple[Array, Array, Array]:
+    """Return the slots around `ids`, time first, which of them count, and their rewards."""
     xp, steps = be.xp, state.steps
     wanted = (
         ids + (be.arange(before + length, xp.int32)[:, None] - before) * spec.envs
     ) % spec.period
     slots = wanted % spec.slots
-    missing = be.take(state.ids, slots) != wanted
-    ends = be.take(steps.terminated, slots) | be.take(steps.truncated, slots)
+    stored, terminated, truncated, reward = _take(
+        be, spec, slots, state.ids, steps.terminated, steps.truncated, steps.reward
+    )
+    missing, ends = stored != wanted, terminated | truncated
     previous_ended = xp.concat([xp.zeros_like(ends[:1, :]), ends[before:-1, :]])
     valid = _unbroken(be, missing[before:, :] | previous_ended)
     if before:
         earlier = _unbroken(be, xp.flip((missing | ends)[:before, :], axis=0))
         valid = xp.concat([xp.flip(earlier, axis=0), valid])
-    return slots, valid
+    return slots, valid, xp.where(valid, reward, 0.0)
 
 
 @fused
 def sample(be: Backend, state: State, key: Array, beta: Array, *, spec: Spec, count: int) -> Batch:
     xp, steps = be.xp, state.steps
     slots, weights = _draw(be, spec, state, key, beta, count)
-    ids, last, discount = be.take(state.ids, slots), slots, spec.gamma
+    start = state.ids, steps.obs, steps.action, steps.extras
     if spec.n_step == 1:
-        reward = be.take(steps.reward, slots)
-    else:
-        window, valid = _window(be, spec, state, ids, 0, spec.n_step)
-        powers = spec.gamma ** be.arange(spec.n_step + 1, steps.reward.dtype)
-        reward = xp.sum(
-            xp.where(valid, be.take(steps.reward, window), 0.0) * powers[:-1, None], axis=0
+        last, discount = slots, spec.gamma
+        rows = _take(
+            be,
+            spec,
+            slots,
+            *start,
+            steps.reward,
+            steps.terminated,
+            None if spec.history else steps.next_obs,
         )
+        ids, obs, action, extras, reward, terminated, next_obs = rows
+    else:
+        ids, obs, action, extras = _take(be, spec, slots, *start)
+        _, valid, rewards = _window(be, spec, state, ids, 0, spec.n_step)
+        powers = spec.gamma ** be.arange(spec.n_step + 1, rewards.dtype)
         taken = clamp(be, count_true(be, valid, 0), 1)
+        reward, discount = xp.sum(rewards * powers[:-1, None], axis=0), be.take(powers, taken)
         last = (cast_to(be, slots, xp.int32) + (taken - 1) * spec.envs) % spec.slots
-        discount = be.take(powers, taken)
-    obs, next_obs = _observations(be, spec, state, slots, last)
-    terminated = be.take(steps.terminated, last)
+        terminated, next_obs = _take(
+            be, spec, last, steps.terminated, None if spec.history else steps.next_obs
+        )
+    if spec.history:
+        obs, next_obs = (
+            observations(be, spec, state, slots, 1),
+            observations(be, spec, state, last, 0),
+        )
     discount = xp.astype(~terminated, reward.dtype) * discount
-    action, extras = _take(be, steps.action, slots), _take(be, steps.extras, slots)
     return Batch(obs, action, reward, next_obs, discount, terminated, extras, ids, weights)
 
 
@@ -114,13 +131,16 @@ def sample_sequences(
 ) -> Sequences:
     xp = be.xp
     first, weights = _draw(be, spec, state, key, beta, count)
-    ids = be.take(state.ids, first)
-    slots, valid = _window(be, spec, state, ids, burn_in, length)
-    obs, next_obs = _observations(be, spec, state, slots, slots)
-    steps = _take(be, state.steps._replace(obs=None, next_obs=None), slots)
-    obs, action, reward, next_obs, terminated, truncated, extras = apply(
-        lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)),
-        steps._replace(obs=obs, next_obs=next_obs),
+    (ids,) = _take(be, spec, first, state.ids)
+    slots, valid, reward = _window(be, spec, state, ids, burn_in, length)
+    stored = state.steps._replace(reward=None)
+    if spec.history:
+        obs, next_obs = (observations(be, spec, state, slots, before) for before in (1, 0))
+        steps = take(be, stored._replace(next_obs=None), slots)._replace(obs=obs, next_obs=next_obs)
+    else:
+        steps = take(be, stored, slots)
+    obs, action, _, next_obs, terminated, truncated, extras = apply(
+        lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)), steps
     )
     discount = xp.astype(valid & ~terminated, reward.dtype) * spec.gamma
     return Sequences(

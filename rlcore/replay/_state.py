@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, DType, Shape
 
-from .._primitives.tree import new_tree
+from .._primitives.tree import new_tree, with_highest
 from ._fields import Field, apply
 from ._spec import Spec
 
@@ -33,9 +33,8 @@ class State(NamedTuple):
     sizes: Array  # each environment's steps that can be drawn
     running: Array  # whether each environment is within an episode
     resetting: Array  # whether its next step only resets it
-    tree: Array  # sums of priorities, or None
+    tree: Array  # sums of priorities and the largest seen so far, or None
     least: Array  # minima of priorities, or None
-    max_priority: Array
     rejected: Array
 
 
@@ -112,6 +111,7 @@ def new_state(
     be: Backend, spec: Spec, fields: Step, zeros: Callable[[Shape, DType], Array]
 ) -> State:
     xp, rows, envs = be.xp, spec.slots + 1, (spec.envs,)
+    tree = with_highest(be, new_tree(be, spec.slots), 1.0) if spec.has_tree else None
     return State(
         steps=apply(
             lambda f: zeros((rows, *f.shape), be.dtype(f.dtype)), stored_fields(spec, fields)
@@ -121,10 +121,9 @@ def new_state(
         sizes=be.full(envs, 0, xp.int32),
         running=be.full(envs, False, xp.bool),
         resetting=be.full(envs, False, xp.bool),
-        tree=new_tree(be, spec.slots) if spec.has_tree else None,
+        tree=tree,
         least=new_tree(be, spec.slots)
         if (spec.priority, spec.normalize) == ("proportional", "buffer")
         else None,
-        max_priority=be.full((), 1, xp.float32),
         rejected=be.full((), 0, xp.int32),
     )

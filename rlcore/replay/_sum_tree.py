@@ -87,7 +87,7 @@ class SumTree:
             found = _find(
                 be, self._tree, self._place.store(be, reader, masses), capacity=self._capacity
             )
-        return self._place.hand_out(found)
+        return self._place.hand_out(be.asarray(found))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from rlcore_backends import Array, Backend
+from rlcore_kernels.shared import HIGHEST
 
 from .._ops import consuming
 from ._fields import apply
 from ._frames import Links, link, real_steps, tail_of
-from ._priorities import count_true, priorities_of, write_leaves
+from ._priorities import count_true, priorities_of, usable, write_leaves
 from ._spec import Spec
 from ._state import State, Step
 
@@ -36,15 +37,15 @@ def _put(be: Backend, storage: Any, rows: Array, values: Any) -> Any:
 def _new_priorities(
     be: Backend, spec: Spec, state: State, td_errors: Array, kept: Array, count: int
 ) -> tuple[State, Array]:
-    xp = be.xp
+    xp, highest = be.xp, state.tree[HIGHEST]
     if td_errors is None:
-        return state, be.full((count,), 1, xp.float32) * state.max_priority
-    priorities, usable = priorities_of(be, spec, td_errors)
-    counted, bad = (usable, ~usable) if kept is None else (usable & kept, ~usable & kept)
-    priorities = xp.where(counted, priorities, state.max_priority)
-    highest = xp.maximum(xp.max(priorities), state.max_priority)
-    state = state._replace(max_priority=highest, rejected=state.rejected + count_true(be, bad))
-    return state, xp.reshape(priorities, (-1,))
+        return state, be.full((count,), 1, xp.float32) * highest
+    good = usable(spec, td_errors)
+    counted, bad = (good, ~good) if kept is None else (good & kept, ~good & kept)
+    priorities = xp.where(counted, priorities_of(be, spec, td_errors), highest)
+    return state._replace(rejected=state.rejected + count_true(be, bad)), xp.reshape(
+        priorities, (-1,)
+    )
 
 
 def _make_room(be: Backend, spec: Spec, state: State, total: Array, most: int) -> State:
@@ -125,7 +126,6 @@ def extend(be: Backend, state: State, steps: Step, td_errors: Array, *, spec: Sp
         resetting=last if spec.autoreset == "next_step" else state.resetting,
         tree=tree,
         least=least,
-        max_priority=state.max_priority,
         rejected=state.rejected,
     )
 

@@ -1,4 +1,4 @@
-"""One row for each public function of arrays. `test_rules.py` applies the library's rules to all."""
+"""One row for each public function of arrays. `test_rules.py` applies the rules to all."""
 
 from . import distributions, evolution, losses, random, returns, transducers
 

@@ -1,4 +1,4 @@
-"""The oracles are the papers' forward sums, not the backward recurrences that the library solves."""
+"""The oracles are the papers' forward sums, not the library's backward recurrences."""
 
 import numpy as np
 

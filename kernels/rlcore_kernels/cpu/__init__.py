@@ -6,7 +6,8 @@ from ._perturb import perturb
 from ._random import scale_words, threefry
 from ._recurrence import recurrence
 from ._rows import choose, gather_scores, log_softmax, scatter_scores
-from ._tree import tree_draw, tree_find, tree_write
+from ._take import take_rows
+from ._tree import tree_draw, tree_find, tree_update, tree_write
 
 __all__ = [
     "choose",
@@ -20,8 +21,10 @@ __all__ = [
     "recurrence",
     "scale_words",
     "scatter_scores",
+    "take_rows",
     "threefry",
     "tree_draw",
     "tree_find",
+    "tree_update",
     "tree_write",
 ]

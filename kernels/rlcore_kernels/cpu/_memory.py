@@ -191,3 +191,16 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(3), I32(1)])
 
     return types.none(array, types.intp), lower
+
+
+@intrinsic
+def copy_run(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    """Copy `count` elements between arrays of one dtype, at flat offsets that are in bounds."""
+
+    def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
+        into = builder.gep(context.make_array(target)(context, builder, args[0]).data, [args[1]])
+        out_of = builder.gep(context.make_array(source)(context, builder, args[2]).data, [args[3]])
+        itemsize = context.get_abi_sizeof(context.get_data_type(source.dtype))
+        cgutils.raw_memcpy(builder, into, out_of, args[4], itemsize)
+
+    return types.none(target, types.intp, source, types.intp, types.intp), lower

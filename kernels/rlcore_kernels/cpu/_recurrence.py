@@ -2,38 +2,59 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..threads import in_parallel
 from ._jit import compiled
 from ._memory import load, store
-from ._vector import LANES, fma, where
+from ._vector import LANES, convert, fma, where
 
 _COLUMNS = 1024  # per item of work: each step then streams whole pages
 
 
 @compiled
-def _recurrence(start: int, stop: int, terms: Any, factors: Any, out: Any) -> None:
+def _recurrence(
+    start: int,
+    stop: int,
+    terms: Any,
+    baseline: Any,
+    addends: Any,
+    stops: Any,
+    cuts: Any,
+    scale: Any,
+    factors: Any,
+    y: Any,
+    sums: Any,
+) -> None:
     steps, width = terms.shape
     left, right = start * _COLUMNS, min(width, stop * _COLUMNS)
-    if right - left <= LANES:  # a single vector stays in its register from step to step
-        value = load(terms, 0, 0, 0)
-        for at in range((steps - 1) * width + left, -1, -width):
-            end = at + right - left
-            term, factor = load(terms, at, end, 0), load(factors, at, end, 0)
-            value = where(
-                (factor == 0) | (at >= (steps - 1) * width), term, fma(factor, value, term)
-            )
-            store(out, at, end, value)
-        return
+    value = load(terms, 0, 0, 0)
     for t in range(steps - 1, -1, -1):
         end = t * width + right
         for at in range(t * width + left, end, LANES):
-            value = load(terms, at, end, 0)
+            stopped, base = load(stops, at, end, 0) != 0, load(baseline, at, end, 0)
+            term = (
+                fma(
+                    where(stopped, 0, load(addends, at, end, 0)),
+                    scale[0, 0],
+                    load(terms, at, end, 0),
+                )
+                - base
+            )
             if t < steps - 1:
-                factor, later = load(factors, at, end, 0), load(out, at + width, end + width, 0)
-                value = where(factor == 0, value, fma(factor, later, value))
-            store(out, at, end, value)
+                if right - left > LANES:  # a single vector stays in its register from step to step
+                    value = load(y, at + width, end + width, 0)
+                factor = (
+                    convert(factors[0, 0], term) if factors.size == 1 else load(factors, at, end, 0)
+                )
+                cut = stopped | (load(cuts, at, end, 0) != 0) | (factor == 0)
+                term = where(cut, term, fma(factor, value, term))
+            value = term
+            store(y, at, end, value)
+            store(sums, at, end, value + base)
 
 
-def recurrence(stream: None, terms: Any, factors: Any, out: Any) -> None:
+def recurrence(stream: None, terms: Any, *arrays: Any) -> None:
     steps, width = terms.shape
-    in_parallel(_recurrence, -(-width // _COLUMNS), 0.5 * steps * _COLUMNS, terms, factors, out)
+    arrays = tuple(x.view(np.uint8) if x.dtype == bool else x for x in arrays)
+    in_parallel(_recurrence, -(-width // _COLUMNS), 0.7 * steps * _COLUMNS, terms, *arrays)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..shared import FANOUT, tree_levels
+from ..shared import FANOUT, HIGHEST, tree_levels
 from ._jit import compiled, inlined
 from ._memory import load, prefetch, store
 from ._random import to_uniform, words
@@ -43,6 +43,8 @@ def _write(tree: Any, indices: Any, values: Any, levels: Any, capacity: int, lea
     for i in range(len(indices)):
         prefetch(tree, leaves + indices[i])
     for i in range(len(indices)):
+        if values[i] > tree[HIGHEST]:
+            tree[HIGHEST] = values[i]
         if 0 <= indices[i] < capacity:
             tree[leaves + indices[i]] = values[i]
     shift = 0
@@ -65,6 +67,34 @@ def tree_write(
     stream: None, tree: Any, indices: Any, values: Any, *, capacity: int, least: int
 ) -> None:
     _write(tree, indices, values, _levels(capacity), capacity, int(least))
+
+
+@compiled
+def _update(
+    tree: Any,
+    ids: Any,
+    values: Any,
+    stamps: Any,
+    slots: Any,
+    kept: Any,
+    levels: Any,
+    capacity: int,
+    least: int,
+) -> None:
+    for i in range(len(ids)):
+        slots[i] = np.uint32(ids[i]) % np.uint32(capacity)
+        prefetch(stamps, slots[i])
+    for i in range(len(ids)):
+        current = ids[i] >= 0 and stamps[slots[i]] == ids[i]
+        slots[i], kept[i] = slots[i] if current else -1, values[i] if current else 0
+    _write(tree, slots, kept, levels, capacity, least)
+
+
+def tree_update(
+    stream: None, tree: Any, ids: Any, values: Any, stamps: Any, *, capacity: int, least: int
+) -> None:
+    scratch = np.empty(len(ids), np.int32), np.empty(len(ids), np.float32)
+    _update(tree, ids, values, stamps, *scratch, _levels(capacity), capacity, least)
 
 
 @inlined
@@ -98,7 +128,15 @@ def tree_find(stream: None, tree: Any, masses: Any, found: Any, *, capacity: int
 
 @compiled
 def _draw(
-    tree: Any, key: Any, levels: Any, found: Any, values: Any, scratch: Any, stratified: int
+    tree: Any,
+    key: Any,
+    levels: Any,
+    found: Any,
+    values: Any,
+    scratch: Any,
+    stratified: int,
+    minima: Any,
+    overall: int,
 ) -> None:
     count = len(found)
     share = tree[0] / np.float32(count)
@@ -119,25 +157,25 @@ def _draw(
                 found[first + j], values[first + j] = node, value
                 scratch[1, j] = max(low - start, np.float32(0))
                 scratch[2, j] = value if high >= end else high - start
+    least = minima[0] if overall else values[0]
+    for i in range(0 if overall else count):
+        least = min(least, values[i])
+    for i in range(count):
+        values[i] = least / values[i]
 
 
 def tree_draw(
     stream: None,
     tree: Any,
     key: Any,
+    minima: Any,
     found: Any,
-    values: Any,
+    ratios: Any,
     *,
     capacity: int,
     count: int,
     stratified: int,
+    overall: int,
 ) -> None:
-    _draw(
-        tree,
-        key,
-        _levels(capacity),
-        found,
-        values,
-        np.empty((3, _CHUNK), np.float32),
-        int(stratified),
-    )
+    scratch = np.empty((3, _CHUNK), np.float32)
+    _draw(tree, key, _levels(capacity), found, ratios, scratch, stratified, minima, overall)

@@ -1,0 +1,34 @@
+"""Copying scattered rows, with the next rows' cache misses already under way."""
+
+from typing import Any
+
+from ..threads import in_parallel
+from ._jit import compiled
+from ._memory import copy_run, prefetch
+
+_AHEAD = 24  # rows
+_LINE = 64
+
+
+@compiled
+def _take(start: int, stop: int, table: Any, rows: Any, out: Any) -> None:
+    width = out.size // len(out)
+    step = _LINE // table.itemsize
+    head = min(width, 4 * step)  # the processor follows longer rows by itself
+    for i in range(start - _AHEAD, stop):
+        if i + _AHEAD < stop:
+            first = rows[i + _AHEAD] * width
+            for offset in range(0, head - 1, step):
+                prefetch(table, first + offset)
+            prefetch(table, first + head - 1)
+        if i >= start:
+            copy_run(out, i * width, table, min(max(rows[i], 0), len(table) - 1) * width, width)
+
+
+def take_rows(stream: None, rows: Any, *arrays: Any) -> None:
+    count = len(rows)
+    for table, out in zip(arrays, arrays[len(arrays) // 2 :], strict=False):
+        if out.nbytes > 1 << 17:
+            in_parallel(_take, count, 30 + 0.15 * out.nbytes / count, table, rows, out)
+        elif count:
+            _take(0, count, table, rows, out)
