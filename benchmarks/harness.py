@@ -7,7 +7,7 @@ import time
 MISSES = []
 
 
-def race(*rivals, seconds=1.5, rounds=9):
+def race(*rivals, seconds=1.5, rounds=21):
     """Return each function's median time per call.
 
     The rivals take turns, so that a slow spell of the machine falls on all of them. In each round

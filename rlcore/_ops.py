@@ -81,18 +81,6 @@ def pick(be: Backend, values: Array, index: Array) -> Array:
     return be.xp.where(inside, select(be, values, be.xp.where(inside, index, 0)), math.nan)
 
 
-def locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
-    """Return the positive weight whose interval holds `mass`, or else the last positive one.
-
-    `ends` are the running totals of `weights` on the last axis. Without a positive weight, 0.
-    """
-    xp, size = be.xp, weights.shape[-1]
-    places = be.arange(size, xp.int32)
-    first = xp.min(xp.where((ends > mass[..., None]) & (weights > 0), places, size), axis=-1)
-    last = xp.max(xp.where(weights > 0, places, 0), axis=-1)
-    return cast_to(be, xp.minimum(first, last), be.index)
-
-
 def magnitude(be: Backend, x: Array) -> Array:
     """Return ``abs(x)`` with slope 1 at 0, so that smooth formulas keep their derivatives there."""
     return be.xp.where(x < 0, -x, x)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _jax_launch
-from ._base import Array, Arrays, Backend, DType, Options, read_numbers
+from ._base import Array, Arrays, Backend, DType, Options, Shape, read_numbers
 from ._nodes import Node, add_registry
 from ._numpy import dtype_name
 from ._primitive import FirstOrder, Primitive
@@ -113,6 +113,11 @@ class JaxBackend(Backend):
             x = x.to_concrete_value()
         on_host = x is not None and all(device.platform == "cpu" for device in x.devices())
         return self.to_host(x) if on_host else None
+
+    def zeros(self, shape: Shape, dtype: DType) -> Array:
+        if self.kernels and self.device is None and self.platform == "cpu":
+            return _jax_launch.zeros_on_huge_pages(shape, dtype)
+        return super().zeros(shape, dtype)
 
     def take(self, x: Array, rows: Array) -> Array:
         return x.at[rows].get(mode="clip", wrap_negative_indices=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 import rlcore_kernels
 
-from ._base import Array, Arrays, Backend, Options
+from ._base import Array, Arrays, Backend, DType, Options, Shape
 from ._numpy import kernel_view
 from ._primitive import Primitive
 
@@ -32,6 +32,18 @@ def _ask_for_huge_pages(x: Array) -> None:
         skip = -x.ctypes.data % mmap.PAGESIZE
         span = ctypes.c_void_p(x.ctypes.data + skip), ctypes.c_size_t(x.nbytes - skip)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+
+
+def zeros_on_huge_pages(shape: Shape, dtype: DType) -> Array:
+    """Allocate storage in which a random row does not also miss the address cache."""
+    if buffer_callback is None or math.prod(shape) * np.dtype(dtype).itemsize < 2 * _HUGE_PAGE:
+        return jax.numpy.zeros(shape, dtype)
+
+    def fill(context: Any, buffer: Any) -> None:
+        _ask_for_huge_pages(np.asarray(buffer))
+        np.asarray(buffer).fill(0)
+
+    return jax.jit(buffer_callback(fill, jax.ShapeDtypeStruct(shape, dtype)))()
 
 
 def _callback(

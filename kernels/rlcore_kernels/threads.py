@@ -42,9 +42,10 @@ def in_parallel(loop: Callable[..., None], items: int, nanoseconds: float, *args
     `nanoseconds` is a rough cost of one item. Items must be independent, which also makes the
     result the same for any number of threads.
     """
-    worthwhile = min(items, int(items * nanoseconds) // _NANOSECONDS_PER_THREAD)
-    threads = min(worthwhile, thread_count()) if worthwhile > 1 else 1
-    if threads == 1:
+    worthwhile = 1
+    if items * nanoseconds >= 2 * _NANOSECONDS_PER_THREAD:
+        worthwhile = min(items, int(items * nanoseconds) // _NANOSECONDS_PER_THREAD)
+    if worthwhile == 1 or (threads := min(worthwhile, thread_count())) == 1:
         loop(0, items, *args)
         return
     step = -(-items // min(worthwhile, threads * _CHUNKS_PER_THREAD))

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._ops import cast_to, locate, select, widened
+from .._ops import cast_to, select, widened
 
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
@@ -87,10 +87,22 @@ def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:
     return entropy.portable(be, _scaled_log_probs(be, x, scales))
 
 
+def _locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
+    """Return the positive weight whose interval holds `mass`, or else the last positive one.
+
+    `ends` are the running totals of `weights` on the last axis. Without a positive weight, 0.
+    """
+    xp, size = be.xp, weights.shape[-1]
+    places = be.arange(size, xp.int32)
+    first = xp.min(xp.where((ends > mass[..., None]) & (weights > 0), places, size), axis=-1)
+    last = xp.max(xp.where(weights > 0, places, 0), axis=-1)
+    return cast_to(be, xp.minimum(first, last), be.index)
+
+
 def _invert(be: Backend, weights: Array, mass: Array) -> tuple[Array, Array]:
     """Return the entry at which `mass` is used up, and what is left of it there."""
     ends = be.xp.cumulative_sum(weights, axis=-1, include_initial=True)
-    found = locate(be, weights, ends[..., 1:], mass)
+    found = _locate(be, weights, ends[..., 1:], mass)
     return found, mass - select(be, ends, found)
 
 

@@ -10,7 +10,8 @@ from rlcore_backends import Array, Backend, primitive
 
 
 def _outputs(be: Backend, rows: Array, *tables: Array) -> Any:
-    return [((*rows.shape, *table.shape[1:]), table.dtype) for table in tables]
+    count = tuple(rows.shape)
+    return [(count + tuple(table.shape[1:]), table.dtype) for table in tables]
 
 
 @primitive(_outputs)

@@ -9,7 +9,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import FANOUT, HIGHEST, ROOT, SPARE, tree_levels
 
-from .._ops import locate, select
+from .._ops import select
 from .threefry import to_uniform, words
 
 
@@ -78,14 +78,16 @@ def tree_update(
 
 
 def _descend(be: Backend, tree: Array, start: int, nodes: Array, mass: Array) -> tuple[Array, ...]:
-    """Return the children whose intervals hold `mass`, the intervals' ends, and their values."""
-    xp = be.xp
-    children = ends = _children(be, tree, start, nodes)
-    for span in (1, 2, 4, 8):
-        ends = xp.concat([ends[:, :span], ends[:, span:] + ends[:, :-span]], axis=1)
-    child = locate(be, children, ends, mass)
-    starts = xp.concat([xp.zeros_like(ends[:, :1]), ends[:, :-1]], axis=1)
-    return nodes * FANOUT + child, *(select(be, x, child) for x in (starts, ends, children))
+    """Return the children whose intervals hold `mass`, the intervals' starts, and their values."""
+    xp, children = be.xp, _children(be, tree, start, nodes)
+    running = [xp.zeros_like(mass)]
+    for i in range(FANOUT - 1):  # libraries disagree on the order within a cumulative sum
+        running.append(running[-1] + children[:, i])
+    starts = xp.stack(running, axis=1)
+    child = xp.max(
+        xp.where((children > 0) & (starts <= mass[:, None]), be.arange(FANOUT), 0), axis=1
+    )
+    return nodes * FANOUT + child, select(be, starts, child), select(be, children, child)
 
 
 @primitive(lambda be, tree, masses, **options: [(masses.shape, be.index)])
@@ -93,7 +95,7 @@ def tree_find(be: Backend, tree: Array, masses: Array, *, capacity: int) -> tupl
     """Return the positive leaves whose intervals hold `masses`, or else the last positive leaf."""
     nodes = be.full(masses.shape, 0, be.index)
     for start in tree_levels(capacity)[1:-1]:
-        nodes, before, _, _ = _descend(be, tree, start, nodes, masses)
+        nodes, before, _ = _descend(be, tree, start, nodes, masses)
         masses = masses - before
     return (nodes,)
 
@@ -131,7 +133,7 @@ def tree_draw(
     nodes = be.full((count,), 0, be.index)
     for level, start in enumerate(starts):
         mass = low + uniforms[level, :] * (high - low)
-        nodes, before, end, values = _descend(be, tree, start, nodes, mass)
+        nodes, before, values = _descend(be, tree, start, nodes, mass)
         low = xp.where(low > before, low - before, 0.0)
-        high = xp.where(high >= end, values, high - before)
+        high = xp.where(high >= before + values, values, high - before)
     return be.after(nodes, minima[ROOT]), (minima[ROOT] if overall else xp.min(values)) / values

@@ -9,8 +9,9 @@ import numpy as np
 from rlcore_backends import HOST, Array, Backend, Shape, adapter_of
 
 from .. import _args
-from .._ops import shaped
 from .._primitives.take import take_rows
+
+_NODES = (tuple, dict, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +28,13 @@ def _like(node: Any, children: list[Any]) -> Any:
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Map over the leaves of `tree` and of `others`, which have its structure. None stays None."""
-    if isinstance(tree, tuple):
-        return _like(tree, [apply(function, *nodes) for nodes in zip(tree, *others, strict=True)])
     if isinstance(tree, dict):
-        return {key: apply(function, tree[key], *[x[key] for x in others]) for key in tree}
-    return None if tree is None else function(tree, *others)
+        return {k: apply(function, tree[k], *[x[k] for x in others]) for k in tree} if tree else {}
+    if not isinstance(tree, tuple):
+        return None if tree is None else function(tree, *others)
+    if others:
+        return _like(tree, [apply(function, *nodes) for nodes in zip(tree, *others, strict=True)])
+    return _like(tree, [apply(function, x) if isinstance(x, _NODES) else function(x) for x in tree])
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -43,8 +46,13 @@ def leaves(tree: Any) -> list[Any]:
 
 def take(be: Backend, tree: Any, rows: Array) -> Any:
     """Return ``x[rows]`` of every leaf."""
-    taken = iter(take_rows(be, be.xp.reshape(rows, (-1,)), *leaves(tree)))
-    return apply(lambda x: shaped(be, next(taken), (*rows.shape, *x.shape[1:])), tree)
+    if rows.ndim != 1:
+        flat = take(be, tree, be.xp.reshape(rows, (-1,)))
+        return apply(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)
+    tables: list[Array] = []
+    apply(tables.append, tree)
+    taken = iter(take_rows(be, rows, *tables))
+    return apply(lambda _: next(taken), tree)
 
 
 def local(be: Backend, value: Any) -> Any:

@@ -14,7 +14,7 @@ from ._priorities import count_true
 from ._spec import Spec
 from ._state import Batch, Sequences, State
 
-_MANY = 1024  # fewer small rows do not repay an eager launch
+_MANY = 256  # fewer small rows do not repay an eager launch
 
 
 @fused

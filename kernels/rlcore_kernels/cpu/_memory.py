@@ -204,3 +204,32 @@ def copy_run(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) 
         cgutils.raw_memcpy(builder, into, out_of, args[4], itemsize)
 
     return types.none(target, types.intp, source, types.intp, types.intp), lower
+
+
+@intrinsic
+def load_transposed(_: Any, array: Any, starts: Any) -> Any:
+    """Read a vector at each of `starts`. Lane `j` of result `i` is ``array[starts[j] + i]``."""
+    result = types.UniTuple(_vector_of(array), LANES)
+
+    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        rows = []
+        for j in range(LANES):
+            start = builder.sext(builder.extract_element(args[1], I32(j)), _I64)
+            pointer = _span(
+                context, builder, array, args[0], start, builder.add(start, _I64(LANES))
+            )[0]
+            rows.append(builder.load(pointer, align=1))
+        # Interleaving each row with the one half the matrix below, four times over, transposes it.
+        half = LANES // 2
+        zips = [
+            constant(I32, [k + i // 2 + i % 2 * LANES for i in range(LANES)]) for k in (0, half)
+        ]
+        for _ in range(4):
+            rows = [
+                builder.shuffle_vector(rows[j], rows[j + half], z)
+                for j in range(half)
+                for z in zips
+            ]
+        return context.make_tuple(builder, result, rows)
+
+    return result(array, starts), lower

@@ -25,10 +25,12 @@ def _take(start: int, stop: int, table: Any, rows: Any, out: Any) -> None:
             copy_run(out, i * width, table, min(max(rows[i], 0), len(table) - 1) * width, width)
 
 
-def take_rows(stream: None, rows: Any, *arrays: Any) -> None:
-    count = len(rows)
+def _take_all(start: int, stop: int, rows: Any, arrays: Any) -> None:
     for table, out in zip(arrays, arrays[len(arrays) // 2 :], strict=False):
-        if out.nbytes > 1 << 17:
-            in_parallel(_take, count, 30 + 0.15 * out.nbytes / count, table, rows, out)
-        elif count:
-            _take(0, count, table, rows, out)
+        _take(start, stop, table, rows, out)
+
+
+def take_rows(stream: None, rows: Any, *arrays: Any) -> None:
+    if count := len(rows):
+        size = sum([out.nbytes for out in arrays[len(arrays) // 2 :]])
+        in_parallel(_take_all, count, 3 * len(arrays) + 0.1 * size / count, rows, arrays)

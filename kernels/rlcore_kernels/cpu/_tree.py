@@ -11,16 +11,16 @@ import numpy as np
 
 from ..shared import FANOUT, HIGHEST, tree_levels
 from ._jit import compiled, inlined
-from ._memory import load, prefetch, store
+from ._math import maximum
+from ._memory import load, load_transposed, prefetch, store
 from ._random import to_uniform, words
 from ._vector import (
     LANES,
+    convert,
     lane,
+    lanes,
     largest,
-    leading_false,
-    running_total,
     total,
-    trailing_false,
     where,
 )
 
@@ -98,28 +98,40 @@ def tree_update(
 
 
 @inlined
-def _child(tree: Any, levels: Any, level: int, node: int, mass: Any) -> Any:
-    """Return the child whose interval holds `mass`, the interval's ends, and the child's value."""
-    at = min(levels[level] + node * FANOUT, levels[level + 1] - FANOUT)
-    children = _node(tree, at)
-    ends = running_total(children)
-    child = leading_false((ends > mass) & (children > 0))
-    if child == LANES:
-        child = max(0, LANES - 1 - trailing_false(children > 0))
-    start = lane(ends, child - 1) if child else np.float32(0)
-    node = node * FANOUT + child
-    prefetch(tree, levels[level + 1] + node * FANOUT if level + 2 < len(levels) else at)
-    return node, start, lane(ends, child), tree[at + child]
+def _descend(tree: Any, levels: Any, level: int, nodes: Any, masses: Any) -> Any:
+    """For 16 nodes, return the children whose intervals hold `masses`.
+
+    Also return the intervals' starts and ends, and the children's values. With the nodes
+    transposed, each lane walks along its own children, and nothing crosses lanes or branches.
+    """
+    at = nodes * FANOUT + levels[level]
+    columns = load_transposed(tree, where(at < levels[level + 1], at, levels[level]))
+    child, start = convert(0, np.int32), convert(0, np.float32)
+    running = value = start
+    for i in range(FANOUT):
+        # The last positive child that starts at or before the mass.
+        candidate = (columns[i] > 0) & (running <= masses)
+        child, start = where(candidate, i, child), where(candidate, running, start)
+        value = where(candidate, columns[i], value)
+        running += columns[i]
+    nodes = nodes * FANOUT + child
+    if level + 2 < len(levels):
+        for j in range(LANES):
+            prefetch(tree, levels[level + 1] + lane(nodes, j) * FANOUT)
+    return nodes, start, value
 
 
 @compiled
 def _find(tree: Any, masses: Any, levels: Any, found: Any) -> None:
     for first in range(0, len(found), _CHUNK):
+        stop = min(first + _CHUNK, len(found))
         for level in range(1, len(levels) - 1):
-            for i in range(first, min(first + _CHUNK, len(found))):
-                node = found[i] if level > 1 else 0
-                found[i], start, _, _ = _child(tree, levels, level, node, masses[i])
-                masses[i] -= start
+            for i in range(first, stop, LANES):
+                nodes = convert(load(found, i, stop if level > 1 else i, 0), np.int32)
+                mass = load(masses, i, stop, 0)
+                nodes, start, _ = _descend(tree, levels, level, nodes, mass)
+                store(found, i, stop, nodes)
+                store(masses, i, stop, mass - start)
 
 
 def tree_find(stream: None, tree: Any, masses: Any, found: Any, *, capacity: int) -> None:
@@ -130,52 +142,47 @@ def tree_find(stream: None, tree: Any, masses: Any, found: Any, *, capacity: int
 def _draw(
     tree: Any,
     key: Any,
-    levels: Any,
+    minima: Any,
     found: Any,
     values: Any,
-    scratch: Any,
+    levels: Any,
+    bounds: Any,
     stratified: int,
-    minima: Any,
     overall: int,
 ) -> None:
-    count = len(found)
+    count, lows, highs = len(found), bounds[0], bounds[1]
     share = tree[0] / np.float32(count)
     for first in range(0, count, _CHUNK):
-        size = min(_CHUNK, count - first)
-        for j in range(size):
-            found[first + j] = 0
-            scratch[1, j] = np.float32(first + j) * share if stratified else 0
-            scratch[2, j] = np.float32(first + j + 1) * share if stratified else tree[0]
+        stop = min(first + _CHUNK, count)
         for level in range(1, len(levels) - 1):
-            for j in range(0, size, LANES):
-                x, y = words(key[0], key[1], (level - 1) * count + first + j)
-                store(scratch, j, size, to_uniform(x ^ y))
-            for j in range(size):
-                low, high = scratch[1, j], scratch[2, j]
-                mass = low + scratch[0, j] * (high - low)
-                node, start, end, value = _child(tree, levels, level, found[first + j], mass)
-                found[first + j], values[first + j] = node, value
-                scratch[1, j] = max(low - start, np.float32(0))
-                scratch[2, j] = value if high >= end else high - start
-    least = minima[0] if overall else values[0]
-    for i in range(0 if overall else count):
-        least = min(least, values[i])
-    for i in range(count):
-        values[i] = least / values[i]
+            for i in range(first, stop, LANES):
+                nodes, low = convert(0, np.int32), convert(0, np.float32)
+                high = low + tree[0]
+                if level > 1:
+                    nodes = convert(load(found, i, stop, 0), np.int32)
+                    low, high = load(lows, i - first, _CHUNK, 0), load(highs, i - first, _CHUNK, 0)
+                elif stratified:
+                    low, high = (
+                        convert(lanes() + i, low) * share,
+                        convert(lanes() + (i + 1), low) * share,
+                    )
+                x, y = words(key[0], key[1], (level - 1) * count + i)
+                nodes, start, value = _descend(
+                    tree, levels, level, nodes, low + to_uniform(x ^ y) * (high - low)
+                )
+                store(found, i, stop, nodes)
+                store(values, i, stop, value)
+                store(lows, i - first, _CHUNK, where(low > start, low - start, 0))
+                store(highs, i - first, _CHUNK, where(high >= start + value, value, high - start))
+    negated = convert(-minima[0] if overall else -np.inf, np.float32)
+    for i in range(0, 0 if overall else count, LANES):
+        negated = maximum(0 - load(values, i, count, np.inf), negated)
+    least = 0 - largest(negated)
+    for i in range(0, count, LANES):
+        store(values, i, count, least / load(values, i, count, 1))
 
 
 def tree_draw(
-    stream: None,
-    tree: Any,
-    key: Any,
-    minima: Any,
-    found: Any,
-    ratios: Any,
-    *,
-    capacity: int,
-    count: int,
-    stratified: int,
-    overall: int,
+    stream: None, *arrays: Any, capacity: int, count: int, stratified: int, overall: int
 ) -> None:
-    scratch = np.empty((3, _CHUNK), np.float32)
-    _draw(tree, key, _levels(capacity), found, ratios, scratch, stratified, minima, overall)
+    _draw(*arrays, _levels(capacity), np.empty((2, _CHUNK), np.float32), stratified, overall)

@@ -233,7 +233,7 @@ def _fold(x: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 @intrinsic
 def total(_: Any, x: Any) -> Any:
-    """Sum float lanes, rounding exactly as the last lane of `running_total` does."""
+    """Sum float lanes pairwise."""
     return _fold(x, lambda builder, a, b: builder.fadd(a, b))
 
 
