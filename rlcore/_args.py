@@ -26,11 +26,9 @@ def kind(be: Backend, x: Array) -> str | None:
     return _KINDS.get(be.dtype_name(x.dtype))
 
 
-def dtype_name(be: Backend, dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     """Return the name of a dtype that a caller gave as text, or as any library's object."""
-    name = dtype if isinstance(dtype, str) else be.dtype_name(dtype)
-    if name not in _KINDS:
-        name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
     if name not in _KINDS:
         raise TypeError(f"dtype must be one of {', '.join(_KINDS)}, got {dtype!r}")
     return name

@@ -32,7 +32,7 @@ def asarray(x: ArrayLike, dtype: Any = None, *, backend: Any = None, device: Any
     array([0.5, 1. ], dtype=float32)
     """
     be = rlcore_backends.choose(backend, device)
-    name = None if dtype is None else _args.dtype_name(be, dtype)
+    name = None if dtype is None else _args.dtype_name(dtype)
     if not be.owns(x):
         is_array = rlcore_backends.adapter_of(x) is not None
         x = to_numpy(x)

@@ -74,7 +74,7 @@ class Generator:
 
     def key(self) -> Any:
         """Return the next key, on the current backend."""
-        _refuse_staging(self)
+        _refuse_staging()
         return rlcore_backends.current().from_host(self._next().copy())
 
     def _next(self) -> Array:
@@ -96,17 +96,16 @@ class Generator:
         self._block, self._lock = -1, threading.Lock()
 
 
-def _refuse_staging(rng: Any) -> None:
+def _refuse_staging() -> None:
     if rlcore_backends.staging():
-        given = "None" if rng is None else f"a {type(rng).__name__}"
         raise TypeError(
-            f"rng must be a key under a compiler or vmap, got {given}, whose one draw would be "
-            "repeated; pass rlcore.random.key(seed) as an argument"
+            "rng must be a key under a compiler or vmap, got a generator or None, whose one draw "
+            "would be repeated; pass rlcore.random.key(seed) as an argument"
         )
 
 
 def _from_source(be: Backend, rng: Any) -> Array:
-    _refuse_staging(rng)
+    _refuse_staging()
     if rng is None:
         return be.global_key()
     if isinstance(rng, Generator):

@@ -93,3 +93,10 @@ def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
 def weighted(be: Backend, weight: Array, x: Array) -> Array:
     """Return ``weight * x``, which is 0 where the weight is, even if `x` is not finite."""
     return weight * be.xp.where(weight == 0, 0.0, x)
+
+
+def boundaries(be: Backend, sizes: Array) -> Array:
+    """Return 0 and then the running totals along the last axis."""
+    return be.xp.concat(
+        [be.full((*sizes.shape[:-1], 1), 0, sizes.dtype), be.cumsum(sizes, -1)], axis=-1
+    )

@@ -103,7 +103,7 @@ def bits(rng: Any, shape: int | Shape = ()) -> Any:
 
 
 def _float_dtype(be: Backend, dtype: Any) -> DType:
-    name = "float32" if dtype is None else _args.dtype_name(be, dtype)
+    name = "float32" if dtype is None else _args.dtype_name(dtype)
     if "float" not in name:
         raise TypeError(f"dtype must be a float type, got {dtype}")
     return be.dtype(name)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import array_api_strict
 import jax
@@ -24,6 +25,8 @@ TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-
 DERIVATIVE_TOLERANCE = 2e-4
 #: Draws are seeded, so this is the chance that a right sampler fails after its stream changes.
 SIGNIFICANCE = 1e-4
+
+_PATH = os.pathsep.join(str(Path(__file__).parent / folder) for folder in ("", "replay"))
 
 torch.set_num_threads(1)
 
@@ -84,9 +87,8 @@ def assert_fits(draws, probs):
     counts = np.bincount(host(draws).ravel(), minlength=len(probs))
     assert len(counts) == len(probs)
     assert not counts[probs == 0].any()
-    assert (
-        scipy.stats.chisquare(counts[probs > 0], probs[probs > 0] * counts.sum())[1] > SIGNIFICANCE
-    )
+    counts, probs = counts[probs > 0], probs[probs > 0]
+    assert len(probs) == 1 or scipy.stats.chisquare(counts, probs * counts.sum())[1] > SIGNIFICANCE
 
 
 def assert_follows(draws, distribution):
@@ -101,7 +103,11 @@ def run_python(code, *, check=True, **environment):
         else [sys.executable, *code]
     )
     process = subprocess.run(
-        command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=280
+        command,
+        env={**os.environ, "PYTHONPATH": _PATH, **environment},
+        capture_output=True,
+        text=True,
+        timeout=280,
     )
     assert not check or process.returncode == 0, process.stderr
     return process

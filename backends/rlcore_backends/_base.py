@@ -164,6 +164,10 @@ class Backend:
         written = xp.reshape(xp.take(rows, source) == everywhere, (-1,) + (1,) * (x.ndim - 1))
         return xp.where(written, xp.take(values, source, axis=0), x)
 
+    def cumsum(self, x: Array, axis: int) -> Array:
+        """Return running totals in the dtype of `x`."""
+        return self.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)
+
     def after(self, x: Array, read: Array) -> Array:
         """Return the integers `x`, making whatever uses them wait for `read`, a number >= 0.
 

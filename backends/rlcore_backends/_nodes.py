@@ -30,7 +30,7 @@ def add_registry(register: Callable[[Any], None]) -> None:
 
 def open_node(node: Any) -> Node | None:
     """Return the keys, children and rebuilder of a container registered with JAX, or None."""
-    if "jax" not in sys.modules:
+    if sys.modules.get("jax") is None:
         return None
     from ._jax import open_registered
 

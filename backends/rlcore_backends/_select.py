@@ -55,12 +55,12 @@ def _load(name: str) -> Backend:
 
 
 def _identify(x: Any) -> Backend | None:
-    if "torch" in sys.modules and _load("torch").owns(x):
+    if sys.modules.get("torch") is not None and _load("torch").owns(x):
         return _load("torch")
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, (np.ndarray, np.generic)):  # torch.compile cannot trace their union
         return HOST
     for name in ("jax", "cupy"):
-        if name in sys.modules and _load(name).owns(x):
+        if sys.modules.get(name) is not None and _load(name).owns(x):
             return _load(name)
     return Backend(x.__array_namespace__()) if hasattr(type(x), "__array_namespace__") else None
 
@@ -156,13 +156,13 @@ def to_host(x: Any) -> Array:
 
 def imported() -> list[Backend]:
     """Return the adapters of the frameworks that the program has imported."""
-    return [_load(name) for name in ("torch", "jax") if name in sys.modules]
+    return [_load(name) for name in ("torch", "jax") if sys.modules.get(name) is not None]
 
 
 def staging() -> bool:
     """Say whether any framework is compiling or vectorising the calling code."""
     for name in ("torch", "jax"):
-        if name in sys.modules:
+        if sys.modules.get(name) is not None:
             adapter = _frameworks.get(name) or _load(name)
             if adapter.staging():
                 return True

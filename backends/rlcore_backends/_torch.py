@@ -93,6 +93,9 @@ class TorchBackend(Backend):
             return x.index_put((rows,), values)
         return x.index_put_((rows,), values)
 
+    def cumsum(self, x: Array, axis: int) -> Array:
+        return torch.cumsum(x, axis, dtype=x.dtype)  # array-api-compat's makes the compiler warn
+
     def erf(self, x: Array) -> Array:
         return torch.erf(x)
 

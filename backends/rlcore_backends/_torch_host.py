@@ -53,6 +53,6 @@ def run(
         views = _views(args, limit)
     except _NeedsTorchError:
         views = None
-    if views is None:
+    if views is None or "bfloat16" in static.values():  # a result that NumPy cannot hold
         return function(be, *args, **static)
     return _tensors(be, HOST.run(function, views, static))

@@ -13,7 +13,7 @@ from rlcore_kernels.shared import (
     feistel_domain,
 )
 
-from .._ops import cast_to, clamp
+from .._ops import cast_to, clamp, weighted
 from .threefry import shift_right, to_normal, to_uniform, words
 
 MAX_SIZE = 1 << 30
@@ -58,7 +58,7 @@ def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) 
     round_keys, others = words(be, keys, be.arange(GATE_COUNTER + 1, xp.int32)[None, :])
     at = _permute(be, candidates, round_keys, high_size, low_bits)
     inside = xp.astype(at < size, xp.int32)
-    chosen = (inside > 0) & (xp.cumulative_sum(inside, axis=1) <= count)
+    chosen = (inside > 0) & (be.cumsum(inside, 1) <= count)
     # The surplus candidates repeat the first chosen one, value and all.
     first = xp.astype(xp.argmax(inside, axis=1, keepdims=True), xp.int32)
     candidates = xp.where(chosen, candidates, first)
@@ -68,7 +68,7 @@ def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) 
     noise, branch = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
     z, u = (cast_to(be, v, settings.dtype) for v in (to_normal(be, noise), to_uniform(be, branch)))
     w = cast_to(be, xp.take_along_axis(x, at, axis=1), settings.dtype)
-    spread = xp.abs(w) * xp.where(u < rare_prob, rare_scale, scale) + flat_scale
+    spread = weighted(be, xp.where(u < rare_prob, rare_scale, scale), xp.abs(w)) + flat_scale
     new = xp.where(u >= 1 - reset_prob, z, w + z * spread)
     opens = cast_to(be, to_uniform(be, others[:, GATE_COUNTER:]), settings.dtype) < gate
     new = cast_to(be, clamp(be, xp.where(opens, new, w), -limit, limit), x.dtype)

@@ -26,7 +26,10 @@ def gather_scores(
     shifts, masses = be.full(live.shape, 0, scale.dtype), be.full(live.shape, 1, scale.dtype)
     if normalize:
         peak, _, mass = row_statistics(be, cast_to(be, x, scale.dtype), scale)
-        shifts, masses = xp.where(live, peak[:, 0], shifts), xp.where(live, mass[:, 0], masses)
+        shifts, masses = (
+            xp.where(live & (mass[:, 0] > 0), peak[:, 0], shifts),
+            xp.where(live, mass[:, 0], masses),
+        )
 
     def score(entries: Array, counted: Array) -> Array:
         entries = cast_to(be, entries, scale.dtype)

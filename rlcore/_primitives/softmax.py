@@ -5,7 +5,7 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._ops import cast_to, select, widened
+from .._ops import boundaries, cast_to, select, widened
 
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
@@ -101,7 +101,7 @@ def _locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
 
 def _invert(be: Backend, weights: Array, mass: Array) -> tuple[Array, Array]:
     """Return the entry at which `mass` is used up, and what is left of it there."""
-    ends = be.xp.cumulative_sum(weights, axis=-1, include_initial=True)
+    ends = boundaries(be, weights)
     found = _locate(be, weights, ends[..., 1:], mass)
     return found, mass - select(be, ends, found)
 

@@ -29,6 +29,15 @@ def _children(be: Backend, tree: Array, start: int, nodes: Array) -> Array:
     return be.take(be.xp.reshape(tree, (-1, FANOUT)), start // FANOUT + nodes)
 
 
+def head(be: Backend, tree: Array, cell: int) -> Array:
+    """Return the `ROOT` or the `HIGHEST` value.
+
+    It is read by a reduction with `SPARE`, which is 0. XLA repeats a plain slice wherever its value
+    is used, even after the next write, and must then copy the tree.
+    """
+    return be.xp.max(tree[min(cell, SPARE) : max(cell, SPARE) + 1])
+
+
 def _total(children: Array) -> Array:
     while children.shape[1] > 1:
         children = children[:, ::2] + children[:, 1::2]
@@ -50,13 +59,17 @@ def tree_write(
     """
     xp, levels = be.xp, tree_levels(capacity)
     highest = xp.max(xp.where(values > tree[HIGHEST], values, tree[HIGHEST]), keepdims=True)
-    tree = be.put(tree, be.full((1,), HIGHEST, xp.int32), highest)
     order = xp.argsort(indices, stable=True)
     indices, values = be.take(indices, order), be.take(values, order)
     last = xp.concat([indices[:-1] != indices[1:], indices[-1:] == indices[-1:]])
     kept = last & (indices >= 0) & (indices < capacity)
     nodes = xp.where(kept, indices, 0)
-    tree = be.put(tree, xp.where(kept, levels[-2] + nodes, SPARE), xp.where(kept, values, 0.0))
+    rows = xp.concat([xp.where(kept, levels[-2] + nodes, SPARE), xp.full_like(nodes[:1], HIGHEST)])
+    tree = be.put(tree, rows, xp.concat([xp.where(kept, values, 0.0), highest]))
+    if (
+        nodes.shape[0] == 1
+    ):  # XLA fuses a lone write with its own reads, and must then copy the tree
+        nodes = xp.concat([nodes, nodes])
     for level in range(len(levels) - 2, 0, -1):
         nodes = nodes // FANOUT
         children = _children(be, tree, levels[level], nodes)
@@ -126,9 +139,9 @@ def tree_draw(
     xp, starts = be.xp, tree_levels(capacity)[1:-1]
     x, y = words(be, key[None, :], be.arange(len(starts) * count, xp.int32)[None, :])
     uniforms = xp.reshape(to_uniform(be, x ^ y), (len(starts), count))
-    low, high = be.full((count,), 0, tree.dtype), tree[:1]
+    low, high = be.full((count,), 0, tree.dtype), head(be, tree, ROOT)
     if stratified:
-        edges = be.arange(count + 1, tree.dtype) * (tree[:1] / count)
+        edges = be.arange(count + 1, tree.dtype) * (high / count)
         low, high = edges[:-1], edges[1:]
     nodes = be.full((count,), 0, be.index)
     for level, start in enumerate(starts):
@@ -136,4 +149,5 @@ def tree_draw(
         nodes, before, values = _descend(be, tree, start, nodes, mass)
         low = xp.where(low > before, low - before, 0.0)
         high = xp.where(high >= before + values, values, high - before)
-    return be.after(nodes, minima[ROOT]), (minima[ROOT] if overall else xp.min(values)) / values
+    least = head(be, minima, ROOT) if overall else xp.min(values)
+    return be.after(nodes, least), least / values

@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, staging
 from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
 
 from .. import _args
-from .._ops import ArrayLike, cast_to, clamp, fused
+from .._ops import ArrayLike, boundaries, cast_to, clamp, fused
 from . import checks
 
 
@@ -87,12 +87,12 @@ def _compact(
     labels, frames, lengths = (cast_to(be, x, be.index) for x in (labels, frames, lengths))
     strides = clamp(be, lengths, 0, count) + 1
     sound = (frames > 0) & (frames <= rows // strides) & (lengths == strides - 1)
-    bounds = xp.cumulative_sum(xp.where(sound, frames * strides, 0), include_initial=True)
-    starts = xp.cumulative_sum(strides - 1, include_initial=True)
+    bounds = boundaries(be, xp.where(sound, frames * strides, 0))
+    starts = boundaries(be, strides - 1)
     sound = sound & (bounds[1:] <= rows) & (starts[1:] <= count)
     starts = clamp(be, starts, high=count)
     bad = xp.astype(~_is_label(labels, vocabulary, blank), be.index)
-    bad = be.take(xp.cumulative_sum(bad, include_initial=True), starts)
+    bad = be.take(boundaries(be, bad), starts)
     frames = xp.where(sound & (bad[1:] == bad[:-1]), frames, 0)
 
     row = be.arange(rows)

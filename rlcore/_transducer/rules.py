@@ -88,6 +88,8 @@ def _loss_forward(
     label, stay, *statistics = arc_scores(be, x, classes, blank, from_logits)
     label = label + bonus if bonus.ndim else label
     costs, *flows = sweep(be, stay, label, samples, skew=skew, grid=grid, flows=save)
+    if from_logits and not bonus.ndim:  # rounding can lift a probability just above 1
+        costs = clamp(be, costs, 0.0)
     return (costs, *flows, *statistics) if save else (costs,)
 
 

@@ -5,7 +5,6 @@ buffer. Only the rows in use are kept, and of the trees only the leaves.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import struct
@@ -110,7 +109,7 @@ def write(file: IO[bytes], store: Store, settings: dict[str, Any]) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "options": dataclasses.asdict(spec),
+        "options": spec.options(),
         "settings": settings,
     }
     if state is not None:

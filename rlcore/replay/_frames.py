@@ -5,6 +5,8 @@ A step's slot holds the newest frame of its `next_obs`, and the `history` slots 
 So any padding of a stack comes back as it was, and no episode loses its last observation.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,38 +59,35 @@ def real_steps(be: Backend, spec: Spec, resetting: Array, done: Array) -> Array:
     return ~be.xp.concat([resetting[None, :], done[:-1, :]])
 
 
-def _equal(be: Backend, like: Array, first: Any, second: Any, cut: Any, other_cut: Any) -> Array:
-    """Compare parts of two observations for each time and environment. NaN equals NaN."""
-    xp, result = be.xp, be.xp.ones_like(like)
-    for a, b in leaves_in_pairs(first, second):
-        a, b = a[cut], b[other_cut]
-        same = a == b
+def _equal(be: Backend, first: Any, second: Any) -> Array:
+    """Compare two observations at each time and environment. NaN equals NaN."""
+
+    def equal(a: Array, b: Array) -> Array:
+        xp, same = be.xp, a == b
         if "float" in be.dtype_name(a.dtype):
             same = same | (xp.isnan(a) & xp.isnan(b))
-        result = result & (xp.all(same, axis=tuple(range(2, same.ndim))) if same.ndim > 2 else same)
-    return result
+        return xp.all(same, axis=tuple(range(2, same.ndim))) if same.ndim > 2 else same
 
-
-def leaves_in_pairs(first: Any, second: Any) -> Any:
-    return zip(leaves(first), leaves(apply(lambda _, x: x, first, second)), strict=True)
+    return functools.reduce(operator.and_, leaves(apply(equal, first, second)))
 
 
 @fused
 def link(be: Backend, tail: Tail, steps: Step, *, spec: Spec) -> Links:
-    xp, done = be.xp, steps.terminated | steps.truncated
+    xp, done, obs, next_obs = be.xp, steps.terminated | steps.truncated, steps.obs, steps.next_obs
     real = real_steps(be, spec, tail.resetting, done)
     torn = xp.zeros_like(real)
     if spec.history > 1:
-        torn = real & ~_equal(
-            be, real, steps.obs, steps.next_obs, np.s_[:, :, 1:, ...], np.s_[:, :, :-1, ...]
+        newer, older = (
+            apply(lambda x: x[:, :, 1:, ...], obs),
+            apply(lambda x: x[:, :, :-1, ...], next_obs),
         )
+        torn = real & ~_equal(be, newer, older)
         if spec.autoreset == "same_step":  # a termination needs no final_obs, as nothing bootstraps
             torn = torn & ~steps.terminated
-    kept = real & ~torn
-    follows = _equal(be, real[:1, :], steps.obs, tail.obs, np.s_[:1, ...], np.s_[None, ...])
-    running = tail.running[None, :]
+    kept, running = real & ~torn, tail.running[None, :]
+    follows = _equal(be, apply(lambda x: x[:1, ...], obs), apply(lambda x: x[None, ...], tail.obs))
     if real.shape[0] > 1:
-        later = _equal(be, real[1:, :], steps.obs, steps.next_obs, np.s_[1:, ...], np.s_[:-1, ...])
+        later = _equal(be, apply(lambda x: x[1:, ...], obs), apply(lambda x: x[:-1, ...], next_obs))
         follows, running = xp.concat([follows, later]), xp.concat([running, (kept & ~done)[:-1, :]])
     return Links(kept, kept & ~(running & follows), real & running & ~follows, torn)
 

@@ -20,6 +20,8 @@ def first_fields(be: Backend, spec: Spec, step: Step, lead: Shape) -> Step:
         describe(be, name, getattr(step, name), lead, spec.float_dtype)
         for name in ("obs", "action", "extras")
     )
+    if spec.history and not leaves(obs):
+        raise ValueError(f"obs must hold an array to share frames, got {step.obs!r}")
     if spec.frame_stack and any(field.shape[:1] != (spec.frame_stack,) for field in leaves(obs)):
         raise ValueError(
             f"obs must stack {spec.frame_stack} frames on its first axis, as frame_stack says, "

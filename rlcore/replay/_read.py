@@ -57,7 +57,7 @@ def _take(be: Backend, spec: Spec, slots: Array, *trees: Any) -> Any:
 
 
 def _unbroken(be: Backend, breaks: Array) -> Array:
-    return be.xp.cumulative_sum(be.xp.astype(breaks, be.xp.int32), axis=0) == 0
+    return be.cumsum(be.xp.astype(breaks, be.xp.int32), 0) == 0
 
 
 def _window(

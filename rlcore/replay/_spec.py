@@ -9,17 +9,18 @@ still there.
 
 import dataclasses
 import enum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-
-from rlcore_backends import HOST
 
 from .. import _args
 
 MAX_CAPACITY = 1 << 29  # ids are int32, and go round the ring at least twice before they repeat
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _derived() -> Any:
+    return dataclasses.field(init=False, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,47 +40,47 @@ class Spec:
     epsilon: float = 1e-6
     normalize: str = "batch"
 
-    @cached_property
-    def envs(self) -> int:
-        return self.num_envs or 1
+    # What follows from the options is worked out once, since every call reads it.
+    envs: int = _derived()
+    env_shape: tuple[int, ...] = _derived()
+    length: int = _derived()
+    slots: int = _derived()
+    period: int = _derived()
+    history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
+    has_tree: bool = _derived()  # for priorities, or because the drawable slots have gaps
+    may_vanish: bool = _derived()  # whether a TD error of 0 gives a float32 priority of 0
+    max_error: float = _derived()  # the largest whose priority cannot make the total overflow
 
-    @cached_property
-    def env_shape(self) -> tuple[int, ...]:
-        return () if self.num_envs is None else (self.num_envs,)
+    def __post_init__(self) -> None:
+        envs, history = self.num_envs or 1, self.frame_stack or int(self.dedup)
+        if self.capacity < (least := (history + self.n_step) * envs):
+            raise ValueError(
+                f"capacity must be at least {least}, to hold n_step steps and the frames before "
+                f"them for each environment, got {self.capacity}"
+            )
+        slots, lowest = self.capacity // envs * envs, min(self.epsilon, self.epsilon**self.alpha)
+        derived = {
+            "envs": envs,
+            "env_shape": () if self.num_envs is None else (envs,),
+            "length": slots // envs,
+            "slots": slots,
+            "period": 2 * MAX_CAPACITY // slots * slots,
+            "history": history,
+            "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
+            "may_vanish": self.priority == "proportional" and lowest < 1e-37,
+            "max_error": (_FLOAT32_MAX / (2 * slots)) ** (1 / max(self.alpha, 1)),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
 
-    @cached_property
-    def length(self) -> int:
-        return self.capacity // self.envs
+    def options(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
-    @cached_property
-    def slots(self) -> int:
-        return self.length * self.envs
 
-    @cached_property
-    def period(self) -> int:
-        return 2 * MAX_CAPACITY // self.slots * self.slots
-
-    @cached_property
-    def history(self) -> int:
-        """How many slots before a step's own hold its `obs`; 0 if frames are not shared."""
-        return self.frame_stack or int(self.dedup)
-
-    @cached_property
-    def has_tree(self) -> bool:
-        """Whether draws need a tree: for priorities, or because the drawable slots have gaps."""
-        return bool(self.priority or self.history or self.autoreset == "next_step")
-
-    @cached_property
-    def may_vanish(self) -> bool:
-        """Whether a TD error of 0 gives a priority of 0 in float32."""
-        return (
-            self.priority == "proportional" and min(self.epsilon, self.epsilon**self.alpha) < 1e-37
-        )
-
-    @cached_property
-    def max_error(self) -> float:
-        """The largest TD error whose priority cannot make the total overflow."""
-        return (_FLOAT32_MAX / (2 * self.slots)) ** min(1.0, 1 / (self.alpha or 1))
+def read_capacity(capacity: int) -> int:
+    if _args.count("capacity", capacity) > MAX_CAPACITY:
+        raise ValueError(f"capacity must be at most 2**29 = {MAX_CAPACITY}, got {capacity}")
+    return int(capacity)
 
 
 def _autoreset(mode: Any, num_envs: int | None) -> str | None:
@@ -105,8 +106,8 @@ def read_spec(
     float_dtype: Any,
 ) -> Spec:
     num_envs = None if num_envs is None else _args.count("num_envs", num_envs)
-    spec = Spec(
-        capacity=_args.count("capacity", capacity),
+    return Spec(
+        capacity=read_capacity(capacity),
         n_step=_args.count("n_step", n_step),
         gamma=_args.number("gamma", gamma, 0, 1),
         num_envs=num_envs,
@@ -114,18 +115,9 @@ def read_spec(
         dedup=bool(dedup),
         frame_stack=None if frame_stack is None else _args.count("frame_stack", frame_stack),
         float_dtype=_args.choice(
-            "float_dtype", _args.dtype_name(HOST, float_dtype), ("float16", "float32", "float64")
+            "float_dtype", _args.dtype_name(float_dtype), ("float16", "float32", "float64")
         ),
     )
-    if capacity > MAX_CAPACITY:
-        raise ValueError(f"capacity must be at most 2**29 = {MAX_CAPACITY}, got {capacity}")
-    if spec.length < spec.history + spec.n_step:
-        least = (spec.history + spec.n_step) * spec.envs
-        raise ValueError(
-            f"capacity must be at least {least}, to hold n_step steps and the frames before them "
-            f"for each environment, got {capacity}"
-        )
-    return spec
 
 
 def with_priorities(

@@ -13,7 +13,7 @@ from .._ops import ArrayLike, cast_to, consuming, fused
 from .._primitives.tree import first_leaf, new_tree, tree_find, tree_write
 from ._fields import local
 from ._place import Place, revive
-from ._spec import MAX_CAPACITY
+from ._spec import read_capacity
 
 
 @consuming
@@ -45,9 +45,7 @@ class SumTree:
     """
 
     def __init__(self, capacity: int, *, backend: Any = None, device: Any = None) -> None:
-        self._capacity = _args.count("capacity", capacity)
-        if capacity > MAX_CAPACITY:
-            raise ValueError(f"capacity must be at most 2**29 = {MAX_CAPACITY}, got {capacity}")
+        self._capacity = read_capacity(capacity)
         self._place, self._lock = Place(backend, device), threading.Lock()
         self._tree = new_tree(self._place.storage, self._capacity)
 

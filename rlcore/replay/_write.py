@@ -6,6 +6,7 @@ from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import HIGHEST
 
 from .._ops import consuming
+from .._primitives.tree import head
 from ._fields import apply
 from ._frames import Links, link, real_steps, tail_of
 from ._priorities import count_true, priorities_of, usable, write_leaves
@@ -37,7 +38,7 @@ def _put(be: Backend, storage: Any, rows: Array, values: Any) -> Any:
 def _new_priorities(
     be: Backend, spec: Spec, state: State, td_errors: Array, kept: Array, count: int
 ) -> tuple[State, Array]:
-    xp, highest = be.xp, state.tree[HIGHEST]
+    xp, highest = be.xp, head(be, state.tree, HIGHEST)
     if td_errors is None:
         return state, be.full((count,), 1, xp.float32) * highest
     good = usable(spec, td_errors)
@@ -91,7 +92,7 @@ def extend(be: Backend, state: State, steps: Step, td_errors: Array, *, spec: Sp
     if kept is None:
         offsets, total, written, drawable = be.arange(count, xp.int32)[:, None], count, None, None
     else:
-        offsets = xp.cumulative_sum(used, axis=0, dtype=xp.int32) - 1
+        offsets = be.cumsum(used, 0) - 1
         total = offsets[-1, :] + 1
         oldest = total - spec.length
         written, drawable = kept & (offsets >= oldest), kept & (offsets - spec.history >= oldest)

@@ -74,7 +74,8 @@ def _perturb(
             noise, branch = words(k0, k1, FIRST_CANDIDATE_COUNTER + i)
             w = gather(x, first, at, chosen)
             z, u = convert(to_normal(noise), w), convert(to_uniform(branch), w)
-            spread = absolute(w) * where(u < rare_prob, rare_scale, convert(scale, w)) + flat_scale
+            factor = where(u < rare_prob, rare_scale, convert(scale, w))
+            spread = factor * where(factor == 0, 0, absolute(w)) + flat_scale
             w = where(u >= 1 - reset_prob, z, w + z * spread)
             scatter(out, first, at, chosen, clip(w, limit))
 

@@ -68,7 +68,7 @@ def _statistics(x: Any, row: int, scale: Any) -> Any:
     start, stop = row * width, (row + 1) * width
     shift = peak(x, start, stop)
     mass = _sum_exp(x, start, stop, shift, scale, max(width, 512))
-    return shift, 1.0 if mass == 0 else mass
+    return shift if mass > 0 else np.float32(0), 1.0 if mass == 0 else mass
 
 
 @compiled

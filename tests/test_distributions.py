@@ -1,0 +1,312 @@
+import jax
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import rlcore
+from rlcore import distributions as D
+from rlcore._primitives.softmax import choose
+from rlcore.compat import rlax
+from rlcore_backends import current
+from support import assert_close, assert_equal, assert_fits, assert_follows, host
+from table.distributions import greedy, mix, softmax
+
+INF, N = np.inf, 20_000
+KEY = np.uint32([0, 1])
+differentiable = pytest.mark.only("torch", "jax")
+DISCRETE = {
+    "Categorical": (
+        lambda x, mask: D.Categorical(x, mask=mask, temperature=0.5),
+        lambda x, mask: softmax(2 * x, mask),
+    ),
+    "EpsilonSoftmax": (
+        lambda x, mask: D.EpsilonSoftmax(x, 0.3, mask=mask),
+        lambda x, mask: mix(softmax(x, mask), 0.3, mask),
+    ),
+    "EpsilonGreedy": (
+        lambda x, mask: D.EpsilonGreedy(x, 0.3, mask=mask),
+        lambda x, mask: mix(greedy(x, mask), 0.3, mask),
+    ),
+    "Greedy": (lambda x, mask: D.Greedy(x, mask=mask), greedy),
+}
+every_discrete = pytest.mark.parametrize(("make", "oracle"), DISCRETE.values(), ids=DISCRETE)
+
+
+def test_a_logit_of_zero_masks_nothing_but_a_probability_of_zero_does(lib):
+    values = lib([0.5, 0.5, 0.5, 0, 0, 0])
+    assert host(D.Categorical(values).probs)[3:].sum() == pytest.approx(0.377541, abs=1e-6)
+    for policy in (D.Categorical(values, mask=values > 0), D.Categorical(probs=values)):
+        assert not host(policy.probs)[3:].any()
+        assert_close(policy.probs, np.array([1, 1, 1, 0, 0, 0]) / 3)
+
+
+def test_values_at_the_edges(lib):
+    assert_close(D.Categorical(lib([0, 1, -INF])).entropy(), 0.582203)
+    assert_close(D.categorical_kl_divergence(lib([0.0, 0]), lib([0.0, -200])), 99.30685)
+    assert_close(
+        D.categorical_kl_divergence(lib([[0.0, -200], [0, -INF]]), lib([[0.0, -INF]] * 2)),
+        np.array([INF, 0]),
+    )
+    assert_close(D.EpsilonSoftmax(lib([0, 0, -INF]), 0.3).probs, np.array([0.5, 0.5, 0]))
+    assert_close(D.EpsilonSoftmax(lib([0, -300.0]), 0.0).log_probs, np.array([0, -300]))
+    assert_close(D.Categorical(lib([0, 0, -INF, -INF])).entropy(clip=0.5), 0.346574)
+    assert_close(D.EpsilonGreedy(lib([0, INF, 1, INF]), 0.0).entropy(clip=0.25), 0.346574)
+    assert_close(
+        D.Categorical(lib([[3e38, -3e38, 3e38]] * 2), temperature=lib([1e-30, 0.0])).probs,
+        np.array([[0.5, 0, 0.5]] * 2),
+    )
+
+
+@differentiable
+def test_entropy_gradient_beside_a_masked_action(lib):
+    gradient = lib.grad(lambda x: 2 * D.Categorical(x).entropy())(lib([0, 1, -INF]))
+    assert_close(gradient, 2 * np.array([0.196612, -0.196612, 0]))
+
+
+@pytest.mark.parametrize("width", [3, 1000])
+def test_extreme_uniforms_never_draw_a_masked_action(lib, width):
+    log_probs = np.where(np.arange(width) == 1, 0, -INF)[None]
+    (actions,) = choose(current(), lib(log_probs), lib([[0.0, 1 - 2.0**-23]]))
+    assert_equal(actions, np.array([[1, 1]]))
+
+
+@every_discrete
+@given(
+    logits=arrays(
+        "f",
+        (3, 4),
+        elements=st.sampled_from([0.0, 1.0, -INF])
+        | st.floats(-30, 30, width=32, allow_subnormal=False),
+    ),
+    mask=arrays(bool, (3, 4)),
+    junk=st.sampled_from([np.nan, INF, -INF, 3e38]),
+)
+def test_masked_logits_may_hold_anything(lib, make, oracle, logits, mask, junk):
+    legal = mask & (logits > -INF)
+    expected = np.array(
+        [
+            oracle(x.astype(float), m) if m.any() else np.zeros(4)
+            for x, m in zip(logits, legal, strict=True)
+        ]
+    )
+    spoilt, mask = lib(np.where(mask, logits, junk)), lib(mask)
+    policy = make(spoilt, mask)
+    assert_close(policy.probs, expected)
+    assert not host(policy.probs)[~legal].any()
+    empty = ~legal.any(axis=1)
+    assert not host(policy.entropy())[empty].any()
+    assert_close(policy.kl(policy), np.zeros(3))
+
+    def total(x):
+        policy = make(x, mask)
+        return (
+            policy.entropy()
+            + policy.kl(D.Categorical(x, mask=mask))
+            + policy.probs[:, 0]
+            + policy.log_prob([1, 1, 1])
+        )
+
+    if lib.differentiates:
+        gradient = host(lib.grad(total)(spoilt))
+        assert np.isfinite(gradient).all()
+        assert not gradient[~legal].any()
+
+
+@every_discrete
+def test_draws_follow_the_probabilities(lib, make, oracle):
+    logits, mask = (
+        np.array([[1, 0.5, 9, 1, -1], [0, 0, 0, 2, 2]]),
+        np.array([[1, 1, 0, 1, 1], [0, 1, 1, 1, 0]], bool),
+    )
+    policy = make(lib(logits), lib(mask))
+    actions, log_probs = policy.sample_and_log_prob(KEY, (N // 2, 2))
+    assert tuple(actions.shape) == (N // 2, 2, 2)
+    assert_equal(log_probs, policy.log_prob(actions))
+    for row in range(2):
+        assert_fits(host(actions)[..., row], oracle(logits[row], mask[row]))
+
+
+def test_draws_from_a_large_vocabulary(lib):
+    logits = np.where(np.arange(3000) % 7 == 0, np.cos(np.arange(3000)), -INF)
+    assert_fits(D.Categorical(lib(logits)).sample(KEY, N), softmax(logits))
+
+
+def test_choosing_from_a_row_without_actions_raises(lib):
+    policy = D.Categorical(lib(np.zeros((2, 2))), mask=[[1, 0], [0, 0]])
+    for choice in (lambda: policy.sample(KEY, 3), policy.mode):
+        with pytest.raises(ValueError, match=r"got none in row \[1\]"):
+            choice()
+
+
+@differentiable
+def test_choosing_from_a_row_without_actions_gives_minus_one_when_compiled(lib):
+    def choices(logits, key):
+        return D.Categorical(logits).sample(key), D.Categorical(logits).mode()
+
+    assert_equal(
+        lib.compile(choices)(lib([[-INF, 0], [-INF, -INF]]), lib(KEY)), (np.array([1, -1]),) * 2
+    )
+
+
+def test_factored_draws_are_independent(lib):
+    logits = np.array([0, 1, 0, -INF, 2.0])
+    actions = host(D.MultiCategorical(lib(logits), np.array([2, 3])).sample(KEY, N))
+    assert_fits(actions @ [3, 1], np.outer(softmax(logits[:2]), softmax(logits[2:])).ravel())
+    bits = host(D.Bernoulli(probs=lib([0.2, 0.7, 0.0, 1.0])).sample(KEY, N))
+    assert_fits(bits[:, :2] @ [2, 1], np.outer([0.8, 0.2], [0.3, 0.7]).ravel())
+    assert (bits[:, 2:] == [0, 1]).all()
+
+
+def test_factored_entropy_clip_and_kl_to_other_kinds(lib):
+    assert_close(
+        D.MultiCategorical(lib([0, 0, 0, -INF, 0]), (2, 3)).entropy(clip=0.5), np.log(4) / 2
+    )
+    assert_close(
+        D.Bernoulli(probs=lib(0.25)).kl(D.Categorical(lib([0.0, 0]))),
+        scipy.stats.entropy([3, 1], [1, 1]),
+    )
+    assert_close(D.Bernoulli(lib([-200.0, 200])).log_prob(lib([True, True])), np.array([-200, 0]))
+
+
+def test_gaussian_draws(lib):
+    policy = D.DiagonalGaussian(lib([1.0, -2]), lib([0.5, 3.0]))
+    actions, log_probs = policy.sample_and_log_prob(KEY, N)
+    assert_follows(host(actions)[:, 1], scipy.stats.norm(-2, 3))
+    assert abs(np.corrcoef(host(actions).T)[0, 1]) < 4 / N**0.5
+    assert_close(log_probs, policy.log_prob(actions))
+
+
+def test_squashed_density_integrates_to_the_draws(lib):
+    policy = D.SquashedGaussian(lib([0.3]), 0.6, low=-2.0, high=5.0)
+    grid = np.linspace(-2, 5, 4001)
+    cdf = scipy.integrate.cumulative_trapezoid(
+        np.exp(host(policy.log_prob(lib(grid[:, None])))), grid, initial=0
+    )
+    assert cdf[-1] == pytest.approx(1, abs=1e-4)
+    assert_follows(np.interp(host(policy.sample(KEY, N)), grid, cdf), scipy.stats.uniform)
+    other = D.SquashedGaussian(lib([0.9]), 0.6, low=-2.0, high=5.0)
+    assert_close(policy.kl(other), 0.5)
+
+
+def test_squashed_log_prob_is_exact_at_saturation(lib):
+    z = host(rlcore.random.normal(KEY, 1))
+    policy = D.SquashedGaussian(lib(10 - z), 1.0)
+    assert_close(policy.sample_and_log_prob(KEY)[1], 17.69477 - z[0] ** 2 / 2)
+    assert np.isfinite(host(policy.log_prob(lib([[1.0], [-1.0]])))).all()
+    for dtype in ("float32", *lib.halves):
+        low, high = np.float32([-0.3, 0.1]), np.float32([0.3, 0.7])
+        actions = host(
+            D.SquashedGaussian(lib([0.0, 0], dtype), 50.0, low=low, high=high).sample(KEY, 100)
+        )
+        assert ((low <= actions) & (actions <= high)).all()
+
+
+MAKERS = {
+    **{name: lambda x, make=make: make(x, x > -1) for name, (make, _) in DISCRETE.items()},
+    "MultiCategorical": lambda x: D.MultiCategorical(x, (1, 2)),
+    "Bernoulli": D.Bernoulli,
+    "DiagonalGaussian": lambda x: D.DiagonalGaussian(x, 0.5),
+    "SquashedGaussian": lambda x: D.SquashedGaussian(x, 0.5, high=2.0),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.only("torch", "jax", kernels=True)
+def test_distributions_pass_through_transforms(lib, make):
+    x = lib([[0.5, -0.25, 0.0], [1.0, -2, 0.25]])
+    policy = lib.transforms.vmap(make)(x)
+    if lib.name == "jax":
+        policy = jax.jit(lambda p: jax.lax.scan(lambda carry, _: (carry, None), p, length=2)[0])(
+            policy
+        )
+    assert type(policy) is type(make(x))
+    assert_close(policy.sample_and_log_prob(KEY), make(x).sample_and_log_prob(KEY))
+
+
+@differentiable
+def test_hessian_vector_product_of_a_large_kl_is_the_fisher(lib):
+    logits, vector = np.random.default_rng(0).normal(size=(2, 3, 4000))
+    old, v = D.Categorical(lib(logits)), lib(vector)
+
+    def kl(x):
+        return old.kl(D.Categorical(x)).sum()
+
+    if lib.name == "jax":
+        product = jax.jit(jax.grad(lambda x: (jax.grad(kl)(x) * v).sum()))(lib(logits))
+    else:
+        product = torch.autograd.functional.vhp(kl, lib(logits), v)[1]
+    p = np.array([softmax(row) for row in logits])
+    assert_close(product * 4000, 4000 * p * (vector - (p * vector).sum(1, keepdims=True)))
+
+
+@pytest.mark.parametrize(
+    ("bundle", "expected", "clip"),
+    [
+        (rlax.softmax(2.0), lambda x: softmax(x / 2), INF),
+        (rlax.clipped_entropy_softmax(2.0, 0.5), lambda x: softmax(x / 2), 0.5),
+        (rlax.epsilon_softmax(0.3, 2.0), lambda x: 0.7 * softmax(x / 2) + 0.1, INF),
+        (rlax.epsilon_greedy(0.3), lambda x: 0.7 * (x == x.max()) + 0.1, INF),
+        (rlax.greedy(), lambda x: 1.0 * (x == x.max()), INF),
+    ],
+)
+def test_rlax_bundles(lib, bundle, expected, clip):
+    x, y = np.array([0.0, 2, 1]), np.array([1.0, 3, 0])
+    assert_close(bundle.probs(lib(x)), expected(x))
+    assert_close(bundle.logprob(lib(1), lib(x)), np.log(expected(x)[1]))
+    assert_close(bundle.entropy(lib(x)), min(scipy.stats.entropy(expected(x)), clip * np.log(3)))
+    assert_close(bundle.kl(lib(x), lib(y)), scipy.stats.entropy(expected(x), expected(y)))
+    assert_fits(bundle.sample(KEY, lib(np.tile(x, (2000, 1)))), expected(x))
+
+
+def test_rlax_trailing_arguments():
+    clipped, x = rlax.clipped_entropy_softmax(), np.array([0.0, 1])
+    for name, arguments in {
+        "sample": (KEY, x),
+        "probs": (x,),
+        "logprob": (0, x),
+        "entropy": (x,),
+        "kl": (x, -x),
+    }.items():
+        assert_equal(getattr(clipped, name)(*arguments, "spec"), getattr(clipped, name)(*arguments))
+        assert_equal(
+            getattr(rlax.epsilon_greedy(), name)(*arguments, 0.4),
+            getattr(rlax.epsilon_greedy(0.4), name)(*arguments),
+        )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (D.Categorical, "exactly one of logits and probs must be given, got neither"),
+        (lambda: D.Bernoulli(0.0, probs=0.5), "got both"),
+        (lambda: D.Bernoulli(probs=[1.5]), r"probs must be in \[0, 1\]"),
+        (lambda: D.Categorical(1.0), "logits must have a last axis"),
+        (lambda: D.Categorical([[0, 0], [0]]), "logits must be a rectangular array"),
+        (lambda: D.Categorical(np.zeros(2, complex)), "logits must hold real numbers"),
+        (lambda: D.Categorical([0, 0], mask=[0, -INF]), "mask must be boolean, or 0 and 1"),
+        (lambda: D.Categorical([0, 0]).log_prob(0.0), "x must hold integers"),
+        (lambda: D.Categorical([0, 0]).entropy(clip=-1), "clip must be at least 0"),
+        (lambda: D.Categorical([0, 0]).sample(np.stack([KEY, KEY])), "rng must be a single key"),
+        (lambda: D.Categorical([0, 0]).kl(D.Categorical([0, 0, 0])), "same actions"),
+        (lambda: D.Categorical([0, 0]).kl(D.DiagonalGaussian([0], 1)), "other must be a discrete"),
+        (lambda: D.EpsilonGreedy([0, 0], None), "epsilon must be a number"),
+        (lambda: D.MultiCategorical([0, 0, 0], (2, 2)), "the sum of sizes"),
+        (lambda: D.MultiCategorical([0, 0], (2, 0)), "sizes must be one or more positive"),
+        (lambda: D.SquashedGaussian([0], 1).entropy(), "sample_and_log_prob"),
+        (lambda: D.SquashedGaussian([0], 1, high=INF), "high must be finite"),
+        (lambda: D.SquashedGaussian([0], 1, low=1), "above low"),
+        (
+            lambda: D.SquashedGaussian([0], 1).kl(D.SquashedGaussian([0], 1, low=0)),
+            "same low and high",
+        ),
+        (lambda: D.SquashedGaussian([0], 1).kl(D.DiagonalGaussian([0], 1)), "over samples instead"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

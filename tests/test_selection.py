@@ -1,0 +1,163 @@
+"""Choosing backends, converting arrays, and what the package does to a process."""
+
+import ast
+import threading
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import rlcore
+import rlcore_kernels
+from support import Library, assert_equal, dtype_name, run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [("torch", "torch"), (" JaX\n", "jax"), ("", "numpy"), (" ", "numpy")]
+)
+def test_variable_is_read_at_call_time_whatever_its_case(monkeypatch, text, name):
+    monkeypatch.setenv("RLCORE_BACKEND", text)
+    assert Library(name).owns(rlcore.random.key(0))
+    assert rlcore.describe().startswith(name)
+
+
+def test_context_beats_variable_nests_and_stays_in_its_thread(monkeypatch):
+    monkeypatch.setenv("RLCORE_BACKEND", "jax")
+    seen = []
+    with rlcore.use_backend("torch"), rlcore.use_kernels(False):
+        thread = threading.Thread(target=lambda: seen.append(rlcore.describe()))
+        thread.start()
+        thread.join()
+        with pytest.raises(KeyError), rlcore.use_backend("numpy"):
+            raise KeyError
+        assert rlcore.describe().startswith("torch on cpu, portable")
+    assert seen == ["jax, cpu kernels"] == [rlcore.describe()]
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "message"),
+    [
+        ("RLCORE_BACKEND", "tensorflow", "RLCORE_BACKEND must be one of numpy, torch, jax, cupy"),
+        ("RLCORE_DEVICE", "cuda", "device must be 'cpu' on numpy"),
+        ("RLCORE_KERNELS", "maybe", "RLCORE_KERNELS must be 0 or 1"),
+    ],
+)
+def test_bad_variables(monkeypatch, variable, text, message):
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(ValueError, match=message):
+        rlcore.random.key(0)
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_unknown_device(name):
+    with pytest.raises(ValueError, match="device"), rlcore.use_backend(name, "abacus"):
+        pass
+
+
+def test_device_variable_places_new_arrays(monkeypatch):
+    monkeypatch.setenv("RLCORE_BACKEND", "torch")
+    monkeypatch.setenv("RLCORE_DEVICE", "meta")
+    assert rlcore.losses.huber_loss([1.0]).device.type == "meta"
+
+
+def test_kernels_switch_decides_whether_a_kernel_is_looked_up(monkeypatch):
+    asked = []
+    monkeypatch.setattr(rlcore_kernels, "find", lambda name, platform: asked.append(name))
+    key = rlcore.random.key(0)
+    monkeypatch.setenv("RLCORE_KERNELS", "0")
+    rlcore.random.bits(key)
+    assert not asked
+    with rlcore.use_kernels(True):
+        rlcore.random.bits(key)
+    assert asked == ["threefry"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        np.arange(3.0, dtype="f")[::-1],
+        torch.tensor([2.0, 1, 0], requires_grad=True),
+        jnp.array([2, 1, 0], jnp.bfloat16),
+        [2.0, 1, 0],
+    ],
+    ids=type,
+)
+def test_asarray_converts_anything(lib, source):
+    converted = rlcore.asarray(source, "float32" if hasattr(source, "at") else None)
+    assert lib.owns(converted)
+    assert dtype_name(converted) == "float32"
+    assert_equal(rlcore.to_numpy(converted), np.array([2, 1, 0]))
+    assert rlcore.namespace(converted, [1]) is rlcore.namespace()
+    for dtype in ("int32", np.int32, torch.int32, jnp.int32):
+        assert dtype_name(rlcore.asarray(source, dtype)) == "int32"
+
+
+def test_integers_are_never_wrapped_for_jax():
+    with pytest.raises(ValueError, match="does not fit"):
+        rlcore.asarray(np.array([2**40]), backend="jax")
+
+
+def test_import_is_light_and_numpy_alone_suffices():
+    process = run_python(
+        """
+        import sys
+        import rlcore
+        assert not {"torch", "jax", "cupy", "numba"} & set(sys.modules)
+        sys.modules.update(torch=None, jax=None, cupy=None)
+        print(rlcore.distributions.Greedy([0, 1]).sample())
+        import runpy
+        runpy.run_module("rlcore", run_name="__main__")
+        rlcore.asarray(1, backend="torch")
+        """,
+        check=False,
+    )
+    assert process.stdout.startswith("1\nrlcore ")
+    assert "cpu: cpu kernels" in process.stdout
+    assert "jax: not installed; run `pip install jax`" in process.stdout
+    assert "ValueError: backend is torch, which cannot be imported" in process.stderr
+    assert "pip install torch" in process.stderr
+
+
+def test_without_numba_everything_is_portable_after_one_warning():
+    process = run_python("""
+        import sys
+        sys.modules["numba"] = None
+        import rlcore
+        loss = rlcore.losses.rna_loss([[[[0.0]]]], [[]], [1], [0])
+        print(rlcore.random.uniform(rlcore.random.key(0)), loss)
+        print(rlcore.describe())
+    """)
+    assert process.stdout.startswith(
+        "0.947667 [0.]\nnumpy, portable path, as the cpu kernels failed to load"
+    )
+    assert process.stderr.count("RuntimeWarning") == 1
+
+
+def test_command_reports_a_bad_variable_without_a_traceback():
+    process = run_python(["-m", "rlcore"], check=False, RLCORE_BACKEND="abacus")
+    assert process.returncode == 1
+    assert process.stderr.startswith("rlcore: RLCORE_BACKEND must be one of")
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [
+        ("rlcore", {"torch", "jax", "cupy", "numba", "array_api_compat"}),
+        ("backends", {"rlcore", "numba"}),
+        ("kernels", {"rlcore", "rlcore_backends", "torch", "jax", "cupy"}),
+    ],
+)
+def test_imports_point_down(package, forbidden):
+    nodes = [
+        n
+        for path in (ROOT / package).rglob("*.py")
+        for n in ast.walk(ast.parse(path.read_text("utf-8")))
+    ]
+    names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
+    assert names
+    assert not {name.partition(".")[0] for name in names} & forbidden
