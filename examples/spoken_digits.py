@@ -1,0 +1,193 @@
+"""Train a small Torch transducer to transcribe strings of spoken digits.
+
+It needs the `recordings` folder of the Free Spoken Digit Dataset, by Zohar Jackson and
+contributors (CC BY-SA 4.0): github.com/Jakobovski/free-spoken-digit-dataset
+"""
+
+import argparse
+import random
+import wave
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+import rlcore
+
+RATE, WINDOW, HOP, BANDS, STRIDE = 8000, 200, 80, 32, 4
+BLANK, WIDTH, BATCH_SIZE = 10, 128, 16
+LOSSES = {"rnnt": rlcore.losses.rnnt_loss, "rna": rlcore.losses.rna_loss}
+
+
+def mel_filters():
+    edges = 700 * np.expm1(np.linspace(0, np.log1p(RATE / 2 / 700), BANDS + 2))
+    frequencies = np.fft.rfftfreq(256, 1 / RATE)
+    return torch.tensor(
+        np.array([np.interp(frequencies, edges[i : i + 3], [0, 1, 0]) for i in range(BANDS)])
+    ).float()
+
+
+def read_clips(folder):
+    """Return the training and test clips, as pairs of a digit and its log-mel frames."""
+    train, test, filters = [], [], mel_filters()
+    for path in sorted(folder.rglob("[0-9]_*_*.wav")):
+        with wave.open(str(path)) as file:
+            if (file.getframerate(), file.getsampwidth(), file.getnchannels()) != (RATE, 2, 1):
+                raise SystemExit(f"{path} must be 16-bit mono at {RATE} Hz")
+            samples = torch.tensor(np.frombuffer(file.readframes(-1), "<i2")).float()
+        samples /= samples.abs().max().clamp(min=1)
+        power = (
+            torch.stft(
+                samples, 256, HOP, WINDOW, torch.hann_window(WINDOW), return_complex=True
+            ).abs()
+            ** 2
+        )
+        clip = int(path.name[0]), (torch.log(filters @ power + 1e-4).T + 3) / 3
+        (test if int(path.stem.rpartition("_")[2]) < 5 else train).append(clip)
+    if not train or not test:
+        raise SystemExit(
+            f"found no training or no test clips like 7_jackson_32.wav in {folder}\n\n{__doc__}"
+        )
+    return train, test
+
+
+def join(strings):
+    """Turn lists of clips into padded frames and digits, with their lengths after the encoder."""
+    frames = [torch.cat([clip for _, clip in string]) for string in strings]
+    digits = [torch.tensor([digit for digit, _ in string]) for string in strings]
+    lengths = [-(-len(x) // STRIDE) for x in frames], [len(x) for x in digits]
+    return pad_sequence(frames, True), pad_sequence(digits, True), *map(torch.tensor, lengths)
+
+
+class Transducer(nn.Module):
+    def __init__(self):
+        super().__init__()
+
+        def block(inputs, **options):
+            return nn.Sequential(
+                nn.Conv1d(inputs, WIDTH, 5, **options),
+                nn.BatchNorm1d(WIDTH),
+                nn.ReLU(),
+                nn.Dropout(0.1),
+            )
+
+        self.subsample = nn.Sequential(
+            *(block(inputs, stride=2, padding=2) for inputs in (BANDS, WIDTH))
+        )
+        self.context = nn.ModuleList(block(WIDTH, padding="same") for _ in range(4))
+        self.embedding, self.predictor = (
+            nn.Embedding(BLANK + 1, 32),
+            nn.GRU(32, WIDTH, batch_first=True),
+        )
+        self.projection = nn.Linear(WIDTH, WIDTH)
+        self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, BLANK + 1))
+
+    def encode(self, frames):
+        x = self.subsample(frames.mT)
+        for block in self.context:
+            x = x + block(x)
+        return self.projection(x.mT)
+
+    def predict(self, digits, state=None):
+        return self.predictor(self.embedding(digits), state)
+
+    def forward(self, frames, digits):
+        predicted, _ = self.predict(nn.functional.pad(digits, (1, 0), value=BLANK))
+        return self.joiner(self.encode(frames)[:, :, None] + predicted[:, None])
+
+
+@torch.no_grad()
+def decode(model, frames, most_per_frame):
+    """Follow the likeliest output. RNA moves on after one digit, and RNN-T may emit several."""
+    digits, (predicted, state) = [], model.predict(torch.tensor([[BLANK]]))
+    for encoded in model.encode(frames)[0]:
+        for _ in range(most_per_frame):
+            best = model.joiner(encoded + predicted).argmax(dim=-1)
+            if best == BLANK:
+                break
+            digits.append(int(best))
+            predicted, state = model.predict(best, state)
+    return digits
+
+
+def edit_distance(a, b):
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        above, row = row, [i]
+        for j, y in enumerate(b):
+            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+@torch.no_grad()
+def draw_alignment(model, string, topology, path):
+    from matplotlib.figure import Figure
+
+    frames, digits, *lengths = join([string])
+    emitted = rlcore.losses.transducer_align(
+        model(frames, digits), digits, *lengths, topology=topology, blank=BLANK, from_logits=True
+    )
+    axes = Figure(figsize=(8, 3), layout="constrained").subplots()
+    axes.imshow(
+        frames[0].T,
+        origin="lower",
+        aspect="auto",
+        extent=(0, frames.shape[1] * HOP / RATE, 0, BANDS),
+    )
+    for digit, time in zip(
+        digits[0].tolist(), (emitted[0] * STRIDE * HOP / RATE).tolist(), strict=True
+    ):
+        axes.axvline(time, color="white")
+        axes.text(time, BANDS + 0.5, digit, ha="center", size="large")
+    axes.set(xlabel="seconds", ylabel="mel band")
+    axes.figure.savefig(path)
+    print(f"saved {path}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", type=Path, help="the folder of WAV files")
+    parser.add_argument("--loss", choices=LOSSES, default="rnnt")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", metavar="FILE", help="save the alignment of one test string")
+    args = parser.parse_args()
+
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    (train, test), model = read_clips(args.recordings), Transducer()
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=args.steps)
+    for _ in (progress := tqdm(range(args.steps), unit="step")):
+        count = random.randint(1, 6)
+        frames, digits, *lengths = join([random.choices(train, k=count) for _ in range(BATCH_SIZE)])
+        loss = LOSSES[args.loss](
+            model(frames, digits), digits, *lengths, reduction="mean", blank=BLANK, from_logits=True
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 5)
+        optimizer.step()
+        schedule.step()
+        progress.set_postfix(loss_per_digit=loss.item() / count, refresh=False)
+
+    model.eval()
+    random.shuffle(test)
+    strings, errors = [test[i : i + 5] for i in range(0, len(test), 5)], 0
+    for string in strings:
+        frames, digits, *_ = join([string])
+        errors += edit_distance(
+            decode(model, frames, 3 if args.loss == "rnnt" else 1), digits[0].tolist()
+        )
+    print(
+        f"digit error rate on {len(test)} test clips, in strings of five: {errors / len(test):.1%}"
+    )
+    if args.plot:
+        draw_alignment(model, strings[0], args.loss, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The examples and the manual's code, run as a reader would."""
+
+import re
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import run_python
+
+ROOT = Path(__file__).parents[1]
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_example(name, *arguments, plot, **environment):
+    """Return the output, and the figure in its line of results."""
+    command = [str(ROOT / "examples" / f"{name}.py"), *arguments, "--plot", str(plot)]
+    output = run_python(command, **ONE_THREAD, **environment).stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    return output, float(re.search(r"(?:mean return|error rate).*: (-?[\d.]+)", output)[1])
+
+
+@pytest.mark.only("numpy", "torch", "jax", kernels=True)
+def test_dqn_learns(lib, tmp_path):
+    steps = "6200" if lib.name == "numpy" else "2100"
+    output, score = run_example(
+        "dqn_cartpole", "--steps", steps, plot=tmp_path / "curve.png", RLCORE_BACKEND=lib.name
+    )
+    assert re.search(f"runs on {lib.name}.*cpu kernels", output)
+    assert score > (100 if lib.name == "numpy" else 30)  # a random policy gets 22
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "least"),
+    [
+        ("dqn_jax", "--rounds=2", 50),
+        ("erl", "--generations=2", -500),
+        ("ppo_taxi", "--rollouts=2", -200),
+        ("sac_pendulum", "--steps=520", -2000),
+    ],
+)
+def test_agents_run(tmp_path, name, length, least):
+    assert run_example(name, length, plot=tmp_path / "curve.png")[1] >= least
+
+
+def test_spoken_digits_learns_to_tell_tones_apart(tmp_path):
+    for digit in range(10):
+        for index in (0, 5):
+            with wave.open(str(tmp_path / f"{digit}_tone_{index}.wav"), "wb") as file:
+                file.setparams((1, 2, 8000, 0, "NONE", ""))
+                tone = np.sin(np.arange(1600) * (digit + 1) * 0.27) * np.hanning(1600)
+                file.writeframes((9000 * tone).astype("<i2").tobytes())
+    assert (
+        run_example("spoken_digits", str(tmp_path), "--steps=120", plot=tmp_path / "alignment.png")[
+            1
+        ]
+        <= 30
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8")],
+    ids=lambda page: page.name,
+)
+def test_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
