@@ -94,7 +94,7 @@ def _settings(be: Backend, dtype: DType, **columns: Array) -> Array:
     """Return a row of `SETTINGS`. If it is bad and could not be checked, one that writes NaN."""
     xp, zero = be.xp, be.full((), 0, dtype)
     row = xp.stack([columns.get(name, zero) for name in SETTINGS])
-    branches = columns.get("rare_prob", zero) + columns.get("reset_prob", zero)
+    branches = row[SETTINGS.index("rare_prob")] + row[SETTINGS.index("reset_prob")]
     poison = [1.0 if name == "gate" else math.nan for name in SETTINGS]
     return xp.where(xp.any(xp.isnan(row)) | (branches > _ONE), be.asarray(poison, dtype), row)
 

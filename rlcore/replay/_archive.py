@@ -4,22 +4,22 @@ Zip gives every member a CRC-32, and both directions stream, so neither needs a 
 buffer. Only the rows in use are kept, and of the trees only the leaves.
 """
 
+import collections
 import contextlib
+import functools
 import json
-import os
 import struct
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, host
+from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import HIGHEST
 
+from .._ops import consuming
 from .._primitives import tree
 from ._fields import Field, apply, leaves
 from ._memory import allocate
@@ -44,51 +44,38 @@ _DAMAGE = (
 )
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a new file that takes the place of `path` once it is whole and on the disk."""
-    path = path.resolve()
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        message = f"cannot save the buffer ({error.strerror}); any earlier file is unchanged"
-        raise OSError(error.errno, message, str(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    with contextlib.suppress(OSError):  # not every system can sync a directory
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
 def _encode(fields: Any) -> Any:
     if isinstance(fields, Field):
         return {"shape": fields.shape, "dtype": fields.dtype}
     if isinstance(fields, dict):
         return {"dict": [[key, _encode(value)] for key, value in fields.items()]}
-    return {"tuple": [_encode(value) for value in fields]}
+    names = (
+        {"name": type(fields).__name__, "names": fields._fields}
+        if hasattr(fields, "_fields")
+        else {}
+    )
+    return {"tuple": [_encode(value) for value in fields], **names}
+
+
+@functools.cache
+def _named_tuple(name: str, *names: str) -> Any:
+    """Return a stand-in for the user's class, which a file must not be able to import."""
+    return collections.namedtuple(name, names, rename=True)
 
 
 def _decode(node: Any) -> Any:
     if "dict" in node:
         return {key: _decode(value) for key, value in node["dict"]}
     if "tuple" in node:
-        return tuple(_decode(value) for value in node["tuple"])
+        values = tuple(_decode(value) for value in node["tuple"])
+        return _named_tuple(node["name"], *node["names"])(*values) if "name" in node else values
     if np.dtype(node["dtype"]).kind not in "biuf":
         raise ValueError(f"it has the dtype {node['dtype']}")
     return Field(tuple(node["shape"]), node["dtype"])
 
 
 def _spans(rows: int, row_bytes: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_BYTES // max(row_bytes, 1))
+    step = max(1, _CHUNK_BYTES // max(row_bytes, 4))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -188,26 +175,43 @@ class Archive:
         with self._reading():
             saved = Step(*_decode(self._manifest["fields"]))
         fields = store.storable(saved)
-        state = allocate(host(), spec, fields, store.directory)
+        state = allocate(be, spec, fields, store.directory)
         dtypes = [field.dtype for field in leaves(stored_fields(spec, saved))] + ["int32"]
-        for (name, x), dtype in zip(_named_arrays(fields, spec, state), dtypes, strict=True):
-            fits = True
-            for span, chunk in self._chunks(name, dtype, x.shape[1:]):
-                x[span] = chunk
-                fits = fits and (
-                    x.dtype == dtype or x.dtype.kind == "f" or np.array_equal(x[span], chunk)
-                )
-            if not fits:
-                raise ValueError(
-                    f"{self._name} has {dtype} values beyond {be.name}'s {x.dtype}; enable x64"
-                )
+        arrays = zip(_named_arrays(fields, spec, state), dtypes, strict=True)
+        filled = iter([self._fill_array(be, name, dtype, x) for (name, x), dtype in arrays])
+        steps = apply(lambda _: next(filled), stored_fields(spec, fields))
+        state, small = state._replace(steps=steps, ids=next(filled)), self._manifest["state"]
+        state = state._replace(**{k: be.asarray(small[k], getattr(state, k).dtype) for k in _SMALL})
         if spec.has_tree:
-            tree.with_highest(host(), state.tree, self._manifest["state"]["max_priority"])
+            state = state._replace(tree=tree.with_highest(be, state.tree, small["max_priority"]))
             for span, chunk in self._chunks("priorities", "float32", ()):
-                slots = np.arange(span.start, span.stop, dtype=np.int32)
-                write_leaves(host(), spec, state, slots, chunk.astype(np.float32))
-        small: dict[str, Any] = {
-            name: np.array(self._manifest["state"][name], getattr(state, name).dtype)
-            for name in _SMALL
-        }
-        store.start(fields, apply(be.from_host, state._replace(**small)))
+                state = _set_leaves(be, state, *_operands(be, span, chunk, "float32"), spec=spec)
+        store.start(fields, state)
+
+    def _fill_array(self, be: Backend, name: str, dtype: str, x: Array) -> Array:
+        narrow, fits = be.dtype_name(x.dtype), True
+        for span, chunk in self._chunks(name, dtype, tuple(x.shape[1:])):
+            fits = fits and (
+                narrow == dtype or "float" in dtype or np.array_equal(chunk.astype(narrow), chunk)
+            )
+            x = _set_rows(be, x, *_operands(be, span, chunk, narrow))
+        if not fits:  # reported only now that the checksum has ruled out damage
+            raise ValueError(f"{self._name} has {dtype} values beyond {narrow}; enable x64")
+        return x
+
+
+def _operands(be: Backend, span: slice, chunk: Array, dtype: str) -> tuple[Array, Array]:
+    return be.operand(np.arange(span.start, span.stop, dtype=np.int32)), be.operand(
+        chunk.astype(dtype)
+    )
+
+
+@consuming
+def _set_rows(be: Backend, x: Array, rows: Array, values: Array) -> Array:
+    return be.put(x, rows, values)
+
+
+@consuming
+def _set_leaves(be: Backend, state: State, slots: Array, values: Array, *, spec: Spec) -> State:
+    sums, least = write_leaves(be, spec, state, slots, values)
+    return state._replace(tree=sums, least=least)

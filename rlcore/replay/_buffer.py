@@ -1,5 +1,6 @@
 """The uniform buffer, whose methods the prioritized one shares."""
 
+import copy
 import io
 import os
 import tempfile
@@ -15,6 +16,7 @@ from .. import _args
 from .._keys import Generator
 from .._ops import ArrayLike
 from . import _archive, _intake, _read
+from ._atomic import replacing
 from ._place import Place, revive
 from ._spec import Spec, read_spec
 from ._state import Batch, Sequences, Step
@@ -66,6 +68,8 @@ class ReplayBuffer:
     [(3.0, 0.25), (4.0, 0.5)]
     """
 
+    _ARCHIVED = ("_store", "_lock", "_rng", "_draws", "_schedule")
+
     def __init__(
         self,
         capacity: int,
@@ -99,17 +103,35 @@ class ReplayBuffer:
             directory = Path(directory).absolute()
             directory.mkdir(parents=True, exist_ok=True)
         self._store, self._lock = Store(spec, place, directory), threading.RLock()
+        self._draws = 0
 
     @property
     def capacity(self) -> int:
         """The number of slots."""
         return self._store.spec.slots
 
+    @property
+    def n_step(self) -> int:
+        """The most steps that a `Batch` sums."""
+        return self._store.spec.n_step
+
+    @property
+    def gamma(self) -> float:
+        """The discount of one step."""
+        return self._store.spec.gamma
+
+    @property
+    def num_envs(self) -> int | None:
+        """The number of environments in each `add`, or None for a single one without an axis."""
+        return self._store.spec.num_envs
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} steps in {self.capacity} slots>"
+
     def __len__(self) -> int:
         """Return the number of steps that can be drawn."""
         with self._lock:
-            store, be = self._store, self._store.flush()
-            return 0 if store.state is None else int(_read.size(be, store.state))
+            return self._store.size()
 
     @property
     def rejected(self) -> int:
@@ -202,7 +224,7 @@ class ReplayBuffer:
             store.write(reader, step, None, td_error, (count,), new_episode=True)
 
     def end_episode(self, envs: ArrayLike = None) -> None:
-        """After a manual reset, truncate the episodes of `envs`: indices, flags, or all."""
+        """After a manual reset, truncate the episodes of `envs`: indices, bools, or all."""
         with self._lock:
             self._store.end_episode(envs)
 
@@ -223,17 +245,18 @@ class ReplayBuffer:
             store, be = self._store, self._store.flush()
             if store.state is None:
                 raise ValueError("the buffer must hold a step to sample, but is empty; check len()")
-            beta = self._next_beta()
+            beta = self._checked_beta()
             key, beta = be.operand(self._rng._next()), be.operand(np.asarray(beta, np.float32))
             batch = read(be, store.state, key, beta, spec=store.spec, **sizes)
+            self._draws += 1
         return store.place.hand_out(batch)
 
-    def _next_beta(self) -> float:
+    def _checked_beta(self) -> float:
         return 0.0
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to one file for `load`. An old file stays until the new is whole."""
-        with _archive.replacing(Path(path)) as file:
+        with self._lock, replacing(Path(path)) as file:
             self._write(file)
 
     def _write(self, file: Any) -> None:
@@ -241,31 +264,42 @@ class ReplayBuffer:
             _archive.write(file, self._store, self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        return {"rng": self._rng.__getstate__()}
+        return {"rng": self._rng.__getstate__(), "draws": self._draws}
 
     def _restore(self, archive: _archive.Archive, **location: Any) -> None:
         self._open(archive.spec, **location)
         self._rng = Generator.__new__(Generator)
         self._rng.__setstate__(archive.settings["rng"])
+        self._draws = archive.settings["draws"]
         archive.fill(self._store)
 
     def _location(self) -> dict[str, Any]:
         directory = self._store.directory
         return {**self._store.place.arguments(), "directory": directory and str(directory)}
 
+    def _added_attributes(self) -> dict[str, Any]:
+        """Return those of a subclass or of the user."""
+        return {name: value for name, value in vars(self).items() if name not in self._ARCHIVED}
+
     def __getstate__(self) -> dict[str, Any]:
         file = io.BytesIO()
         self._write(file)
-        return {"archive": file.getvalue(), **self._location()}
+        return {
+            "archive": file.getvalue(),
+            "location": self._location(),
+            "attributes": self._added_attributes(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        location = revive(state)
-        archive = _archive.Archive(io.BytesIO(location.pop("archive")), "the pickled buffer")
-        self._restore(archive, **location)
+        archive = _archive.Archive(io.BytesIO(state["archive"]), "the pickled buffer")
+        self._restore(archive, **revive(state["location"]))
+        vars(self).update(state["attributes"])
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin, directory = object.__new__(type(self)), self._store.directory
+        memo[id(self)] = twin
         with tempfile.TemporaryFile(dir=directory) if directory else io.BytesIO() as file:
             self._write(file)
             twin._restore(_archive.Archive(file, "the copy"), **revive(self._location()))
+        vars(twin).update(copy.deepcopy(self._added_attributes(), memo))
         return twin

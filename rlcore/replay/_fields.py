@@ -55,9 +55,23 @@ def take(be: Backend, tree: Any, rows: Array) -> Any:
     return apply(lambda _: next(taken), tree)
 
 
+def columns(value: Any) -> Any:
+    """Turn a list of dicts into a dict of lists."""
+    if type(value) is not list or not value or not isinstance(value[0], Mapping):
+        return value
+    if not all(isinstance(x, Mapping) and x.keys() == value[0].keys() for x in value):
+        raise ValueError(
+            f"the dicts in a list must all have the first one's keys, {list(value[0])}"
+        )
+    return {key: columns([x[key] for x in value]) for key in value[0]}
+
+
 def local(be: Backend, value: Any) -> Any:
     """Detach a leaf, and bring it from any other library or device."""
     if not be.owns(value):
+        if type(value) is list and value and adapter_of(value[0]) not in (None, HOST):
+            items = [local(be, x) for x in value]
+            return be.xp.stack([be.asarray(x) for x in items]) if be.owns(value[0]) else items
         source = adapter_of(value)
         return value if source is None or source is HOST else source.to_host(value)
     value = be.stop_gradient(value)
@@ -66,6 +80,7 @@ def local(be: Backend, value: Any) -> Any:
 
 def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) -> Any:
     """Return the fields that will store `value`, whose leaves have the leading axes `lead`."""
+    value = columns(value)
     if isinstance(value, tuple):
         return _like(
             value, [describe(be, f"{path}[{i}]", x, lead, float_dtype) for i, x in enumerate(value)]
@@ -104,6 +119,7 @@ def _conform_leaf(be: Backend, path: str, field: Field, value: Any, lead: Shape)
 
 def conform(be: Backend, path: str, fields: Any, value: Any, lead: Shape) -> Any:
     """Return `value` as detached arrays on `be` that match `fields` after the axes `lead`."""
+    value = columns(value)
     if isinstance(fields, Field):
         if isinstance(value, Mapping):
             raise TypeError(f"{path} must be an array as in the first step, got a dict")

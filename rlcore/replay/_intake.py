@@ -8,7 +8,7 @@ from rlcore_backends import HOST, Array, Backend, Shape
 
 from .. import _args
 from .._ops import along
-from ._fields import Field, apply, conform, describe, leaves, local
+from ._fields import Field, apply, columns, conform, describe, leaves, local
 from ._priorities import usable
 from ._spec import Spec
 from ._state import Step
@@ -20,6 +20,11 @@ def first_fields(be: Backend, spec: Spec, step: Step, lead: Shape) -> Step:
         describe(be, name, getattr(step, name), lead, spec.float_dtype)
         for name in ("obs", "action", "extras")
     )
+    for name in step.extras:
+        if name.startswith("trunc"):  # as an extra, the truncation would silently be lost
+            raise TypeError(
+                f"{name} is not an argument here; steps take truncated=, and episodes terminated=False"
+            )
     if spec.history and not leaves(obs):
         raise ValueError(f"obs must hold an array to share frames, got {step.obs!r}")
     if spec.frame_stack and any(field.shape[:1] != (spec.frame_stack,) for field in leaves(obs)):
@@ -36,7 +41,7 @@ def first_fields(be: Backend, spec: Spec, step: Step, lead: Shape) -> Step:
 
 def time_axis(be: Backend, name: str, value: Any) -> int:
     """Return the length of the first axis of the first leaf."""
-    value = next(iter(leaves(value)), None)
+    value = local(be, value if name == "reward" else next(iter(leaves(columns(value))), None))
     shape = value.shape if hasattr(value, "shape") else _args.array(be, name, value).shape
     if not shape:
         raise ValueError(
@@ -54,6 +59,7 @@ def read_steps(
     be: Backend, spec: Spec, fields: Step, step: Step, final_obs: Any, lead: Shape
 ) -> Step:
     """Return `step`, whose leaves have the axes `lead`, with the axes time and environment."""
+    truncates = step.truncated is not False
     flags = {
         name: _flags(be, name, getattr(step, name), lead) for name in ("terminated", "truncated")
     }
@@ -62,11 +68,16 @@ def read_steps(
         for name, field, value in zip(Step._fields, fields, step, strict=True)
     })  # fmt: skip
     if spec.autoreset == "same_step":
-        step = step._replace(next_obs=_true_next_obs(be, fields.obs, step, final_obs, lead))
+        if final_obs is not None or truncates:
+            step = step._replace(next_obs=_true_next_obs(be, fields.obs, step, final_obs, lead))
     elif final_obs is not None:
         raise ValueError(f"final_obs needs autoreset='same_step', got autoreset={spec.autoreset!r}")
     axes = (lead[0] if len(lead) > len(spec.env_shape) else 1, spec.envs)
     return apply(lambda x: be.xp.reshape(x, (*axes, *x.shape[len(lead) :])), step)
+
+
+def _has_objects(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == object
 
 
 def _true_next_obs(be: Backend, fields: Any, step: Step, final_obs: Any, lead: Shape) -> Any:
@@ -79,7 +90,11 @@ def _true_next_obs(be: Backend, fields: Any, step: Step, final_obs: Any, lead: S
             )
         return step.next_obs
     given = step.terminated | step.truncated
-    if isinstance(final_obs, np.ndarray) and final_obs.dtype == object:
+    if isinstance(final_obs, list) and any(x is None or _has_objects(x) for x in final_obs):
+        entries, final_obs = final_obs, np.empty((len(final_obs), *lead[1:]), object)
+        for i, entry in enumerate(entries):  # one for each environment, or for each step
+            final_obs[i] = entry
+    if _has_objects(final_obs):
         _args.has_shape("final_obs", final_obs, lead)
         present = np.array([x is not None for x in final_obs.flat]).reshape(lead)
         if cut is not None and (cut & ~present).any():
@@ -140,6 +155,8 @@ def read_envs(be: Backend, spec: Spec, envs: Any) -> Array:
     if _args.kind(be, envs) == "bool":
         return be.xp.reshape(_args.has_shape("envs", envs, spec.env_shape), (spec.envs,))
     envs = be.xp.reshape(_args.indices(be, "envs", envs, spec.envs), (-1, 1))
+    if (known := be.known(envs)) is not None and len(np.unique(known)) < len(known):
+        raise ValueError(f"envs must be distinct indices, got {known[:, 0]}; cast flags to bool")
     return be.xp.any(envs == be.arange(spec.envs), axis=0)
 
 
@@ -154,7 +171,7 @@ def episode_steps(
     """Return an episode as steps, and their number."""
 
     def arrays(name: str, tree: Any) -> Any:
-        if isinstance(tree, tuple | dict):
+        if isinstance(tree := columns(tree), tuple | dict):
             return apply(lambda x: arrays(name, x), tree)
         return _args.array(be, name, local(be, tree))
 
@@ -165,7 +182,7 @@ def episode_steps(
             "observations must have one entry more than actions, and actions at least one, got "
             f"{time_axis(be, 'observations', observations)} and {count}"
         )
-    last, rewards = be.arange(count) == count - 1, arrays("rewards", rewards)
+    last, rewards = be.arange(count) == count - 1, _args.array(be, "rewards", local(be, rewards))
     if rewards.ndim == 0:
         rewards = be.xp.where(last, rewards, be.xp.zeros_like(rewards))
     ended = _flags(be, "terminated", terminated, ())

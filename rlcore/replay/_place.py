@@ -19,16 +19,16 @@ class Place:
         self, backend: Any, device: Any, result_device: Any = None, *, on_host: bool = False
     ) -> None:
         self._asked = choose(backend, device)
-        self._results = self._asked
+        self.results = self._asked
         if result_device is not None:
-            self._results = self._asked.on(self._asked.find_device(result_device), True)
+            self.results = self._asked.on(self._asked.find_device(result_device), True)
         if on_host and device is not None and self._asked.platform != "cpu":
             raise ValueError(
                 f"directory keeps steps on the host, got device={device!r}; use sample_device"
             )
         self._on_host = on_host or self._asked.wraps_host_memory
         self._hands_over = (
-            self._results.xp is not HOST.xp if self._on_host else result_device is not None
+            self.results.xp is not HOST.xp if self._on_host else result_device is not None
         )
         self.remote = not self._on_host and self._asked.platform not in ("cpu", None)
 
@@ -52,12 +52,12 @@ class Place:
     def hand_out(self, tree: Any) -> Any:
         if not self._hands_over:
             return tree
-        convert = self._results.adopt if self._on_host else self._results.move
+        convert = self.results.adopt if self._on_host else self.results.move
         return apply(convert, tree)
 
     def arguments(self) -> dict[str, Any]:
         """Return this place as plain data, for `revive`."""
-        asked, results = self._asked, self._results
+        asked, results = self._asked, self.results
         devices = [
             None if be.device is None or not be.platform else str(be.device)
             for be in (asked, results)

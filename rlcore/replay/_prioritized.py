@@ -8,7 +8,7 @@ from rlcore_backends import HOST
 from .. import _args
 from .._keys import Generator
 from .._ops import ArrayLike
-from . import _archive, _intake, _priorities
+from . import _archive, _intake
 from ._buffer import ReplayBuffer
 from ._spec import read_spec, with_priorities
 
@@ -16,7 +16,8 @@ from ._spec import read_spec, with_priorities
 class PrioritizedReplayBuffer(ReplayBuffer):
     """A `ReplayBuffer` whose steps are drawn in proportion to their priorities.
 
-    Draws are stratified over equal shares of the total, so a batch comes in storage order.
+    Draws are stratified over equal shares of the total, so a batch comes in storage order: shuffle
+    it before splitting it.
 
     Parameters
     ----------
@@ -74,7 +75,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "start": _args.number("beta", beta, 0, 1),
             "end": _args.number("beta_end", beta_end, 0, 1),
             "steps": None if beta_steps is None else _args.count("beta_steps", beta_steps),
-            "draws": 0,
         }
         self._open(
             spec, directory=directory, backend=backend, device=device, sample_device=sample_device
@@ -87,7 +87,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         schedule = self._schedule
         if schedule["steps"] is None:
             return schedule["start"]
-        progress = min(1, schedule["draws"] / schedule["steps"])
+        progress = min(1, self._draws / schedule["steps"])
         return (1 - progress) * schedule["start"] + progress * schedule["end"]
 
     @beta.setter
@@ -99,13 +99,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 "steps": None,
             }
 
-    def _next_beta(self) -> float:
+    def _checked_beta(self) -> float:
         store = self._store
         if store.spec.may_vanish and not store.place.remote and not store.state.tree[0] > 0:
             raise ValueError("the buffer must hold a positive priority to sample; use epsilon > 0")
-        beta = self.beta
-        self._schedule["draws"] += 1
-        return beta
+        return self.beta
 
     def update_priorities(self, ids: ArrayLike, td_errors: ArrayLike) -> None:
         """Set priorities from the TD errors of a batch's `ids`, which have the same shape.
@@ -116,13 +114,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         reader = store.place.reader(ids, td_errors)
         update = _intake.read_update(reader, store.spec, ids, td_errors)
         with self._lock:
-            be = store.flush()
-            if store.state is not None and update[0].shape[0]:
-                update = store.place.store(be, reader, update)
-                checked = reader.xp is HOST.xp
-                store.state = _priorities.update(
-                    be, store.state, *update, spec=store.spec, checked=checked
-                )
+            store.update_priorities(reader, *update)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "beta": self._schedule}

@@ -32,7 +32,7 @@ def _draw(
         return below(be, key, filled, (count,)), xp.where(
             filled > 0, be.full((count,), 1, xp.float32), math.nan
         )
-    overall = state.least is not None
+    overall = spec.has_minima
     slots, ratios = tree_draw(
         be,
         state.tree,

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from rlcore_backends import Backend
+
 from .. import _args
 
 MAX_CAPACITY = 1 << 29  # ids are int32, and go round the ring at least twice before they repeat
@@ -48,6 +50,7 @@ class Spec:
     period: int = _derived()
     history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
     has_tree: bool = _derived()  # for priorities, or because the drawable slots have gaps
+    has_minima: bool = _derived()  # for weights that are normalised over the buffer
     may_vanish: bool = _derived()  # whether a TD error of 0 gives a float32 priority of 0
     max_error: float = _derived()  # the largest whose priority cannot make the total overflow
 
@@ -67,6 +70,7 @@ class Spec:
             "period": 2 * MAX_CAPACITY // slots * slots,
             "history": history,
             "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
+            "has_minima": self.priority == "proportional" and self.normalize == "buffer",
             "may_vanish": self.priority == "proportional" and lowest < 1e-37,
             "max_error": (_FLOAT32_MAX / (2 * slots)) ** (1 / max(self.alpha, 1)),
         }
@@ -85,7 +89,11 @@ def read_capacity(capacity: int) -> int:
 
 def _autoreset(mode: Any, num_envs: int | None) -> str | None:
     if isinstance(mode, enum.Enum):
-        mode = mode.name.lower()
+        mode = mode.value
+    if isinstance(mode, str):  # the values of Gymnasium's enum
+        mode = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}.get(
+            mode, mode
+        )
     if num_envs is not None:
         return _args.choice("autoreset", mode, ("next_step", "same_step", "disabled"))
     if mode is not None:
@@ -130,3 +138,8 @@ def with_priorities(
         epsilon=_args.number("epsilon", epsilon, 0, 1),
         normalize=_args.choice("normalize", normalize, ("batch", "buffer")),
     )
+
+
+def check_float_dtype(be: Backend, spec: Spec) -> None:
+    if spec.float_dtype == "float64" and be.dtype_name(be.dtype("float64")) != "float64":
+        raise ValueError(f"float_dtype must be one that {be.name} has, got float64; enable x64")

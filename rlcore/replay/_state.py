@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, DType, Shape
+from rlcore_kernels.shared import tree_levels
 
 from .._primitives.tree import new_tree, with_highest
 from ._fields import Field, apply
@@ -122,8 +123,26 @@ def new_state(
         running=be.full(envs, False, xp.bool),
         resetting=be.full(envs, False, xp.bool),
         tree=tree,
-        least=new_tree(be, spec.slots)
-        if (spec.priority, spec.normalize) == ("proportional", "buffer")
-        else None,
+        least=new_tree(be, spec.slots) if spec.has_minima else None,
         rejected=be.full((), 0, xp.int32),
     )
+
+
+def check_state(spec: Spec, state: State) -> None:
+    """Refuse a state that other options made. Kernels trust the sizes that follow from these."""
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from init or a writer, got a {type(state).__name__}")
+    nodes = (tree_levels(spec.slots)[-1],)
+    expected = {
+        "ids": (spec.slots + 1,),
+        "cursor": (spec.envs,),
+        "tree": nodes if spec.has_tree else None,
+        "least": nodes if spec.has_minima else None,
+    }
+    arrays = {name: getattr(state, name) for name in expected}
+    found = {name: None if x is None else tuple(x.shape) for name, x in arrays.items()}
+    if found != expected or (state.steps.obs is None) != bool(spec.history):
+        raise ValueError(
+            f"state must come from init with the same options, which give the shapes {expected}, "
+            f"got {found}; use vmap for a batch of states"
+        )

@@ -23,17 +23,20 @@ from .._ops import ArrayLike
 from . import _frames, _intake, _priorities, _read, _write
 from ._fields import apply, leaves
 from ._memory import allocate
-from ._spec import Spec, read_spec, with_priorities
-from ._state import Batch, Sequences, State, Step, step_fields
+from ._spec import Spec, check_float_dtype, read_spec, with_priorities
+from ._state import Batch, Sequences, State, Step, check_state, step_fields
 
 __all__ = ["Replay", "State", "make"]
 
 
-def _resolve(state: State, *trees: Any) -> tuple[Backend, State]:
-    if not isinstance(state, State):
-        raise TypeError(f"state must come from init or a writer, got a {type(state).__name__}")
+def _resolve(spec: Spec, state: State, *trees: Any, writes: bool = False) -> tuple[Backend, State]:
+    check_state(spec, state)
     be = resolve(state.ids, *leaves(trees))
-    return be, state if be.owns(state.ids) else apply(be.asarray, state)
+    if not be.owns(state.ids):
+        return be, apply(be.asarray, state)
+    if writes and be.xp is np and not state.ids.flags.writeable:  # as from `jax.device_get`
+        return be, apply(np.array, state)
+    return be, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Replay:
         extras = {name: value for name, value in example.items() if name not in others}
         step = Step(example["obs"], example["action"], None, None, None, None, extras)
         be = resolve(*leaves(step))
+        check_float_dtype(be, self._spec)
         return allocate(
             be, self._spec, _intake.first_fields(be, self._spec, step, self._spec.env_shape)
         )
@@ -62,6 +66,7 @@ class Replay:
     def add(
         self,
         state: State,
+        /,
         obs: Any,
         action: Any,
         reward: ArrayLike,
@@ -80,6 +85,7 @@ class Replay:
     def extend(
         self,
         state: State,
+        /,
         obs: Any,
         action: Any,
         reward: ArrayLike,
@@ -98,7 +104,10 @@ class Replay:
     def _write(
         self, state: State, step: Step, final_obs: Any, td_error: Any, *, timed: bool
     ) -> State:
-        (be, state), spec = _resolve(state, step, final_obs, td_error), self._spec
+        (be, state), spec = (
+            _resolve(self._spec, state, step, final_obs, td_error, writes=True),
+            self._spec,
+        )
         lead = (
             (_intake.time_axis(be, "reward", step.reward), *spec.env_shape)
             if timed
@@ -115,14 +124,14 @@ class Replay:
 
     def end_episode(self, state: State, envs: ArrayLike = None) -> State:
         """Return the state with the running episodes of `envs`, by default all, truncated."""
-        be, state = _resolve(state, envs)
+        be, state = _resolve(self._spec, state, envs, writes=True)
         return _write.end_episode(
             be, state, _intake.read_envs(be, self._spec, envs), spec=self._spec
         )
 
     def size(self, state: State) -> Any:
         """Return the number of steps that can be drawn, as a scalar array."""
-        return _read.size(*_resolve(state))
+        return _read.size(*_resolve(self._spec, state))
 
     def sample(self, state: State, rng: Any, batch_size: int, *, beta: ArrayLike = None) -> Batch:
         """Draw a `Batch`. `beta` may be traced, and defaults to that of `make`."""
@@ -150,7 +159,7 @@ class Replay:
         )
 
     def _draw(self, read: Any, state: State, rng: Any, beta: ArrayLike, **sizes: int) -> Any:
-        be, state = _resolve(state, rng, beta)
+        be, state = _resolve(self._spec, state, rng, beta)
         beta = _args.setting(be, "beta", self._beta if beta is None else beta, be.xp.float32, 0, 1)
         batch = read(be, state, single_key(be, rng), beta, spec=self._spec, **sizes)
         weights: Array = be.known(batch.weights)
@@ -164,7 +173,7 @@ class Replay:
         """Return the state with new priorities for the steps of `ids` that are still there."""
         if not self._spec.priority:
             raise TypeError("update_priorities needs priorities; pass prioritized=True to make")
-        be, state = _resolve(state, ids, td_errors)
+        be, state = _resolve(self._spec, state, ids, td_errors, writes=True)
         ids, td_errors = _intake.read_update(be, self._spec, ids, td_errors)
         if ids.shape[0] == 0:
             return state

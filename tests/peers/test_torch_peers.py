@@ -73,15 +73,22 @@ def test_gae_and_vtrace_with_truncations():
         lambda v: functional.generalized_advantage_estimate(0.9, 0.8, v, *rest),
         torch.randn(30, 1),
     )
-    agree(
-        lambda v: returns.vtrace(
-            rewards, v, next_values, terminated, truncated, log_ratios=log_ratios, **keep
-        ),
-        lambda v: functional.vtrace_advantage_estimate(0.9, log_ratios, 0 * log_ratios, v, *rest)[
-            1:
-        ],
-        torch.randn(30, 1),
-    )
+    # TorchRL takes a next value within an episode to be the following step's value.
+    last = terminated | truncated | (torch.arange(30)[:, None] == 29)
+
+    def ours(v):
+        following = torch.where(last, next_values, v.roll(-1, 0))
+        return returns.vtrace(
+            rewards, v, following, terminated, truncated, log_ratios=log_ratios, **keep
+        )
+
+    def theirs(v):
+        following = torch.where(last, next_values, v.roll(-1, 0))
+        return functional.vtrace_advantage_estimate(
+            0.9, log_ratios, 0 * log_ratios, v, following, *rest[1:]
+        )
+
+    agree(ours, theirs, torch.randn(30, 1))
 
 
 @pytest.mark.parametrize(

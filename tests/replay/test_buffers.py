@@ -2,6 +2,7 @@ import collections
 import concurrent.futures
 import copy
 import itertools
+import signal
 import threading
 import time
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import rlcore
-from rlcore.replay import PrioritizedReplayBuffer, ReplayBuffer
+from rlcore.replay import PrioritizedReplayBuffer, ReplayBuffer, _write
 from support import assert_close, assert_equal, assert_fits, dtype_name, host
 
 EXACT = {"alpha": 1.0, "epsilon": 0.0, "rng": 0}
@@ -370,3 +371,52 @@ def test_a_reader_never_sees_a_torn_step(lib):
             finished.set()
         writer.result()
     assert batch.action.min() > 16
+
+
+@classes
+def test_episodes_come_as_the_lists_that_loops_collect(lib):
+    buffer, values = ReplayBuffer(8, rng=0), list(torch.arange(2.0, requires_grad=True))
+    observations = [{"x": np.float32([t, t]), "y": {"z": t}} for t in range(3)]
+    buffer.add_episode(observations, [0, 1], (0.0, 1.0), terminated=True, value=values)
+    buffer.extend(observations[:2], [0, 1], (0.0, 1.0), observations[1:], False, value=values)
+    batch = host(buffer.sample(16))
+    assert_equal(
+        (batch.obs["y"]["z"], batch.next_obs["x"][:, 0] - 1, batch.reward, batch.extras["value"]),
+        (batch.action,) * 4,
+    )
+
+
+def test_final_observations_of_several_steps_come_as_a_list():
+    buffer, zeros = ReplayBuffer(8, num_envs=2, autoreset="SameStep", rng=0), np.zeros((2, 2), int)
+    buffer.extend(
+        zeros, zeros, zeros, zeros, False, [[0, 0], [0, 1]], final_obs=[None, np.array([None, 7])]
+    )
+    assert set(buffer.sample(64).next_obs) == {0, 7}
+
+
+def test_arguments_that_would_silently_mean_something_else():
+    with pytest.raises(ValueError, match="cast flags to bool"):
+        ReplayBuffer(8, num_envs=3, autoreset="disabled").end_episode([0, 0, 1])
+    with pytest.raises(TypeError, match="steps take truncated="):
+        ReplayBuffer(8).add(**STEP, truncation=True)
+    with pytest.raises(ValueError, match="enable x64"):
+        ReplayBuffer(8, float_dtype="float64", backend="jax")
+
+
+@pytest.mark.only("numpy", "jax", kernels=True)
+def test_an_interrupt_waits_until_the_buffer_is_whole(lib, monkeypatch):
+    buffer, extend = fill(ReplayBuffer(16, rng=0), 2), _write.extend
+    for t in range(2, 5):
+        buffer.add(t, t, 0.0, t + 1, False)
+
+    def interrupted(*arguments, **options):
+        state = extend(*arguments, **options)
+        signal.raise_signal(signal.SIGINT)
+        return state
+
+    monkeypatch.setattr(_write, "extend", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.sample(1)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert len(buffer) == 5
+    assert_fits(buffer.sample(1000).obs, np.ones(5))

@@ -1,5 +1,6 @@
 """Saving, loading, and storage on disk."""
 
+import collections
 import copy
 import gc
 import json
@@ -178,3 +179,26 @@ def test_a_million_atari_frames_fit_in_seven_and_a_half_gigabytes():
     )
     _, peak = peak_memory(lambda: buffer.add(stack, 0, 0.0, stack, False))
     assert 7.056e9 < peak < 7.5e9
+
+
+class Scaled(ReplayBuffer):
+    pass
+
+
+def test_copies_keep_named_tuples_and_added_attributes():
+    buffer, obs = Scaled(4, n_step=2), collections.namedtuple("Obs", "position")(1.0)
+    buffer.add(obs, 0, 0, obs, False)
+    buffer.scale = [2]
+    for twin in (copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
+        twin.add(obs, 0, 0, obs, False)
+        assert (repr(twin), twin.n_step, twin.scale) == ("<Scaled of 2 steps in 4 slots>", 2, [2])
+        assert twin.sample(1).obs.position == 1
+
+
+def test_a_save_keeps_permissions_and_clears_away_killed_saves(tmp_path):
+    path = tmp_path / "buffer[1]"
+    path.touch(0o600)
+    (tmp_path / "buffer[1].0123abcd.partial").touch()
+    ReplayBuffer(4).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -163,6 +163,8 @@ def test_xla_never_copies_the_storage():
     [
         (lambda replay, state: pure.make(8, alpha=0.5), "prioritized must be True"),
         (lambda replay, state: replay.init({"obs": 0}), "example must be a dict with"),
+        (lambda replay, state: pure.make(999, frame_stack=2).size(state), "the same options"),
+        (lambda replay, state: pure.make(8, prioritized=True).size(state), "the same options"),
         (lambda replay, state: replay.size(None), "state must come from init"),
         (
             lambda replay, state: replay.update_priorities(state, [0], [0.0]),
@@ -179,3 +181,10 @@ def test_bad_input(call, message):
     replay = pure.make(8, frame_stack=2)
     with pytest.raises((TypeError, ValueError), match=message):
         call(replay, replay.init(EXAMPLE))
+
+
+def test_a_state_fetched_from_jax_works_on_numpy_and_an_extra_may_be_called_state():
+    replay = pure.make(8, prioritized=True)
+    state = jax.device_get(replay.init(jax.device_put({**EXAMPLE, "state": 0.0})))
+    state = replay.add(state, [0, 1], 0, 0, [0, 1], False, state=3)
+    assert replay.sample(state, KEY, 1).extras["state"] == 3

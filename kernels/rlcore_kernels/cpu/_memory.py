@@ -209,7 +209,7 @@ def copy_run(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) 
 @intrinsic
 def load_transposed(_: Any, array: Any, starts: Any) -> Any:
     """Read a vector at each of `starts`. Lane `j` of result `i` is ``array[starts[j] + i]``."""
-    result = types.UniTuple(_vector_of(array), LANES)
+    result = types.containers.UniTuple(_vector_of(array), LANES)
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
         rows = []
