@@ -82,6 +82,7 @@ class Transducer(nn.Module):
             nn.Embedding(BLANK + 1, 32),
             nn.GRU(32, WIDTH, batch_first=True),
         )
+        self.memory = nn.GRU(WIDTH, WIDTH, batch_first=True)  # lets RNN-T tell "6 6" from "6"
         self.projection = nn.Linear(WIDTH, WIDTH)
         self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, BLANK + 1))
 
@@ -89,7 +90,7 @@ class Transducer(nn.Module):
         x = self.subsample(frames.mT)
         for block in self.context:
             x = x + block(x)
-        return self.projection(x.mT)
+        return self.projection(x.mT) + self.memory(x.mT)[0]
 
     def predict(self, digits, state=None):
         return self.predictor(self.embedding(digits), state)

@@ -49,9 +49,15 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
+def _deciding(be: Backend, values: Any) -> list[Array]:
+    """Return the arrays of `be`, without those that only stand for Python scalars beside them."""
+    arrays = [x for x in values if be.owns(x)]
+    return [x for x in arrays if not be.is_weak(x)] or arrays
+
+
 def working_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype to compute in: float64 if an array of `be` has it, and otherwise float32."""
-    names = [be.dtype_name(x.dtype) for x in values if be.owns(x)]
+    names = [be.dtype_name(x.dtype) for x in _deciding(be, values)]
     if not names:  # NumPy's reductions give scalars, which count only where no array does
         double = be.xp is np and any(getattr(x, "dtype", None) is _FLOAT64 for x in values)
         return be.dtype("float64" if double else "float32")
@@ -60,7 +66,7 @@ def working_dtype(be: Backend, *values: Any) -> DType:
 
 def result_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype of results that follow their inputs into half precision."""
-    dtypes = [x.dtype for x in values if be.owns(x) and kind(be, x) == "float"]
+    dtypes = [x.dtype for x in _deciding(be, values) if kind(be, x) == "float"]
     if dtypes and all(dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
     return working_dtype(be, *values)
@@ -195,7 +201,7 @@ def has_shape(name: str, x: Array, shape: Shape, reason: str = "") -> Array:
 
 
 def scalar_or_shape(name: str, x: Array, shape: Shape) -> Array:
-    return x if x.ndim == 0 else has_shape(name, x, shape, " or be a scalar")
+    return x if x.ndim == 0 else has_shape(name, x, shape, " or be a scalar" if shape else "")
 
 
 def same_shape(**named: Array) -> None:

@@ -92,7 +92,7 @@ def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
 
 def weighted(be: Backend, weight: Array, x: Array) -> Array:
     """Return ``weight * x``, which is 0 where the weight is, even if `x` is not finite."""
-    return weight * be.xp.where(weight == 0, 0.0, x)
+    return weight * be.xp.where((weight == 0) & ~be.xp.isfinite(x), 0.0, x)
 
 
 def boundaries(be: Backend, sizes: Array) -> Array:

@@ -17,9 +17,9 @@ _SKIPPED_BY_DEFAULT = ("LayerNorm", "running_mean", "running_var", "batch_stats"
 
 
 def _refilled(node: Any, children: Sequence[Any]) -> Any:
-    node = copy.copy(node)  # keeps attributes, such as the version numbers on a state_dict
-    node.update(zip(list(node), children, strict=True))
-    return node
+    twin = copy.copy(node)  # keeps attributes, such as the version numbers on a state_dict
+    twin.update(zip(node, children, strict=True))
+    return twin
 
 
 def _open(node: Any) -> Any:

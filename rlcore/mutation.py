@@ -2,7 +2,8 @@
 
 A tree is made of dicts, lists, tuples and anything registered with JAX, such as a Torch
 `state_dict`, Flax parameters or an Equinox module. Integer leaves, non-arrays and skipped paths
-pass through. Mutated leaves keep their dtype and carry no gradient.
+pass through: the result shares them, and any other leaf that cannot be mutated, with the input.
+Mutated leaves keep their dtype and carry no gradient.
 
 `skip` is a predicate on a leaf's dotted path, or path prefixes, each of which must match something.
 By default it skips paths that contain "LayerNorm", "running_mean", "running_var" or "batch_stats".
@@ -12,11 +13,12 @@ place of a single tree if `rng` is a batch of keys, one per member.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from rlcore_backends import Array, Backend, DType
+from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import NORMAL, WORDS
 
 from . import _args
@@ -56,6 +58,8 @@ def _perturbed(
                 be, rows + cast_to(be, noise, dtype) * row[SETTINGS.index("flat_scale")], leaf.dtype
             )
         else:
+            largest = float(xp.finfo(leaf.dtype).max)  # a limit beyond it would round to infinity
+            row = xp.where((row > largest) & (row < math.inf), largest, row)
             row = xp.broadcast_to(row, (members, len(SETTINGS)))
             (rows,) = perturb(
                 be, rows, keys[:, stream, :], row, count=_entries(fraction, rows.shape[1])
@@ -90,13 +94,16 @@ def _mutate(
     )
 
 
-def _settings(be: Backend, dtype: DType, **columns: Array) -> Array:
+@fused
+def _settings(be: Backend, columns: dict[str, Array]) -> Array:
     """Return a row of `SETTINGS`. If it is bad and could not be checked, one that writes NaN."""
-    xp, zero = be.xp, be.full((), 0, dtype)
+    xp, zero = be.xp, be.xp.zeros_like(columns["gate"])
     row = xp.stack([columns.get(name, zero) for name in SETTINGS])
     branches = row[SETTINGS.index("rare_prob")] + row[SETTINGS.index("reset_prob")]
-    poison = [1.0 if name == "gate" else math.nan for name in SETTINGS]
-    return xp.where(xp.any(xp.isnan(row)) | (branches > _ONE), be.asarray(poison, dtype), row)
+    poison = xp.where(
+        be.arange(len(SETTINGS)) == SETTINGS.index("gate"), xp.ones_like(row), math.nan
+    )
+    return xp.where(xp.any(xp.isnan(row)) | (branches > _ONE), poison, row)
 
 
 _PROBABILITIES = ("super_mut_prob", "reset_prob", "vec_relative_prob", "matrix_prob")
@@ -165,7 +172,7 @@ class ERLMutation:
             "scale": values["mut_strength"],
         }
         rows = {
-            name: _settings(be, dtype, gate=values[name], **columns)
+            name: _settings(be, {"gate": values[name], **columns})
             for name in ("vec_relative_prob", "matrix_prob")
             if not (isinstance(given[name], int | float) and given[name] == 0)
         }
@@ -250,9 +257,8 @@ def gaussian_mutate(
     be = tree.backend(rng, std)
     dtype = _args.working_dtype(be, *tree.leaves)
     always, unbounded = be.full((), 1, dtype), be.full((), math.inf, dtype)
-    row = _settings(
-        be, dtype, gate=always, limit=unbounded, flat_scale=_args.setting(be, "std", std, dtype)
-    )
+    std = _args.setting(be, "std", std, dtype)
+    row = _settings(be, {"gate": always, "limit": unbounded, "flat_scale": std})
     keys, lead = tree.member_keys(be, rng)
     plan = {i: (stream, row) for i, stream in tree.changeable(skip, lead).items()}
     return _mutate(be, tree, keys, lead, plan, fraction=fraction, dense=fraction == 1)
@@ -271,4 +277,8 @@ def skip_normalization(module: Any) -> Callable[[str], bool]:
         for name, layer in module.named_modules(remove_duplicate=False)
         if any("Norm" in cls.__name__ for cls in type(layer).__mro__) and not list(layer.children())
     ]
-    return lambda path: any(not prefix or is_under(path, prefix) for prefix in prefixes)
+    return functools.partial(_is_under_any, prefixes)  # unlike a lambda, this can be pickled
+
+
+def _is_under_any(prefixes: list[str], path: str) -> bool:
+    return any(not prefix or is_under(path, prefix) for prefix in prefixes)

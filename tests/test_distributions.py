@@ -310,3 +310,24 @@ def test_rlax_trailing_arguments():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@differentiable
+def test_masking_with_the_least_float_leaves_gradients_finite(lib):
+    def total(x, temperature=0.5):
+        policy = D.Categorical(x, temperature=temperature)
+        others = rlcore.losses.token_entropy(x) + D.Categorical(x).kl(D.Categorical([0, 0, 0]))
+        return 2 * (policy.entropy() + others)
+
+    least, masked = lib([0, 1, np.finfo("f").min]), lib([0, 1, -INF])
+    assert_close(lib.grad(total)(least), lib.grad(total)(masked))
+    assert_close(*(lib.grad(lambda t, x=x: total(x, t))(lib(0.5)) for x in (least, masked)))
+
+
+def test_results_may_be_changed_in_place():
+    x = torch.tensor([[0.0, 1.0]], requires_grad=True)
+    policy = D.DiagonalGaussian(x, torch.ones(1, 2))
+    policy.mode().add_(1)
+    assert_equal(policy.mode(), x)
+    D.Categorical(x).entropy().mul_(2).backward()
+    assert_close(x.grad, 2 * np.array([[0.196612, -0.196612]]))

@@ -6,6 +6,7 @@ import functools
 import equinox
 import flax.core
 import flax.linen
+import flax.nnx
 import jax
 import numpy as np
 import pytest
@@ -292,3 +293,19 @@ POPULATION = {"a": np.ones((3, 2, 2)), "b": {"c": np.ones((3, 2))}}
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_nnx_biases_follow_their_units():
+    state = flax.nnx.state(flax.nnx.Linear(2, 30, rngs=flax.nnx.Rngs(0)))
+    ones, twos = (jax.tree.map(lambda x, v=v: x * 0 + v, state) for v in (1, 2))
+    bias, kernel = jax.tree.leaves(evolution.erl_crossover(ones, twos, KEY, unit_axis=-1)[0])
+    assert_equal(kernel, np.stack([bias, bias]))
+
+
+@pytest.mark.only("numpy", "torch", "jax")
+def test_the_clip_keeps_every_weight_finite(lib):
+    tree = {
+        "large": lib(np.full((30, 30), 6e4), "float16"),
+        "mask": lib(np.full((30, 30), -np.inf)),
+    }
+    assert all(np.isfinite(x).all() for x in host(erl_mutate(tree, KEY, **ALWAYS)).values())

@@ -235,3 +235,15 @@ def test_transforms_invert(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@differentiable
+@pytest.mark.parametrize("lam", [0.0, 1.0])
+def test_gradient_in_lambda_at_its_ends(lib, lam):
+    row = next(row for row in RETURNS if row.name == "returns.lambda_returns")
+    arguments = row.arguments()
+    below, above = (
+        row.expected({**arguments, "lam": np.array(lam + h)})[0].sum() for h in (-1e-6, 1e-6)
+    )
+    gradient = lib.grad(lambda x: row({**lib(arguments), "lam": x})[0])(lib(lam))
+    assert_close(gradient, (above - below) / 2e-6)

@@ -1,11 +1,13 @@
 """Every row of the table under each framework's autodiff, vmap and compiler."""
 
+
 import jax
 import numpy as np
 import pytest
 import torch
 
-from support import DERIVATIVE_TOLERANCE, assert_close, dtype_name, host
+import rlcore
+from support import DERIVATIVE_TOLERANCE, assert_close, dtype_name, host, run_python
 from table import ROWS
 
 pytestmark = pytest.mark.only("torch", "jax")
@@ -122,7 +124,8 @@ def test_vmap_and_scan_equal_a_loop(lib, row):
     both = jax.jit(
         lambda x: (jax.vmap(row.__call__)(x), jax.lax.scan(lambda _, m: (None, row(m)), None, x)[1])
     )
-    assert_close(both(stacked), (expected, expected))
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(both(stacked), (expected, expected))
 
 
 @rows(lambda row: row.variables and row.first_order)
@@ -167,3 +170,52 @@ def test_autocast_changes_nothing(lib, row):
         results = row(arguments)
     assert list(map(dtype_name, results)) == list(map(dtype_name, row(arguments)))
     assert_close(results, row(arguments))
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_annealed_python_floats_compile_once(lib):
+    function = lib.compile(lambda x, epsilon: rlcore.distributions.EpsilonGreedy(x, epsilon).probs)
+    for epsilon in (*np.linspace(0.9, 0.1, 12).tolist(), np.float64(0.5)):
+        assert_close(function(lib([0.0, 1]), epsilon), np.array([epsilon / 2, 1 - epsilon / 2]))
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_compiled_mutation_of_a_state_dict_with_a_numpy_key(lib):
+    def mutate(state, key):
+        return rlcore.mutation.erl_mutate(state, rlcore.random.split(key)[1], matrix_prob=1.0)
+
+    state, key = torch.nn.Linear(5, 5).state_dict(), np.uint32([0, 1])
+    assert_close(dict(lib.compile(mutate)(state, key)), dict(mutate(state, key)))
+
+
+@pytest.mark.only("jax", kernels=True)
+def test_python_scalars_through_jit_do_not_widen_under_x64(lib):
+    with lib.with_float64():
+        errors = jax.jit(rlcore.losses.td_learning)(lib([0.0]), 1.0, 0.9, lib([0.0]))
+    assert dtype_name(errors) == "float32"
+
+
+def check_gradients_under_shard_map(row):
+    mesh, split = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,)), jax.P("d")
+    arguments = {k: x for k, x in row.arguments(batch=4).items() if k not in row.shared}
+    name = row.variables[0]
+
+    def gradient(function):
+        total = jax.grad(lambda x: function({**arguments, name: x})[0].sum())
+        return jax.jit(total)(arguments[name])
+
+    for kernels in (True, False):
+        with rlcore.use_kernels(kernels):
+            sharded = jax.shard_map(lambda x: row(x), mesh=mesh, in_specs=split, out_specs=split)
+            assert_close(gradient(sharded), gradient(row))
+
+
+@pytest.mark.only("jax", kernels=True)
+def test_gradients_under_shard_map(lib):
+    code = """
+        from test_transforms import ROWS, check_gradients_under_shard_map
+        rows = {row.name: row for row in ROWS}
+        for name in ("rnnt_loss", "token_log_probs", "token_entropy"):
+            check_gradients_under_shard_map(rows[f"losses.{name}"])
+    """
+    run_python(code, JAX_NUM_CPU_DEVICES="2")

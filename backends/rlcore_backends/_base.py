@@ -98,6 +98,10 @@ class Backend:
         """Return the dtype of that name, or the narrower one that the library uses in its place."""
         return getattr(self.xp, name)
 
+    def is_weak(self, x: Array) -> bool:
+        """Say whether `x` is a Python scalar that a compiler has turned into an array."""
+        return False
+
     # Making and moving arrays
 
     def owns(self, x: Any) -> bool:

@@ -21,7 +21,12 @@ _EAGER_TRACES = ("EvalTrace", "JVPTrace", "LinearizeTrace")
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static: tuple[str, ...], *donated: int) -> Any:
-    return jax.jit(function, static_argnums=0, static_argnames=static, donate_argnums=donated)
+    @functools.wraps(function)
+    def broadcasting(*args: Any, **options: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"):  # a user's stricter setting is for their own code
+            return function(*args, **options)
+
+    return jax.jit(broadcasting, static_argnums=0, static_argnames=static, donate_argnums=donated)
 
 
 @functools.lru_cache(maxsize=256)
@@ -30,7 +35,9 @@ def _with_gradient(be: Backend, rule: FirstOrder, options: tuple[tuple[str, Any]
         def refuse(*_: Any) -> None:
             raise rule.refusal()
 
-        wrapped = jax.custom_jvp(lambda *arrays: function(be, *arrays, **dict(options), **extra))
+        wrapped = jax.custom_jvp(
+            lambda *arrays: be.run(function, arrays, {**dict(options), **extra})
+        )
         wrapped.defjvp(refuse)
         return wrapped
 
@@ -87,6 +94,9 @@ class JaxBackend(Backend):
     def dtype(self, name: str) -> DType:
         return jax.dtypes.canonicalize_dtype(name)
 
+    def is_weak(self, x: Array) -> bool:
+        return x.ndim == 0 and x.weak_type
+
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)
 
@@ -135,6 +145,7 @@ class JaxBackend(Backend):
         *inputs: Array,
         reverse: bool = False,
     ) -> tuple[Array, Arrays]:
+        carry = _jax_launch.varying_like(carry, inputs)
         return jax.lax.scan(lambda state, xs: step(state, *xs), carry, inputs, reverse=reverse)
 
     def erf(self, x: Array) -> Array:

@@ -74,6 +74,16 @@ def _callback(
     return call
 
 
+def varying_like(x: Array, others: Arrays) -> Array:
+    """Under `shard_map`, mark `x` as differing between devices wherever any of `others` does."""
+    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def _varying_axes(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def _with_derivatives(compute: Callable[..., Arrays], portable: Callable[..., Arrays]) -> Any:
     function = jax.custom_jvp(compute)
     function.defjvp(functools.partial(jax.jvp, portable))
@@ -82,7 +92,8 @@ def _with_derivatives(compute: Callable[..., Arrays], portable: Callable[..., Ar
 
 def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
     def portable(*arrays: Array) -> Arrays:
-        return tuple(primitive.portable(be, *arrays, **options))
+        with jax.numpy_rank_promotion("allow"):
+            return tuple(primitive.portable(be, *arrays, **options))
 
     if not primitive.differentiable:
         inputs = jax.lax.stop_gradient(inputs)
@@ -98,13 +109,17 @@ def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) 
         return portable(*inputs)
 
     halves = any(x.dtype.itemsize == 2 for x in inputs)
-    on_cpu = buffer_callback(
+    callback = buffer_callback(
         _callback(kernel, len(specs[0][0]), overwrites, halves, options),
         tuple(jax.ShapeDtypeStruct(*spec) for spec in specs),
         input_output_aliases={0: 0} if overwrites else {},
         vmap_method="broadcast_all" if overwrites else "expand_dims",
     )
-    compute = on_cpu
+
+    def on_cpu(*arrays: Array) -> Arrays:
+        return tuple(varying_like(x, arrays) for x in callback(*arrays))
+
+    compute: Callable[..., Arrays] = on_cpu
     if jax.default_backend() != "cpu":  # only lowering will tell where this call runs
         compute = functools.partial(jax.lax.platform_dependent, cpu=on_cpu, default=portable)
     if primitive.differentiable:

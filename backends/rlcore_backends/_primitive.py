@@ -33,7 +33,7 @@ class Primitive:
         inputs are constants.
     gradient
         An optional shortcut for eager reverse mode through a primitive of one output:
-        ``gradient(be, cotangent, output, *inputs)`` gives the first input's cotangent, in
+        ``gradient(be, cotangent, *inputs)`` gives the first input's cotangent, in
         differentiable array code. It serves when no other input needs one.
     fusible
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small

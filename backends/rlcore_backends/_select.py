@@ -33,7 +33,6 @@ _settings = _Settings()
 _frameworks: dict[str, Backend] = {}
 _adapters: dict[type, Backend | None] = {
     **dict.fromkeys((bool, int, float, list, tuple, dict, type(None))),
-    np.ndarray: HOST,
 }
 
 
@@ -57,7 +56,7 @@ def _load(name: str) -> Backend:
 def _identify(x: Any) -> Backend | None:
     if sys.modules.get("torch") is not None and _load("torch").owns(x):
         return _load("torch")
-    if isinstance(x, (np.ndarray, np.generic)):  # torch.compile cannot trace their union
+    if isinstance(x, np.generic):
         return HOST
     for name in ("jax", "cupy"):
         if sys.modules.get(name) is not None and _load(name).owns(x):
@@ -67,6 +66,8 @@ def _identify(x: Any) -> Backend | None:
 
 def adapter_of(x: Any) -> Backend | None:
     """Return the adapter of the library that `x` belongs to, or None if `x` is no array."""
+    if isinstance(x, np.ndarray):  # torch.compile cannot take the type of its NumPy stand-ins
+        return HOST
     if type(x) in _adapters:
         return _adapters[type(x)]
     adapter = _identify(x)
@@ -145,7 +146,12 @@ def resolve(*values: Any) -> Backend:
                 )
     if owner is not None:
         return owner.on(device, kernels_enabled())
-    return host() if on_host else current()
+    if not on_host:
+        return current()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():  # NumPy arrays are tensors here
+        return _load("torch").on(torch.device("cpu"), kernels_enabled())
+    return host()
 
 
 def to_host(x: Any) -> Array:

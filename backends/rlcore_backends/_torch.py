@@ -8,7 +8,7 @@ import torch
 import torch.utils._pytree
 
 from . import _torch_autograd, _torch_host, _torch_launch
-from ._base import DTYPE_NAMES, Array, Arrays, Backend, DType, Options, read_numbers
+from ._base import DTYPE_NAMES, Array, Arrays, Backend, DType, Options, Shape, read_numbers
 from ._nodes import add_registry
 from ._primitive import FirstOrder, Primitive
 from ._torch_launch import is_plain, transformed
@@ -78,6 +78,12 @@ class TorchBackend(Backend):
 
     def known(self, x: Array) -> Array | None:
         return self.to_host(x) if not transformed() and x.is_cpu and is_plain(x) else None
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        if isinstance(value, float) and torch.compiler.is_compiling():
+            # `full` would compile again for each value of an annealed hyperparameter.
+            return torch.ones(shape, dtype=dtype, device=self.device) * value
+        return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def take(self, x: Array, rows: Array) -> Array:
         if x.dtype in _SIGNED:

@@ -21,7 +21,7 @@ class Shortcut(torch.autograd.Function):  # type: ignore[misc]
     ) -> Any:
         (output,) = directly(be, primitive, inputs, options)
         ctx.be, ctx.gradient = be, primitive.gradient
-        ctx.save_for_backward(output, *inputs)
+        ctx.save_for_backward(*inputs)  # not the output, which the caller may change in place
         return output
 
     @staticmethod

@@ -68,6 +68,7 @@ def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) 
     noise, branch = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
     z, u = (cast_to(be, v, settings.dtype) for v in (to_normal(be, noise), to_uniform(be, branch)))
     w = cast_to(be, xp.take_along_axis(x, at, axis=1), settings.dtype)
+    w = xp.where(xp.isinf(w), clamp(be, w, -limit, limit), w)
     spread = weighted(be, xp.where(u < rare_prob, rare_scale, scale), xp.abs(w)) + flat_scale
     new = xp.where(u >= 1 - reset_prob, z, w + z * spread)
     opens = cast_to(be, to_uniform(be, others[:, GATE_COUNTER:]), settings.dtype) < gate

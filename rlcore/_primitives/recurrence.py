@@ -5,6 +5,8 @@ Its terms are formed inside it, because forming them outside takes several times
 
 from rlcore_backends import Array, Backend, primitive
 
+from .._ops import weighted
+
 
 @primitive(lambda be, terms, *others: [(terms.shape, terms.dtype)] * 2, differentiable=True)
 def recurrence(
@@ -29,11 +31,7 @@ def recurrence(
     factors = xp.where(stops | cuts, 0.0, factors)
     while span < y.shape[0]:  # each pass doubles the steps that an entry covers
         near = factors[:-span, ...]
-        y = xp.concat(
-            [y[:-span, ...] + near * xp.where(near == 0, 0.0, y[span:, ...]), y[-span:, ...]]
-        )
-        factors = xp.concat(
-            [near * xp.where(near == 0, 0.0, factors[span:, ...]), factors[-span:, ...]]
-        )
+        y = xp.concat([y[:-span, ...] + weighted(be, near, y[span:, ...]), y[-span:, ...]])
+        factors = xp.concat([weighted(be, near, factors[span:, ...]), factors[-span:, ...]])
         span *= 2
     return y, y + baseline

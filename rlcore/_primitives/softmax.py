@@ -7,6 +7,7 @@ from rlcore_backends import Array, Backend, primitive
 
 from .._ops import boundaries, cast_to, select, widened
 
+VANISHING = -1e4  # a log-probability whose exp is 0, and whose multiples do not yet overflow
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
 
@@ -32,11 +33,12 @@ def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, A
 
 
 def finite_logs(be: Backend, log_probs: Array) -> Array:
-    """Replace -inf by 0, so that a product with the probability is 0 and has a finite gradient."""
-    return be.xp.where(log_probs == -math.inf, 0.0, log_probs)
+    """Replace by 0 where the probability is 0, so that their product has a finite gradient."""
+    return be.xp.where(log_probs < VANISHING, 0.0, log_probs)
 
 
-def _log_softmax_gradient(be: Backend, cotangent: Array, log_probs: Array, x: Array) -> Array:
+def _log_softmax_gradient(be: Backend, cotangent: Array, x: Array) -> Array:
+    (log_probs,) = log_softmax(be, x)
     cotangent = be.xp.where(x == -math.inf, 0.0, cotangent)
     return cotangent - be.xp.exp(log_probs) * be.xp.sum(cotangent, axis=-1, keepdims=True)
 
@@ -49,7 +51,7 @@ def log_softmax(be: Backend, x: Array) -> tuple[Array]:
     return (be.xp.where(x == -math.inf, be.stop_gradient(log_probs), log_probs),)
 
 
-def _entropy_gradient(be: Backend, cotangent: Array, output: Array, log_probs: Array) -> Array:
+def _entropy_gradient(be: Backend, cotangent: Array, log_probs: Array) -> Array:
     return be.xp.exp(log_probs) * (finite_logs(be, log_probs) + 1) * -cotangent[:, None]
 
 
@@ -77,9 +79,7 @@ def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Arr
 @primitive(
     _one_per_row,
     differentiable=True,
-    gradient=lambda be, cotangent, _, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[
-        0
-    ],
+    gradient=lambda be, cotangent, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[0],
     fusible=True,
 )
 def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self
 
-from rlcore_backends import Array, Backend
+import numpy as np
+
+from rlcore_backends import Array, Backend, imported
 
 from .. import _args
 from .._ops import ArrayT
@@ -16,6 +18,8 @@ class Distribution(Generic[ArrayT]):
     _dtype: str  # of the parameters as they were given
 
     def _note_dtype(self, be: Backend, *parameters: Any) -> None:
+        if be.xp is np:  # no adapter has yet had reason to load and register this class
+            imported()
         self._dtype = be.dtype_name(_args.result_dtype(be, *parameters))
 
     def _as_given(self, be: Backend, x: Array) -> Array:

@@ -69,7 +69,8 @@ class MultiCategorical(Discrete[ArrayT]):
         if (known := be.known(x)) is not None:
             _args.require("x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}")
         x = be.asarray(x, be.index)
-        return be.xp.where(x < be.asarray(list(self._sizes), be.index), x, -1)
+        sizes = be.xp.broadcast_to(be.asarray(list(self._sizes), be.index), x.shape)
+        return be.xp.where(x < sizes, x, -1)
 
     def _space(self) -> Any:
         return self._sizes

@@ -42,7 +42,8 @@ def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Arra
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
     """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
     if x.ndim:
-        _args.has_shape(name, x, mean.shape[-1:] if x.ndim == 1 else mean.shape, " like mean")
+        row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
+        _args.has_shape(name, x, row if x.ndim == 1 or x.shape == row else mean.shape, " like mean")
     return be.xp.broadcast_to(x, mean.shape)
 
 
@@ -124,7 +125,7 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
 
     def mode(self) -> ArrayT:
         """Return the mean."""
-        return self._as_given(resolve(self._mean), self._mean)
+        return self._as_given(resolve(self._mean), self._mean + 0)  # a copy
 
 
 def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:

@@ -6,8 +6,10 @@ from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
 from .._keys import draw
-from .._ops import as_rows, fused, shaped
+from .._ops import as_rows, clamp, fused, shaped
 from .._primitives import softmax
+
+_WIDEST_GAP = -1e20  # a mask such as `finfo.min` would overflow the temperature's gradient
 
 
 def masked(be: Backend, logits: Array, mask: Array) -> Array:
@@ -36,7 +38,9 @@ def _tempered(be: Backend, scores: Array, temperature: Array) -> Array:
     xp, temperature = be.xp, temperature[..., None]
     cold, illegal = temperature == 0, scores == -math.inf
     peak = xp.max(be.stop_gradient(scores), axis=-1, keepdims=True)
-    gaps = xp.where(illegal | cold, 0.0, scores - peak) / xp.where(cold, 1.0, temperature)
+    gaps = xp.where(illegal | cold, 0.0, clamp(be, scores - peak, _WIDEST_GAP)) / xp.where(
+        cold, 1.0, temperature
+    )
     return xp.where(cold, _greedy_scores(be, scores), xp.where(illegal, -math.inf, gaps))
 
 
@@ -94,6 +98,7 @@ def mode(be: Backend, log_probs: Array) -> Array:
 @fused
 def kl(be: Backend, p: Array, q: Array) -> Array:
     xp, in_p, in_q = be.xp, p != -math.inf, q != -math.inf
-    gaps = xp.where(in_p & in_q, softmax.finite_logs(be, p) - softmax.finite_logs(be, q), 0.0)
+    counted = in_q & ~(p < softmax.VANISHING)
+    gaps = xp.where(counted, p, 0.0) - xp.where(counted, q, 0.0)
     infinite = xp.any(in_p & ~in_q, axis=-1) & xp.any(in_q, axis=-1)
     return xp.where(infinite, math.inf, xp.sum(xp.exp(p) * gaps, axis=-1))

@@ -97,7 +97,8 @@ def erl_crossover(
                 f"unit_axis must be an axis of {path!r}, of shape {shape}, got {unit_axis}"
             )
         axis = unit_axis % rank if rank >= 2 else 0
-        group = path.rpartition(".")[0], shape[axis : axis + 1]
+        layer = path.removesuffix(".value").rpartition(".")[0]  # Flax NNX boxes each parameter
+        group = layer, shape[axis : axis + 1]
         return group, tuple(size if i == axis else 1 for i, size in enumerate(shape))
 
     return _cross(first, second, rng, swap_prob, skip, coins)

@@ -97,7 +97,7 @@ def _grpo(be: Backend, valid: Array, *arrays: Array, normalize: str) -> Array:
             xp.any(valid, axis=-1),
         )
     if denominator is not None:
-        return xp.sum(losses) / denominator
+        return xp.sum(losses) / xp.where(denominator == 0, math.inf, denominator)
     return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
 
 
@@ -159,6 +159,6 @@ def grpo_loss(
     )
     kl_coef = _args.setting(be, "kl_coef", kl_coef, new.dtype)
     if denominator is not None:
-        denominator = _args.setting(be, "denominator", denominator, new.dtype, positive=True)
+        denominator = _args.setting(be, "denominator", denominator, new.dtype)
     settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
     return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)

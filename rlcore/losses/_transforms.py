@@ -22,7 +22,8 @@ def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Arra
     be = resolve(probs)
     (probs,) = _args.floats(be, probs=probs)
     _args.ends_with("probs", probs, (bins,), "which is num_bins")
-    return be.xp.sum(probs * (first + step * be.arange(bins, probs.dtype)), axis=-1)
+    points = be.xp.broadcast_to(first + step * be.arange(bins, probs.dtype), probs.shape)
+    return be.xp.sum(probs * points, axis=-1)
 
 
 @fused
@@ -57,7 +58,9 @@ def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_b
 
 
 def _histogram(be: Backend, x: Array, sigma: Array, *, low: float, high: float, bins: int) -> Array:
+    # Not fused: that would send small tensors to NumPy, whose erf is a Python loop.
     edges = low + (high - low) / bins * be.arange(bins + 1, x.dtype)
+    edges = be.xp.broadcast_to(edges, (*x.shape, bins + 1))
     cdf = be.erf((edges - clamp(be, x, low, high)[..., None]) / (sigma * math.sqrt(2)))
     return clamp(be, cdf[..., 1:] - cdf[..., :-1], 0.0) / (cdf[..., -1:] - cdf[..., :1])
 

@@ -23,7 +23,7 @@ def first_fields(be: Backend, spec: Spec, step: Step, lead: Shape) -> Step:
     for name in step.extras:
         if name.startswith("trunc"):  # as an extra, the truncation would silently be lost
             raise TypeError(
-                f"{name} is not an argument here; steps take truncated=, and episodes terminated=False"
+                f"{name} is no argument here; steps take truncated=, episodes terminated="
             )
     if spec.history and not leaves(obs):
         raise ValueError(f"obs must hold an array to share frames, got {step.obs!r}")

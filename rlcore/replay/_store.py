@@ -126,7 +126,7 @@ class Store:
         return self.place.storage
 
     def size(self) -> int:
-        """Count the steps that can be drawn, if possible without flushing: loops ask at every step."""
+        """Count the steps that can be drawn, if possible without a flush: loops ask each step."""
         spec = self.spec
         if self.staging is None:
             return 0

@@ -73,6 +73,7 @@ def _perturb(
             at = where(at >= size, at - size, at)
             noise, branch = words(k0, k1, FIRST_CANDIDATE_COUNTER + i)
             w = gather(x, first, at, chosen)
+            w = where(absolute(w) == np.inf, clip(w, limit), w)
             z, u = convert(to_normal(noise), w), convert(to_uniform(branch), w)
             factor = where(u < rare_prob, rare_scale, convert(scale, w))
             spread = factor * where(factor == 0, 0, absolute(w)) + flat_scale
