@@ -52,12 +52,9 @@ def test_spoken_digits_learns_to_tell_tones_apart(tmp_path):
                 file.setparams((1, 2, 8000, 0, "NONE", ""))
                 tone = np.sin(np.arange(1600) * (digit + 1) * 0.27) * np.hanning(1600)
                 file.writeframes((9000 * tone).astype("<i2").tobytes())
-    assert (
-        run_example("spoken_digits", str(tmp_path), "--steps=120", plot=tmp_path / "alignment.png")[
-            1
-        ]
-        <= 30
-    )
+    options = str(tmp_path), "--steps=120", "--loss=rna"
+    _, error_rate = run_example("spoken_digits", *options, plot=tmp_path / "alignment.png")
+    assert error_rate <= 30
 
 
 @pytest.mark.parametrize(

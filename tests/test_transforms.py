@@ -1,6 +1,5 @@
 """Every row of the table under each framework's autodiff, vmap and compiler."""
 
-
 import jax
 import numpy as np
 import pytest

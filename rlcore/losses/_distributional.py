@@ -1,5 +1,6 @@
 """Losses on distributions of returns, with the conventions of the temporal-difference errors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,8 @@ def _support(be: Backend, name: str, atoms: Array) -> Array:
 def _project(be: Backend, z_p: Array, probs: Array, z_q: Array) -> Array:
     xp = be.xp
     gaps = z_q[1:] - z_q[:-1] if z_q.shape[0] > 1 else z_q[:0]
-    gaps = xp.concat(
-        [xp.ones_like(z_q[:1]), xp.where(gaps > 0, gaps, xp.nan), xp.ones_like(z_q[:1])]
-    )
+    probs = xp.where(xp.all(gaps > 0), probs, math.nan)
+    gaps = xp.concat([xp.ones_like(z_q[:1]), gaps, xp.ones_like(z_q[:1])])
     offsets = clamp(be, z_p, z_q[:1], z_q[-1:])[..., None] - z_q
     shares = clamp(be, 1 - offsets / xp.where(offsets < 0, -gaps[:-1], gaps[1:]), 0.0)
     return xp.sum(probs[..., None] * shares, axis=-2)
