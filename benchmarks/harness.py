@@ -16,9 +16,12 @@ def race(*rivals, seconds=1.5, rounds=21):
     repeats = []
     for function in rivals:
         function()
-        start = time.perf_counter()
-        function()
-        repeats.append(max(1, int(seconds / rounds / len(rivals) / (time.perf_counter() - start))))
+        gc.collect()
+        end, count = time.perf_counter() + seconds / rounds / len(rivals), 0
+        while time.perf_counter() < end or not count:
+            function()
+            count += 1
+        repeats.append(count)
     samples = [[] for _ in rivals]
     gc.collect()
     for _ in range(rounds):

@@ -1,6 +1,7 @@
 """Trees of dicts and tuples, and making them fit their storage. A list is an array, not a tree."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from rlcore_backends import HOST, Array, Backend, Shape, adapter_of
 from .. import _args
 from .._primitives.take import take_rows
 
+_MANY_ROWS = 256  # fewer do not repay an eager launch
 _NODES = (tuple, dict, type(None))
 
 
@@ -34,7 +36,11 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
         return None if tree is None else function(tree, *others)
     if others:
         return _like(tree, [apply(function, *nodes) for nodes in zip(tree, *others, strict=True)])
-    return _like(tree, [apply(function, x) if isinstance(x, _NODES) else function(x) for x in tree])
+    return _like(tree, _each(function, tree))
+
+
+def _each(function: Callable[..., Any], trees: Any) -> list[Any]:
+    return [apply(function, x) if isinstance(x, _NODES) else function(x) for x in trees]
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -44,15 +50,17 @@ def leaves(tree: Any) -> list[Any]:
     return [] if tree is None else [tree]
 
 
-def take(be: Backend, tree: Any, rows: Array) -> Any:
-    """Return ``x[rows]`` of every leaf."""
-    if rows.ndim != 1:
-        flat = take(be, tree, be.xp.reshape(rows, (-1,)))
-        return apply(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)
-    tables: list[Array] = []
-    apply(tables.append, tree)
-    taken = iter(take_rows(be, rows, *tables))
-    return apply(lambda _: next(taken), tree)
+def take(be: Backend, rows: Array, *trees: Any) -> list[Any]:
+    """Return ``x[rows]`` of every leaf of each tree."""
+    if not be.compiles and math.prod(rows.shape) < _MANY_ROWS:
+        return _each(lambda x: be.take(x, rows), trees)
+    if rows.ndim == 1:
+        tables: list[Array] = []
+        _each(tables.append, trees)
+        taken = iter(take_rows(be, rows, *tables))
+        return _each(lambda _: next(taken), trees)
+    flat = take(be, be.xp.reshape(rows, (-1,)), *trees)
+    return _each(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)
 
 
 def columns(value: Any) -> Any:

@@ -43,7 +43,7 @@ def observations(be: Backend, spec: Spec, state: State, slots: Array, before: in
     else:
         offsets = be.arange(spec.history, slots.dtype) - (spec.history - 1 + before)
         rows = (slots[..., None] + offsets * spec.envs) % spec.slots
-    return take(be, state.steps.next_obs, rows)
+    return take(be, rows, state.steps.next_obs)[0]
 
 
 @fused

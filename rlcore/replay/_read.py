@@ -1,7 +1,6 @@
 """Drawing steps. n-step returns and sequences are both windows of consecutive ids."""
 
 import math
-from typing import Any
 
 from rlcore_backends import Array, Backend
 
@@ -12,9 +11,7 @@ from ._fields import apply, take
 from ._frames import observations
 from ._priorities import count_true
 from ._spec import Spec
-from ._state import Batch, Sequences, State
-
-_MANY = 256  # fewer small rows do not repay an eager launch
+from ._state import Batch, Sequences, State, Step
 
 
 @fused
@@ -47,15 +44,6 @@ def _draw(
     return slots, ratios**beta if spec.priority == "proportional" else ratios * 0 + 1
 
 
-def _take(be: Backend, spec: Spec, slots: Array, *trees: Any) -> Any:
-    if be.compiles or slots.shape[0] >= _MANY or spec.history:
-        return take(be, trees, slots)
-    return [
-        be.take(x, slots) if hasattr(x, "shape") else apply(lambda y: be.take(y, slots), x)
-        for x in trees
-    ]
-
-
 def _unbroken(be: Backend, breaks: Array) -> Array:
     return be.cumsum(be.xp.astype(breaks, be.xp.int32), 0) == 0
 
@@ -69,8 +57,8 @@ def _window(
         ids + (be.arange(before + length, xp.int32)[:, None] - before) * spec.envs
     ) % spec.period
     slots = wanted % spec.slots
-    stored, terminated, truncated, reward = _take(
-        be, spec, slots, state.ids, steps.terminated, steps.truncated, steps.reward
+    stored, terminated, truncated, reward = take(
+        be, slots, state.ids, steps.terminated, steps.truncated, steps.reward
     )
     missing, ends = stored != wanted, terminated | truncated
     previous_ended = xp.concat([xp.zeros_like(ends[:1, :]), ends[before:-1, :]])
@@ -88,9 +76,8 @@ def sample(be: Backend, state: State, key: Array, beta: Array, *, spec: Spec, co
     start = state.ids, steps.obs, steps.action, steps.extras
     if spec.n_step == 1:
         last, discount = slots, spec.gamma
-        rows = _take(
+        rows = take(
             be,
-            spec,
             slots,
             *start,
             steps.reward,
@@ -99,14 +86,14 @@ def sample(be: Backend, state: State, key: Array, beta: Array, *, spec: Spec, co
         )
         ids, obs, action, extras, reward, terminated, next_obs = rows
     else:
-        ids, obs, action, extras = _take(be, spec, slots, *start)
+        ids, obs, action, extras = take(be, slots, *start)
         _, valid, rewards = _window(be, spec, state, ids, 0, spec.n_step)
         powers = spec.gamma ** be.arange(spec.n_step + 1, rewards.dtype)
         taken = clamp(be, count_true(be, valid, 0), 1)
         reward, discount = xp.sum(rewards * powers[:-1, None], axis=0), be.take(powers, taken)
         last = (cast_to(be, slots, xp.int32) + (taken - 1) * spec.envs) % spec.slots
-        terminated, next_obs = _take(
-            be, spec, last, steps.terminated, None if spec.history else steps.next_obs
+        terminated, next_obs = take(
+            be, last, steps.terminated, None if spec.history else steps.next_obs
         )
     if spec.history:
         obs, next_obs = (
@@ -131,14 +118,16 @@ def sample_sequences(
 ) -> Sequences:
     xp = be.xp
     first, weights = _draw(be, spec, state, key, beta, count)
-    (ids,) = _take(be, spec, first, state.ids)
+    (ids,) = take(be, first, state.ids)
     slots, valid, reward = _window(be, spec, state, ids, burn_in, length)
     stored = state.steps._replace(reward=None)
     if spec.history:
         obs, next_obs = (observations(be, spec, state, slots, before) for before in (1, 0))
-        steps = take(be, stored._replace(next_obs=None), slots)._replace(obs=obs, next_obs=next_obs)
+        steps = Step(*take(be, slots, *stored._replace(next_obs=None)))._replace(
+            obs=obs, next_obs=next_obs
+        )
     else:
-        steps = take(be, stored, slots)
+        steps = Step(*take(be, slots, *stored))
     obs, action, _, next_obs, terminated, truncated, extras = apply(
         lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)), steps
     )
