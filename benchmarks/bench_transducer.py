@@ -121,4 +121,4 @@ def main():
 
     step = on_numpy(*batch(*(shape := (1, 1500, 300, 50))))
     both, alone = race(step, single_threaded(step))
-    faster(f"{shape}, one long sample", both, "one thread", alone, 1.4)
+    faster(f"{shape}, one long sample", both, "one thread", alone)

@@ -51,7 +51,9 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
 
 def _deciding(be: Backend, values: Any) -> list[Array]:
     """Return the arrays of `be`, without those that only stand for Python scalars beside them."""
-    arrays = [x for x in values if be.owns(x)]
+    arrays = [x for x in values if x is not None and be.owns(x)]
+    if len(arrays) < 2:
+        return arrays
     return [x for x in arrays if not be.is_weak(x)] or arrays
 
 
@@ -67,7 +69,7 @@ def working_dtype(be: Backend, *values: Any) -> DType:
 def result_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype of results that follow their inputs into half precision."""
     dtypes = [x.dtype for x in _deciding(be, values) if kind(be, x) == "float"]
-    if dtypes and all(dtype == dtypes[0] for dtype in dtypes):
+    if dtypes and dtypes.count(dtypes[0]) == len(dtypes):
         return dtypes[0]
     return working_dtype(be, *values)
 
@@ -95,14 +97,11 @@ def integers(be: Backend, name: str, x: Any) -> Array:
 def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> Array:
     """Return integers in `be.index`, which should lie in ``range(size)`` wherever `valid` holds."""
     x = integers(be, name, x)
-    values, counted = be.known(x), True if valid is None else be.known(valid)
+    values = be.known(x)
+    counted = values if valid is None else be.known(valid)
     if values is not None and counted is not None:
-        require(
-            name,
-            values,
-            ((values >= 0) & (values < size)) | ~np.asarray(counted),
-            f"in [0, {size})",
-        )
+        inside = values.astype(np.uint64) < size  # a negative one wraps round to a huge one
+        require(name, values, inside if valid is None else inside | ~counted, f"in [0, {size})")
     return be.asarray(x, be.index)
 
 
@@ -184,8 +183,8 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def dimensions(name: str, value: Any) -> Shape:
     """Return a shape, given a sequence of sizes or a single one."""
-    sizes = value if isinstance(value, tuple | list) else (value,)
-    return tuple(count(f"each size in {name}", size, 0) for size in sizes)
+    sizes = value if isinstance(value, (tuple, list)) else (value,)
+    return tuple([count(f"each size in {name}", size, 0) for size in sizes]) if sizes else ()
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:

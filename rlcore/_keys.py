@@ -23,7 +23,7 @@ def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: 
     xp, batch, count = be.xp, keys.shape[:-1], math.prod(shape)
     if count >= 1 << 31:
         raise ValueError(f"shape must have under 2**31 entries, got {shape}; split the key")
-    keys = as_rows(be, keys)
+    keys = keys[None, :] if keys.ndim == 1 else as_rows(be, keys)
     firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
     (values,) = threefry(be, keys, firsts, count=count, form=form)
     return xp.reshape(values, (*batch, *shape, *values.shape[2:]))

@@ -69,10 +69,9 @@ def clamp(be: Backend, x: Array, low: Any = None, high: Any = None) -> Array:
 
 def select(be: Backend, values: Array, index: Array) -> Array:
     """Return ``values[..., index]`` row by row, for indices in range, with any leading axes."""
-    xp = be.xp
     if index.ndim >= values.ndim:
-        values = xp.reshape(values, (*[1] * (index.ndim + 1 - values.ndim), *values.shape))
-    return xp.take_along_axis(values, index[..., None], axis=-1)[..., 0]
+        values = be.xp.reshape(values, (*[1] * (index.ndim + 1 - values.ndim), *values.shape))
+    return be.take_last(values, index)
 
 
 def pick(be: Backend, values: Array, index: Array) -> Array:

@@ -154,6 +154,10 @@ class Backend:
         taken = self.xp.take(x, self.xp.reshape(rows, (-1,)), axis=0)
         return self.xp.reshape(taken, (*rows.shape, *x.shape[1:]))
 
+    def take_last(self, x: Array, index: Array) -> Array:
+        """Return one entry of each last axis. `index` is in range, and broadcasts with the rest."""
+        return self.xp.take_along_axis(x, index[..., None], axis=-1)[..., 0]
+
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         """Return `x` after ``x[rows] = values``, consuming it where the library allows.
 

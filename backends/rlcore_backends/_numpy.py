@@ -66,6 +66,11 @@ class NumPyBackend(Backend):
 
     move = known = to_host
 
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        x = np.empty(shape, dtype)  # np.full takes three times as long on small arrays
+        x.fill(value)
+        return x
+
     def zeros(self, shape: Shape, dtype: DType) -> Array:
         # Aligned, so that a tree's node or a short row never straddles two cache lines.
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -75,6 +80,11 @@ class NumPyBackend(Backend):
 
     def take(self, x: Array, rows: Array) -> Array:
         return x.take(rows, 0)
+
+    def take_last(self, x: Array, index: Array) -> Array:
+        if x.shape[:-1] != index.shape or not x.flags.c_contiguous:
+            return super().take_last(x, index)
+        return x.take(np.arange(0, x.size, x.shape[-1]).reshape(index.shape) + index)  # 3x quicker
 
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         x[rows] = values

@@ -127,7 +127,7 @@ def resolve(*values: Any) -> Backend:
     """Return the backend of the arrays among `values`. NumPy's yield to any other library's."""
     owner, device, on_host = None, None, False
     for value in values:
-        adapter = adapter_of(value)
+        adapter = None if value is None else adapter_of(value)
         if adapter is HOST:
             on_host = True
         elif adapter is not None:

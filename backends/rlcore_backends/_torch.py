@@ -11,7 +11,7 @@ from . import _torch_autograd, _torch_host, _torch_launch
 from ._base import DTYPE_NAMES, Array, Arrays, Backend, DType, Options, Shape, read_numbers
 from ._nodes import add_registry
 from ._primitive import FirstOrder, Primitive
-from ._torch_launch import is_plain, transformed
+from ._torch_launch import as_numpy, is_plain, transformed
 
 _NAMES = {getattr(torch, name): name for name in DTYPE_NAMES}
 _CPU = torch.device("cpu")
@@ -63,7 +63,7 @@ class TorchBackend(Backend):
         return x if dtype is None or x.dtype == dtype else x.to(dtype)
 
     def from_host(self, x: Array) -> Array:
-        shareable = x.flags.c_contiguous and x.flags.writeable and min(x.strides, default=0) >= 0
+        shareable = x.flags.carray and (1 not in x.shape or min(x.strides) >= 0)
         x = torch.from_numpy(x if shareable else x.copy())
         return x if self.device == _CPU else x.to(self.device)
 
@@ -71,7 +71,7 @@ class TorchBackend(Backend):
         return torch.from_numpy(x) if self.device == _CPU else self.from_host(x)
 
     def to_host(self, x: Array) -> Array:
-        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+        return as_numpy(x.float() if x.dtype is torch.bfloat16 else x)
 
     def move(self, x: Array) -> Array:
         return x.to(self.device)

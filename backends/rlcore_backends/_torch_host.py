@@ -12,10 +12,11 @@ import torch
 
 from ._base import Backend, Options
 from ._numpy import HOST
-from ._torch_launch import is_plain
+from ._torch_launch import as_numpy, is_plain
 
 #: Beyond this many elements, Torch's threads can make up for its overhead.
 SMALL = 1 << 18
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 
 class _NeedsTorchError(Exception):
@@ -29,20 +30,20 @@ def _rebuilt(node: Any, children: list[Any]) -> Any:
 def _views(node: Any, limit: float) -> Any:
     if isinstance(node, torch.Tensor):
         tracked = node.requires_grad and torch.is_grad_enabled()
-        if tracked or node.dtype == torch.bfloat16 or node.numel() > limit or not is_plain(node):
+        if tracked or node.dtype is torch.bfloat16 or node.numel() > limit or not is_plain(node):
             raise _NeedsTorchError
-        return node.numpy(force=True)
+        return as_numpy(node)
     if isinstance(node, dict):
         return {key: _views(child, limit) for key, child in node.items()}
-    return node if node is None else _rebuilt(node, [_views(child, limit) for child in node])
+    return _rebuilt(node, [child if child is None else _views(child, limit) for child in node])
 
 
 def _tensors(be: Backend, node: Any) -> Any:
-    if isinstance(node, np.ndarray | np.generic):
+    if isinstance(node, _NUMPY_TYPES):
         return be.from_host(np.asarray(node))
     if isinstance(node, dict):
         return {key: _tensors(be, child) for key, child in node.items()}
-    return node if node is None else _rebuilt(node, [_tensors(be, child) for child in node])
+    return _rebuilt(node, [child if child is None else _tensors(be, child) for child in node])
 
 
 def run(
@@ -50,7 +51,7 @@ def run(
 ) -> Any:
     """Return ``function(be, *args, **static)``, through NumPy if no tensor exceeds `limit`."""
     try:
-        views = _views(args, limit)
+        views = [x if x is None else _views(x, limit) for x in args]
     except _NeedsTorchError:
         views = None
     if views is None or "bfloat16" in static.values():  # a result that NumPy cannot hold

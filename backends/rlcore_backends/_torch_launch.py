@@ -4,11 +4,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ._base import DTYPE_NAMES, Array, Arrays, Backend, Options
 from ._numpy import kernel_view
 from ._primitive import PRIMITIVES, Primitive
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "int")) for name in DTYPE_NAMES
 }
@@ -16,29 +25,27 @@ _NUMPY_DTYPES = {
 
 def beyond_autograd() -> bool:
     """Say whether `torch.func` or forward mode is active."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def transformed() -> bool:
     """Say whether anything but plain autograd needs to see each operation."""
-    return (
-        torch.compiler.is_compiling()
-        or beyond_autograd()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return is_compiling() or beyond_autograd() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def is_plain(x: Array) -> bool:
     """Say whether `x` has memory of its own, unlike a fake, sharded or batched tensor."""
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(x)
+    return type(x) in _PLAIN_TYPES and _has_storage(x)
+
+
+def as_numpy(x: Array) -> Array:
+    """Like ``x.numpy(force=True)``, which takes twice as long where no force is needed."""
+    return x.numpy(force=x.requires_grad or not x.is_cpu or x.is_neg())
 
 
 def _view(x: Array) -> Array:
     x = x.contiguous()
-    return kernel_view((x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True))
+    return kernel_view(as_numpy(x.view(torch.int16) if x.dtype == torch.bfloat16 else x))
 
 
 def directly(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
@@ -61,7 +68,7 @@ def belongs_in_graph(primitive: Primitive) -> bool:
     """Say whether the operator, which has no derivative and loops under vmap, suits `primitive`."""
     if primitive.differentiable or primitive.outputs is None:
         return False
-    return not (primitive.fusible and torch._C._are_functorch_transforms_active())
+    return not (primitive.fusible and _are_functorch_transforms_active())
 
 
 def through_operator(primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:

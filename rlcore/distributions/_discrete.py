@@ -96,7 +96,7 @@ class Discrete(Distribution[ArrayT]):
         return self._chosen(be, _tables.mode(be, self._table), 0)
 
     def _chosen(self, be: Backend, actions: Array, sample_axes: int) -> Array:
-        if (values := be.known(be.asarray(actions))) is not None and np.count_nonzero(values < 0):
+        if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
             row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
             raise ValueError(f"mask must leave an action to choose, got none in row {row}")
         return actions

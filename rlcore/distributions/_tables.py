@@ -5,9 +5,9 @@ import math
 from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
-from .._keys import draw
 from .._ops import as_rows, clamp, fused, shaped
 from .._primitives import softmax
+from .._primitives.threefry import threefry
 
 _WIDEST_GAP = -1e20  # a mask such as `finfo.min` would overflow the temperature's gradient
 
@@ -84,8 +84,9 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
     xp, rows = be.xp, as_rows(be, log_probs)
-    uniforms = draw(be, key, shape=(rows.shape[0], math.prod(shape)), form=UNIFORM)
-    (actions,) = softmax.choose(be, rows, uniforms)
+    count, first = math.prod(shape), be.full((1,), 0, xp.int32)
+    (uniforms,) = threefry(be, key[None, :], first, count=rows.shape[0] * count, form=UNIFORM)
+    (actions,) = softmax.choose(be, rows, xp.reshape(uniforms, (rows.shape[0], count)))
     return xp.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
 
 
