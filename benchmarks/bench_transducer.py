@@ -115,9 +115,11 @@ def main():
     logits, labels, frames, lengths = batch(*(shape := SHAPES[2]))
     shares = np.linspace(0.36, 1, len(frames))  # of both lengths, which leaves half of the cells
     short = [(shares * full).astype(np.int32) for full in (frames, lengths)]
-    padded, full = race(on_numpy(logits, labels, *short), on_numpy(logits, labels, frames, lengths))
     padding = 1 - (short[0] * (short[1] + 1)).sum() / np.prod(logits.shape[:3])
-    within(f"{shape}, {padding:.0%} padding", padded, "no padding", full, 0.75)
+    makers = {"NumPy": on_numpy, "Torch": lambda *x: on_torch(ours, x), "jitted JAX": on_jax}
+    for name, make in makers.items():
+        padded, full = race(make(logits, labels, *short), make(logits, labels, frames, lengths))
+        within(f"{shape}, {padding:.0%} padding, {name}", padded, "no padding", full, 0.75)
 
     step = on_numpy(*batch(*(shape := (1, 1500, 300, 50))))
     both, alone = race(step, single_threaded(step))

@@ -339,3 +339,12 @@ def test_offsets_past_two_to_the_31():
     frames, lengths = np.array([1] * 32 + [256]), np.array([0] * 32 + [63])
     costs = losses.rnnt_loss(logits, np.ones((33, 63), int), frames, lengths, from_logits=True)
     assert_close(costs[-1], 319 * math.log(4095 + math.e) - 256 - math.log(math.comb(318, 63)))
+
+
+@pytest.mark.only("numpy", "torch", kernels=True)
+def test_padding_of_a_batch_large_enough_for_zeroed_pages(lib):
+    logits = np.random.default_rng(0).standard_normal((2, 60, 20, 3600), np.float32)
+    batch = lib((logits, np.ones((2, 19), int), [60, 25], [7, 19]))
+    result = losses.rnnt_loss_and_grad(*batch, from_logits=True)
+    with rlcore.use_kernels(False):
+        assert_close(result, losses.rnnt_loss_and_grad(*batch, from_logits=True))

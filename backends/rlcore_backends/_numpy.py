@@ -11,6 +11,7 @@ from ._base import Array, Arrays, Backend, DType, Options, Shape, read_numbers
 from ._primitive import Primitive
 
 _CACHE_LINE = 64
+_ALWAYS_FRESH = 1 << 25  # bytes from which malloc maps new pages, which the system has zeroed
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 
 
@@ -106,7 +107,10 @@ class NumPyBackend(Backend):
         if primitive.outputs is None:
             results = arrays[:1]
         else:
-            results = list(itertools.starmap(np.empty, primitive.outputs(self, *inputs, **options)))
+            new: Any = np.empty
+            if primitive.sparse and inputs[0].nbytes >= _ALWAYS_FRESH:
+                new, options = np.zeros, {**options, "cleared": 1}
+            results = list(itertools.starmap(new, primitive.outputs(self, *inputs, **options)))
             arrays += results
         kernel(None, *[kernel_view(x) if x.itemsize == 2 else x for x in arrays], **options)
         return tuple(results)

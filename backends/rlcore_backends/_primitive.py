@@ -38,6 +38,9 @@ class Primitive:
     fusible
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small
         arrays that beats leaving the compiled program for a kernel.
+    sparse
+        Whether much of the output may be 0. An adapter that gets zeroed memory for free may then
+        pass the kernel ``cleared=1``, so that it leaves those parts, and their pages, untouched.
     """
 
     name: str
@@ -46,6 +49,7 @@ class Primitive:
     differentiable: bool = False
     gradient: Callable[..., Array] | None = None
     fusible: bool = False
+    sparse: bool = False
 
     def __call__(self, be: Backend, *inputs: Array, **options: int) -> Arrays:
         return be.launch(self, inputs, options)

@@ -40,7 +40,7 @@ def gather_scores(
     return score(picked, inside), score(x[:, column], live), shifts, masses
 
 
-@primitive(lambda be, x, *others, **options: [(x.shape, x.dtype)])
+@primitive(lambda be, x, *others, **options: [(x.shape, x.dtype)], sparse=True)
 def scatter_scores(
     be: Backend,
     x: Array,

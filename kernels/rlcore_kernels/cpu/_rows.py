@@ -184,6 +184,7 @@ def _scatter_scores(
     out: Any,
     column: int,
     normalize: int,
+    cleared: int,
 ) -> None:
     width, factor = x.shape[1], scale[0]
     for row in range(start, stop):
@@ -191,7 +192,7 @@ def _scatter_scores(
         to_label = d_picked[row] * factor if label >= 0 else np.float32(0)
         to_column, shift = d_fixed[row] * factor, shifts[row]
         if label == SKIP_ROW or (to_label == 0 and to_column == 0):
-            for i in range(first, end, LANES):
+            for i in range(first, first if cleared else end, LANES):
                 store(out, i, end, 0)
             continue
         share = -(to_label + to_column) / masses[row]
@@ -205,5 +206,7 @@ def _scatter_scores(
             store(out, i, end, value)
 
 
-def scatter_scores(stream: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
-    over_rows(_scatter_scores, x, *arrays, column, int(normalize))
+def scatter_scores(
+    stream: None, x: Any, *arrays: Any, column: int, normalize: int, cleared: int = 0
+) -> None:
+    over_rows(_scatter_scores, x, *arrays, column, int(normalize), cleared)
