@@ -10,6 +10,7 @@ from rlcore_backends import Array, Backend, Shape, resolve
 from .. import _args
 from .._keys import single_key
 from .._ops import ArrayLike, ArrayT, clamp, fused, pick, select
+from .._reduce import count_valid
 from . import _tables
 from ._base import Distribution
 
@@ -131,7 +132,7 @@ class Discrete(Distribution[ArrayT]):
             return entropy
         clip = _args.setting(be, "clip", clip, table.dtype, shape=entropy.shape)
         legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
-        most = self._joint(be, be.xp.log(_tables.count_legal(be, legal, table)))
+        most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))
         return _limited(be, entropy, clip, most)
 
     def kl(self, other: "Discrete[Any]") -> ArrayT:

@@ -5,9 +5,10 @@ import math
 from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
+from .._keys import draw
 from .._ops import as_rows, clamp, fused, shaped
 from .._primitives import softmax
-from .._primitives.threefry import threefry
+from .._reduce import count_valid
 
 _WIDEST_GAP = -1e20  # a mask such as `finfo.min` would overflow the temperature's gradient
 
@@ -44,15 +45,9 @@ def _tempered(be: Backend, scores: Array, temperature: Array) -> Array:
     return xp.where(cold, _greedy_scores(be, scores), xp.where(illegal, -math.inf, gaps))
 
 
-def count_legal(be: Backend, legal: Array, like: Array) -> Array:
-    """Return the number of legal actions in each row, or 1 where there is none."""
-    count = be.xp.sum(be.xp.astype(legal, like.dtype), axis=-1)
-    return be.xp.where(count == 0, 1.0, count)
-
-
 def _with_epsilon(be: Backend, log_probs: Array, legal: Array, epsilon: Array) -> Array:
     xp, epsilon = be.xp, epsilon[..., None]
-    share = epsilon / count_legal(be, legal, log_probs)[..., None]
+    share = epsilon / count_valid(be, legal, log_probs, -1)[..., None]
     mixed = legal & (share != 0)
     probs = (1 - epsilon) * xp.exp(log_probs) + share
     return xp.where(mixed, xp.log(xp.where(mixed, probs, 1.0)), log_probs)
@@ -84,9 +79,8 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
     xp, rows = be.xp, as_rows(be, log_probs)
-    count, first = math.prod(shape), be.full((1,), 0, xp.int32)
-    (uniforms,) = threefry(be, key[None, :], first, count=rows.shape[0] * count, form=UNIFORM)
-    (actions,) = softmax.choose(be, rows, xp.reshape(uniforms, (rows.shape[0], count)))
+    uniforms = draw(be, key, shape=(rows.shape[0], math.prod(shape)), form=UNIFORM)
+    (actions,) = softmax.choose(be, rows, uniforms)
     return xp.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
 
 

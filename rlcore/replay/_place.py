@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from rlcore_backends import HOST, Array, Backend, adapter_of, choose, host, kernels_enabled
+from rlcore_backends import HOST, Array, Backend, choose, host, kernels_enabled
 
 from ._fields import apply, leaves
 
@@ -39,9 +39,7 @@ class Place:
 
     def reader(self, *trees: Any) -> Backend:
         """Return the backend on which to check input: NumPy, unless it is on the storage's GPU."""
-        if self.remote and any(
-            adapter_of(x) is not None and self._asked.owns(x) for x in leaves(trees)
-        ):
+        if self.remote and any(map(self._asked.owns, leaves(trees))):
             return self.storage
         return HOST
 
