@@ -2,10 +2,10 @@
 
 import argparse
 import itertools
-import warnings
 from collections.abc import Iterator
 
 from rlcore_backends import Backend, report, with_kernels
+from rlcore_kernels import cuda_failures
 
 from . import __version__
 from ._primitives.cases import CASES, Case
@@ -23,13 +23,14 @@ def _dtypes(be: Backend, case: Case) -> Iterator[str]:
 
 
 def _problem(be: Backend, case: Case) -> str | None:
+    name = case.primitive.name
     for dtype, (seed, size) in itertools.product(_dtypes(be, case), enumerate(_SIZES)):
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "rlcore takes its portable path")
-                case.compare(be, seed, size, dtype)
+            case.compare(be, seed, size, dtype)
         except Exception as error:  # whatever it is, the other kernels are still worth checking
-            return f"{case.primitive.name} in {dtype} at size {size}: {str(error).strip()}"
+            return f"{name} in {dtype} at size {size}: {str(error).strip()}"
+        if be.platform == "cuda" and name in cuda_failures:  # the definition agreed with itself
+            return f"{name}: {cuda_failures[name]}"
     return None
 
 
@@ -40,8 +41,9 @@ def check() -> bool:
         print(
             f"{be.name} on {be.platform if be.device is None else be.device}: ", end="", flush=True
         )
-        problems = list(filter(None, (_problem(be, case) for case in CASES.values())))
-        print(f"{len(CASES) - len(problems)} of {len(CASES)} kernels agree", *problems, sep="\n  ")
+        cases = [case for case in CASES.values() if case.primitive.kernel(be)]
+        problems = list(filter(None, (_problem(be, case) for case in cases)))
+        print(f"{len(cases) - len(problems)} of {len(cases)} kernels agree", *problems, sep="\n  ")
         sound = sound and not problems
     if not backends:
         print("no kernel can run here")

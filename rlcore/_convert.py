@@ -54,6 +54,8 @@ def to_numpy(x: ArrayLike) -> Any:
 def describe() -> str:
     """Say in one line which backend, device and kernel path are current.
 
+    It compiles one small kernel, to see that kernels work here. If they do not, it gives the cause.
+
     Examples
     --------
     >>> rlcore.describe()

@@ -14,18 +14,13 @@ import numpy as np
 import scipy.stats
 import torch
 
-from rlcore._primitives.cases import TOLERANCES
+from tolerances import SIGNIFICANCE, TOLERANCES
 
 #: Whether the suite runs on a GPU. `tests/gpu.py` sets the variable.
 ON_GPU = bool(os.environ.get("RLCORE_TEST_GPU"))
 BACKENDS = ("cupy", "torch", "jax") if ON_GPU else ("numpy", "torch", "jax", "strict")
 if ON_GPU:
     import cupy
-
-#: Finite differences of a float64 oracle against float32 autodiff.
-DERIVATIVE_TOLERANCE = 2e-4
-#: Draws are seeded, so this is the chance that a right sampler fails after its stream changes.
-SIGNIFICANCE = 1e-4
 
 _FOLDERS = [str(Path(__file__).parent / folder) for folder in ("", "replay")]
 _PATH = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))

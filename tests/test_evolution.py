@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 import rlcore
 from rlcore import evolution
 from rlcore.mutation import ERLMutation, erl_mutate, gaussian_mutate, skip_normalization
-from support import SIGNIFICANCE, assert_close, assert_equal, assert_fits, assert_follows, host
+from support import assert_close, assert_equal, assert_fits, assert_follows, host
+from tolerances import SIGNIFICANCE
 
 KEY = np.uint32([0, 1])
 ALWAYS = {"matrix_prob": 1.0, "vec_relative_prob": 1.0}

@@ -9,6 +9,7 @@ import rlcore_backends
 import rlcore_kernels
 from rlcore._primitives.cases import CASES
 from support import assert_close, assert_equal
+from tolerances import TOLERANCES
 
 pytestmark = pytest.mark.only(kernels=True)
 
@@ -30,7 +31,7 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
         for seed, size in enumerate((1, 33, 257, 1100, 5000)):
             handles.clear()
             with lib.with_float64():
-                CASES[name].compare(rlcore_backends.current(), seed, size, dtype)
+                CASES[name].compare(rlcore_backends.current(), seed, size, dtype, TOLERANCES)
             assert any(handles), "nothing ran on a stream other than the default one"
 
 

@@ -19,6 +19,7 @@ from rlcore_backends import HOST
 from rlcore_backends._primitive import PRIMITIVES
 from rlcore_kernels import threads
 from support import Library, assert_close, assert_equal, host, run_python
+from tolerances import TOLERANCES
 
 
 def test_every_primitive_has_a_kernel_and_a_case():
@@ -32,7 +33,7 @@ def test_every_primitive_has_a_kernel_and_a_case():
 @given(seed=st.integers(0, 2**32))
 def test_kernel_equals_its_definition(name, dtype, seed):
     for size in (1, 2, 15, 16, 17, 33, 255, 257, 513, 1100):
-        CASES[name].compare(HOST, seed, size, dtype)
+        CASES[name].compare(HOST, seed, size, dtype, TOLERANCES)
 
 
 @pytest.mark.parametrize("wrong", [False, True])
@@ -59,9 +60,11 @@ def test_kernels_stay_in_bounds_on_a_plain_processor():
         import numba.core.caching
         numba.core.caching.CacheImpl._locator_classes = []
         from rlcore._primitives.cases import CASES, HOST
+        from tolerances import TOLERANCES
         for case in CASES.values():
             for seed, size in enumerate((1, 16, 17, 257, 33, 2)):
-                case.compare(HOST, seed, size, "float16" if "float16" in case.dtypes else "float32")
+                dtype = "float16" if "float16" in case.dtypes else "float32"
+                case.compare(HOST, seed, size, dtype, TOLERANCES)
         """,
         NUMBA_BOUNDSCHECK="1",
         NUMBA_CPU_NAME="generic",

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlcore
-from support import TOLERANCES, Library, assert_close, assert_equal, dtype_name, host, tree_leaves
+from support import Library, assert_close, assert_equal, dtype_name, host, tree_leaves
 from table import ROWS
+from tolerances import TOLERANCES
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 with_floats = pytest.mark.parametrize(

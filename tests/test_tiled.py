@@ -6,7 +6,8 @@ import torch
 
 import rlcore
 from rlcore import losses
-from support import TOLERANCES, assert_close, assert_equal, host
+from support import assert_close, assert_equal, host
+from tolerances import TOLERANCES
 
 N, T, U, H, V = 3, 7, 4, 6, 5
 FRAMES, LENGTHS = [7, 3, 5], [3, 0, 2]

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import rlcore
-from support import DERIVATIVE_TOLERANCE, assert_close, dtype_name, host, run_python
+from support import assert_close, dtype_name, host, run_python
 from table import ROWS
+from tolerances import DERIVATIVE_TOLERANCE
 
 pytestmark = pytest.mark.only("torch", "jax")
 

@@ -8,7 +8,7 @@ from ._base import Array, Backend, DType, Shape
 from ._nodes import open_node, tree_node
 from ._numpy import HOST
 from ._primitive import FirstOrder, Primitive, primitive
-from ._report import report, with_kernels
+from ._report import report, runs_as_kernel, with_kernels
 from ._select import (
     adapter_of,
     choose,
@@ -41,6 +41,7 @@ __all__ = [
     "primitive",
     "report",
     "resolve",
+    "runs_as_kernel",
     "staging",
     "to_host",
     "tree_node",

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+
+import rlcore_kernels
 
 if TYPE_CHECKING:
     from ._primitive import FirstOrder, Primitive
@@ -78,6 +81,18 @@ class Backend:
     def platform(self) -> str | None:
         """The kind of kernel that can reach this device's memory, if any."""
         return None
+
+    def gpu_number(self) -> int:
+        """Return the number of the GPU that CUDA kernels are compiled for."""
+        return 0
+
+    def why_no_kernels(self) -> str | None:
+        """Say what keeps every call on the portable path, or return None if kernels can load."""
+        if not self.kernels:
+            return "kernels are turned off (RLCORE_KERNELS or use_kernels)"
+        if self.platform is None:
+            return "no kernel reaches it"
+        return rlcore_kernels.unavailable(self.platform)
 
     @property
     def wraps_host_memory(self) -> bool:
@@ -252,6 +267,13 @@ class Backend:
         return key
 
     # Running
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Return the context for array code that is not inside `run`.
+
+        It makes the call's device the current one, in a library that computes on that.
+        """
+        return nullcontext()
 
     def staging(self) -> bool:
         """Say whether this code runs once on behalf of many: under a compiler or `vmap`."""

@@ -1,15 +1,37 @@
 """Launching kernels on a library's own GPU memory and current stream."""
 
-from rlcore_kernels import CompileError, Kernel, Stream, View
+from rlcore_kernels import CompileError, Kernel, Stream, View, cuda_failures
 
 from ._base import Array, Arrays, Backend, DType, Options, Shape
-from ._primitive import Primitive
+from ._primitive import Primitive, Specs
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "int16"}
 
 
 def device_view(address: int, shape: Shape, dtype: str) -> View:
     return View(address, tuple(shape), _STORED_AS.get(dtype, dtype))
+
+
+def compile_for_gpu(
+    be: Backend, primitive: Primitive, kernel: Kernel, arrays: Specs, options: Options
+) -> int | None:
+    """Compile `kernel` for these inputs and outputs, without running it.
+
+    Return the bytes of scratch memory that it will ask for, or None if it does not compile.
+    """
+    sizes = [0]
+
+    def scratch(size: int) -> int:
+        sizes.append(size)
+        return 0
+
+    views = [device_view(0, shape, be.dtype_name(dtype)) for shape, dtype in arrays]
+    try:
+        kernel(Stream(be.gpu_number(), None, scratch), *views, **options)
+    except CompileError as error:
+        cuda_failures[primitive.name] = str(error)
+        return None
+    return sizes[-1]
 
 
 class EagerCudaBackend(Backend):
@@ -30,6 +52,9 @@ class EagerCudaBackend(Backend):
         """Return the number of this backend's GPU, and the address of its current stream."""
         raise NotImplementedError
 
+    def gpu_number(self) -> int:
+        return self.stream()[0]
+
     def launch_on_gpu(
         self, primitive: Primitive, kernel: Kernel, inputs: Arrays, options: Options
     ) -> Arrays:
@@ -47,6 +72,7 @@ class EagerCudaBackend(Backend):
 
         try:
             kernel(Stream(*self.stream(), scratch), *views, **options)
-        except CompileError:
+        except CompileError as error:
+            cuda_failures[primitive.name] = str(error)
             return primitive.portable(self, *inputs, **options)
         return tuple(results)

@@ -1,6 +1,7 @@
 """CuPy."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import array_api_compat.cupy
@@ -44,12 +45,21 @@ class CuPyBackend(EagerCudaBackend):
     def owns(self, x: Any) -> bool:
         return isinstance(x, cupy.ndarray)
 
+    def scope(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.device)
+
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        if self.owns(x) and (dtype is None or x.dtype == dtype):
+            return x
+        with self.scope():
+            return super().asarray(x, dtype)
+
     def from_host(self, x: Array) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return cupy.asarray(x.copy())  # CuPy would read pinned memory after it has returned
 
     def move(self, x: Array) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return cupy.asarray(x)
 
     def to_host(self, x: Array) -> Array:
@@ -59,11 +69,11 @@ class CuPyBackend(EagerCudaBackend):
         return None
 
     def arange(self, stop: int, dtype: DType = None) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return cupy.arange(stop, dtype=dtype or self.index)
 
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return cupy.full(shape, value, dtype)
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
@@ -76,21 +86,25 @@ class CuPyBackend(EagerCudaBackend):
         x[rows] = values
         return x
 
+    def matmul(self, a: Array, b: Array) -> Array:
+        # In float64, which CUPY_TF32 leaves alone.
+        return (a.astype(cupy.float64) @ b.astype(cupy.float64)).astype(a.dtype)
+
     def erf(self, x: Array) -> Array:
         from cupyx.scipy.special import erf
 
         return erf(x)
 
     def global_key(self) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return cupy.random.randint(1 << 31, size=2).astype(cupy.uint32)
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             return function(self, *args, **static)
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
-        with cupy.cuda.Device(self.device):
+        with self.scope():
             if (kernel := primitive.kernel(self)) is None:
                 return primitive.portable(self, *inputs, **options)
             return self.launch_on_gpu(primitive, kernel, inputs, options)
@@ -103,6 +117,9 @@ class CuPyBackend(EagerCudaBackend):
 
     def address(self, x: Array) -> int:
         return x.data.ptr
+
+    def gpu_number(self) -> int:
+        return cupy.cuda.runtime.getDevice() if self.device is None else self.device
 
     def stream(self) -> tuple[int, int]:
         return cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr

@@ -84,6 +84,15 @@ class JaxBackend(Backend):
         platform = jax.default_backend() if self.device is None else self.device.platform
         return "cuda" if platform == "gpu" else platform
 
+    def gpu_number(self) -> int:
+        device = self.device if self.device is not None else jax.local_devices()[0]
+        return device.local_hardware_id or 0
+
+    def why_no_kernels(self) -> str | None:
+        if self.kernels and _jax_launch.buffer_callback is None:
+            return "this JAX has no jax.experimental.buffer_callback to launch kernels with"
+        return super().why_no_kernels()
+
     @property
     def index(self) -> DType:
         return self.dtype("int64")

@@ -4,36 +4,13 @@ import itertools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
-from rlcore_kernels import CompileError, Kernel, Stream, View
+from rlcore_kernels import Kernel, Stream, View
 
 from ._base import Arrays, Options
 from ._cuda import device_view
 from ._numpy import dtype_name
-from ._primitive import Specs
-
-
-def prepare(kernel: Kernel, arrays: Specs, options: Options) -> int | None:
-    """Compile `kernel` now, as a running program cannot fall back, and return its scratch bytes.
-
-    Return None if it does not compile.
-    """
-    sizes = [0]
-
-    def scratch(size: int) -> int:
-        sizes.append(size)
-        return 0
-
-    views = [device_view(0, shape, dtype_name(np.dtype(dtype))) for shape, dtype in arrays]
-    try:
-        kernel(
-            Stream(jax.local_devices()[0].local_hardware_id or 0, None, scratch), *views, **options
-        )
-    except CompileError:
-        return None
-    return sizes[-1]
 
 
 def _address(buffer: Any) -> int:

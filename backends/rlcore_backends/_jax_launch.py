@@ -14,6 +14,7 @@ import rlcore_kernels
 
 from . import _jax_cuda
 from ._base import Array, Arrays, Backend, DType, Options, Shape
+from ._cuda import compile_for_gpu
 from ._numpy import kernel_view
 from ._primitive import Primitive, Specs
 
@@ -98,7 +99,7 @@ def _with_derivatives(compute: Callable[..., Arrays], portable: Callable[..., Ar
 
 
 def _through_kernel(
-    platform: str, primitive: Primitive, inputs: Arrays, specs: Specs, options: Options
+    be: Backend, platform: str, primitive: Primitive, inputs: Arrays, specs: Specs, options: Options
 ) -> Callable[..., Arrays] | None:
     """Return a function that has the kernel for `platform` compute `specs`, if one should."""
     size = max(inputs[0].size, math.prod(specs[0][0]))
@@ -111,8 +112,9 @@ def _through_kernel(
         halves = any(x.dtype.itemsize == 2 for x in inputs)
         call = _callback(kernel, len(specs[0][0]), overwrites, halves, options)
     else:
+        # A running program cannot fall back, so the kernel is compiled while that is traced.
         arrays = [(x.shape, x.dtype) for x in inputs] + ([] if overwrites else outputs)
-        if (scratch := _jax_cuda.prepare(kernel, arrays, options)) is None:
+        if (scratch := compile_for_gpu(be, primitive, kernel, arrays, options)) is None:
             return None
         call = _jax_cuda.callback(kernel, overwrites, options)
         outputs.append(((max(scratch, 8),), np.uint8))
@@ -145,13 +147,16 @@ def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) 
     routes = {
         target: route
         for target, platform in _platforms().items()
-        if (route := _through_kernel(platform, primitive, inputs, specs, options))
+        if (route := _through_kernel(be, platform, primitive, inputs, specs, options))
     }
     if not routes:
         return portable(*inputs)
-    # Unless there is only the CPU, nothing but lowering will tell where this call runs.
-    compute = functools.partial(jax.lax.platform_dependent, default=portable, **routes)
-    route = routes["cpu"] if jax.default_backend() == "cpu" else compute
+    if jax.default_backend() == "cpu":
+        route = routes["cpu"]
+    else:
+        # Only lowering tells where this call runs. Outside `jit`, JAX would choose the route of its
+        # default platform, wherever the inputs are.
+        route = jax.jit(functools.partial(jax.lax.platform_dependent, default=portable, **routes))
     if primitive.differentiable:
         return _with_derivatives(lambda *arrays: route(*arrays), portable)(*inputs)
     return route(*inputs)

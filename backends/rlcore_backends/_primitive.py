@@ -17,7 +17,7 @@ FIRST_ORDER_RULES: dict[str, "FirstOrder"] = {}
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """An array function that a kernel of the same name may compute instead.
+    """An array function that a kernel of the same name computes instead, where there is one.
 
     It is called as ``primitive(be, *arrays, **integers)`` and returns a tuple of arrays.
 

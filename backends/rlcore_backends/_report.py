@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,41 @@ import rlcore_kernels
 from rlcore_kernels.threads import thread_count
 
 from ._base import Backend
+from ._cuda import compile_for_gpu
+from ._primitive import Primitive, Specs
 from ._select import INSTALL, choose, current
 
 
+def runs_as_kernel(be: Backend, primitive: Primitive, arrays: Specs, **options: int) -> bool:
+    """Say whether a kernel will compute `primitive` on `arrays`, its inputs and then its outputs.
+
+    Only compiling a CUDA kernel tells that, so this compiles it.
+    """
+    if be.why_no_kernels() or (kernel := primitive.kernel(be)) is None:
+        return False
+    return (
+        be.platform == "cpu" or compile_for_gpu(be, primitive, kernel, arrays, options) is not None
+    )
+
+
+def _one_line(text: object) -> str:
+    return textwrap.shorten(str(text), 300, placeholder=" ...")
+
+
 def _path(be: Backend) -> str:
-    if not be.kernels:
-        return "portable path, as kernels are turned off (RLCORE_KERNELS or use_kernels)"
-    reason = rlcore_kernels.unavailable(be.platform) if be.platform else "no kernel reaches it"
-    return f"portable path, as {reason}" if reason else f"{be.platform} kernels"
+    if reason := be.why_no_kernels():
+        return f"portable path, as {_one_line(reason)}"
+    platform = str(be.platform)
+    try:
+        rlcore_kernels.compile_one(platform, be.gpu_number() if platform == "cuda" else 0)
+    except rlcore_kernels.CompileError as error:
+        return f"portable path, as {_one_line(error)}"
+    except Exception as error:  # from numba, LLVM or the driver; calls would raise it too
+        return f"no kernel compiles, so set RLCORE_KERNELS=0: {_one_line(error)}"
+    if platform == "cuda" and (failures := rlcore_kernels.cuda_failures):
+        first_reason = _one_line(next(iter(failures.values())))
+        return f"cuda kernels, except for {', '.join(failures)}: {first_reason}"
+    return f"{platform} kernels"
 
 
 def _devices(name: str) -> list[tuple[Any, Backend]]:
@@ -37,12 +65,12 @@ def _library(name: str) -> Iterator[str]:
 
 
 def with_kernels() -> list[Backend]:
-    """Return a backend for each library and device that kernels reach here."""
+    """Return a backend for each library and device whose kernels load here."""
     found = []
     for name in INSTALL:
         with contextlib.suppress(Exception):  # `report` gives the cause
             found += [be.on(be.device, True) for _, be in _devices(name)]
-    return [be for be in found if be.platform and not rlcore_kernels.unavailable(be.platform)]
+    return [be for be in found if not be.why_no_kernels()]
 
 
 def report(everything: bool) -> str:

@@ -1,11 +1,11 @@
-"""Awkward inputs for every primitive, on which a kernel is compared with its definition.
+"""Awkward inputs for each primitive that has a kernel, on which the two are compared.
 
 A case takes a NumPy generator and a size, and returns inputs and options. Its float64 arrays stand
 for whichever precision is being checked.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from . import lattice, perturb, recurrence, scores, softmax, take, threefry, tre
 Arguments = tuple[tuple[Array, ...], dict[str, int]]
 
 FULL, HALF = ("float32", "float64"), ("float16", "bfloat16")
-TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+_TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 _PORTABLE = HOST.on(None, kernels=False)
 _ROWS = 19
@@ -40,16 +40,23 @@ class Case:
         pairs = zip(inputs, dtypes, strict=True)
         return tuple(be.asarray(x, d if x.dtype == float else None) for x, d in pairs), options
 
-    def compare(self, be: Backend, seed: int, size: int, dtype: str) -> None:
+    def compare(
+        self,
+        be: Backend,
+        seed: int,
+        size: int,
+        dtype: str,
+        tolerances: Mapping[str, float] = _TOLERANCES,
+    ) -> None:
         """Raise an AssertionError unless `be` gives what the definition gives on NumPy."""
         inputs, options = self.arguments(be, seed, size, dtype)
         copies = [be.to_host(x).copy() for x in inputs]
         expected = _PORTABLE.run(self.primitive.portable, copies, options)
         results = dataclasses.replace(self.primitive, fusible=False)(be, *inputs, **options)
         for result, wanted in zip(results, expected, strict=True):
-            limit = 0 if self.exact else TOLERANCES.get(be.dtype_name(result.dtype), 0)
+            limit = 0 if self.exact else tolerances.get(be.dtype_name(result.dtype), 0)
             if self.primitive is perturb.perturb:  # its noise is float32 in any precision
-                limit = max(limit, TOLERANCES["float32"])
+                limit = max(limit, tolerances["float32"])
             result, wanted = be.to_host(result).astype(float), wanted.astype(float)
             np.testing.assert_allclose(result, wanted, limit, limit, strict=True)
 

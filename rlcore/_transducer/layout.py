@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from rlcore_backends import Array, Backend, Shape, staging
+from rlcore_backends import Array, Backend, Shape, runs_as_kernel, staging
 from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
 
 from .. import _args
-from .._ops import ArrayLike, boundaries, cast_to, clamp, fused
+from .._ops import ArrayLike, boundaries, cast_to, clamp, fused, widened
 from .._primitives.lattice import lattice
 from . import checks
 
@@ -165,22 +165,37 @@ def read_compact(
     labels = _args.integers(be, "labels", labels)
     if labels.ndim != 1:
         raise ValueError(f"labels must be flat with compact=True, got shape {tuple(labels.shape)}")
-    grid = (max(rows, 1), labels.shape[0] + 1)
     frames, counts = checks.read_lengths(be, *lengths, None, (rows, labels.shape[0]))
     known = [be.known(value) for value in (labels, frames, counts)]
     if all(value is not None for value in known):
         checks.check_labels(known[0], known[2], vocabulary, blank)
         offsets = checks.compact_offsets(known[1], known[2], rows)
-        if (
-            check_norm
-            and (cells := be.known(be.take(x, be.asarray(offsets, be.index)))) is not None
-        ):
-            checks.warn_if_unnormalized(cells)
+        if check_norm:
+            with be.scope():
+                first_cells = be.known(be.take(x, be.asarray(offsets, be.index)))
+            if first_cells is not None:
+                checks.warn_if_unnormalized(first_cells)
     layout = _compact(
         be, labels, frames, counts, penalty, rows=rows, vocabulary=vocabulary, blank=blank
     )
-    # The portable sweep's memory grows with the bounds. A kernel needs none, and so no wait.
-    if rows and not staging() and lattice.kernel(be) is None:
-        longest, widest = (int(be.xp.max(layout.samples[:, i])) for i in (2, 1))
-        grid = (max(longest, 1), widest)
-    return layout, grid
+    return layout, _compact_bounds(be, x, layout.samples, labels.shape[0])
+
+
+def _compact_bounds(be: Backend, x: Array, samples: Array, label_count: int) -> tuple[int, int]:
+    """Bound the frames and label positions of any sample.
+
+    The portable sweep's memory grows with the bounds, so for it they are worth a wait for the GPU.
+    A kernel's memory does not.
+    """
+    rows = x.shape[0]
+    loose = max(rows, 1), label_count + 1
+    if rows == 0 or staging():
+        return loose
+    arcs, costs = (((size,), widened(be, x.dtype)) for size in (rows, samples.shape[0]))
+    arrays = [arcs, arcs, (tuple(samples.shape), samples.dtype), costs]
+    options = {"skew": 1, "best": 0, "flows": 0, "max_frames": loose[0], "max_width": loose[1]}
+    if runs_as_kernel(be, lattice, arrays, **options):
+        return loose
+    with be.scope():
+        longest, widest = (int(be.xp.max(samples[:, i])) for i in (2, 1))
+    return max(longest, 1), widest

@@ -12,6 +12,7 @@ import re
 import subprocess
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,8 @@ class Driver:
         resolve = ctypes.CFUNCTYPE(_Word, ctypes.c_char_p)(self._resolve)
         _Word.in_dll(self._native, "resolve").value = self._address(resolve)
 
-        from numba.cuda.codegen import CUDACodeLibrary
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # NumPy 2.5's
+            from numba.cuda.codegen import CUDACodeLibrary
 
         def get_cubin(library, *args, original=CUDACodeLibrary.get_cubin, **options):
             self.libraries[library._entry_name] = library

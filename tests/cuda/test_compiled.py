@@ -30,6 +30,7 @@ import rlcore_kernels
 from rlcore._primitives.cases import CASES
 from rlcore_kernels.cuda import _jit, _rows
 from support import Library, assert_close, assert_equal, host, run_python
+from tolerances import TOLERANCES
 
 ROOT = Path(__file__).parents[2]
 
@@ -70,7 +71,7 @@ def assembler_report(ptx, architecture):
 def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches):
     backend = rlcore_backends.choose("torch", None)
     for seed, size in enumerate((1, 17, 33) if name == "lattice" else (1, 17, 257, 1100, 1100)):
-        CASES[name].compare(backend, seed, size, dtype)
+        CASES[name].compare(backend, seed, size, dtype, TOLERANCES)
     assert launches
     for entry in {launch.name for launch in launches}:
         for major in (8, 9):
@@ -96,7 +97,7 @@ def test_lattice_wider_than_any_block(seed):
 
 @pytest.mark.parametrize("name", CASES)
 def test_jax_launches_every_kernel(name, launches):
-    CASES[name].compare(rlcore_backends.choose("jax", None), 0, 17, "float32")
+    CASES[name].compare(rlcore_backends.choose("jax", None), 0, 17, "float32", TOLERANCES)
     assert launches
 
 
@@ -157,10 +158,10 @@ def test_replay_on_a_gpu_draws_what_it_draws_on_the_host(name, launches):
 
 
 def test_kernels_are_loaded_from_the_disk_cache(monkeypatch):
-    CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32")
+    CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32", TOLERANCES)
     _jit._compiled.cache_clear()
     monkeypatch.setattr("numba.cuda.dispatcher.compile_cuda", lambda *_, **__: pytest.fail("built"))
-    CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32")
+    CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32", TOLERANCES)
 
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
@@ -172,7 +173,7 @@ def test_a_kernel_that_does_not_compile_warns_once_and_yields(name, monkeypatch,
     backend = rlcore_backends.choose(name, None)
     with pytest.warns(RuntimeWarning, match="(?s)log_softmax failed.*no_such_attribute") as caught:  # noqa: PT031
         for size, dtype in ((3, "float32"), (4, "float32"), (4, "float64")):
-            CASES["log_softmax"].compare(backend, 0, size, dtype)
+            CASES["log_softmax"].compare(backend, 0, size, dtype, TOLERANCES)
     assert len(caught) == 1
     assert not launches
 

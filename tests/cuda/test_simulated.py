@@ -13,6 +13,7 @@ from simulation import simulated
 
 from rlcore._primitives.cases import CASES
 from rlcore_kernels.cuda._jit import THREADS
+from tolerances import TOLERANCES
 
 GPU = HostAsGpu(np)
 LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
@@ -30,12 +31,12 @@ def test_kernel_equals_its_definition(name, seed, size, threads, backwards):
     """Blocks are shrunk, so that small arrays cross many of their boundaries."""
     dtypes = [dtype for dtype in CASES[name].dtypes if dtype != "bfloat16"]
     with simulated(threads, backwards) as launches:
-        CASES[name].compare(GPU, seed, size, dtypes[seed % len(dtypes)])
+        CASES[name].compare(GPU, seed, size, dtypes[seed % len(dtypes)], TOLERANCES)
     assert launches
 
 
 @pytest.mark.parametrize("name", ["gather_scores", "scatter_scores", "tree_draw", "tree_write"])
 def test_blocks_of_the_real_size(name):
     with simulated(THREADS) as launches:
-        CASES[name].compare(GPU, 1, THREADS + 1, "float32")
+        CASES[name].compare(GPU, 1, THREADS + 1, "float32", TOLERANCES)
     assert launches

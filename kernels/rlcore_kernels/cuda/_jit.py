@@ -5,16 +5,32 @@ conversion on each launch, and a check for negative indices on each access.
 """
 
 import functools
+import importlib
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from numba import cuda
-from numba.cuda.extending import overload
-from numba.cuda.np.numpy_support import carray
+import numpy as np
 
 from .. import CompileError, Stream, View, warn_of_portable_path
 from ..caching import cached
+
+# numba-cuda 0.30 predates NumPy 2.5, and now gets only critical fixes. Its import uses features
+# that NumPy has deprecated, and its `arrayobj` module names `np.row_stack`, which NumPy has
+# removed. The first compilation would import that module and fail. So it is imported here, while
+# NumPy has the name back.
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    from numba import cuda
+    from numba.cuda.extending import overload
+    from numba.cuda.np.numpy_support import carray
+
+    if not hasattr(np, "row_stack"):
+        vars(np)["row_stack"] = np.vstack
+        try:
+            importlib.import_module("numba.cuda.np.arrayobj")
+        finally:
+            del vars(np)["row_stack"]
 
 __all__ = ["THREADS", "block_size", "carray", "cuda", "device", "launch", "overload"]
 
@@ -57,7 +73,7 @@ def _numba_type(kind: Any) -> Any:
 
 @functools.cache
 def _compiled(function: Jitted, kinds: tuple[Any, ...], gpu: int) -> Any:
-    """Return `function` loaded on `gpu`, or None if that fails."""
+    """Return `function` loaded on `gpu`, or the reason why it cannot be, as text."""
     try:
         with cuda.gpus[gpu]:
             types = cuda.types.void(*map(_numba_type, kinds))
@@ -66,11 +82,12 @@ def _compiled(function: Jitted, kinds: tuple[Any, ...], gpu: int) -> Any:
             kernel._specialized = True  # as after `jit(types)`: launches do not look at types
             kernel.overloads[types.args].bind()  # which loading from the cache leaves undone
     except Exception as error:  # from any of numba, NVVM, the linker and the driver
+        name = function.__name__.lstrip("_")
+        reason = f"the CUDA kernel for {name} failed to compile: {error}"
         if function not in _broken:
             _broken.add(function)
-            name = function.__name__.lstrip("_")
-            warn_of_portable_path(f"its CUDA kernel for {name} failed to compile: {error}")
-        return None
+            warn_of_portable_path(reason)
+        return reason
     return kernel
 
 
@@ -88,8 +105,8 @@ def _configured(kernel: Any, blocks: int, threads: int, handle: int) -> Any:
 
 def start(stream: Stream, function: Jitted, blocks: int, threads: int, arguments: Any) -> None:
     kernel = _compiled(function, _kind(arguments), stream.device)
-    if kernel is None:
-        raise CompileError
+    if isinstance(kernel, str):
+        raise CompileError(kernel)
     if stream.handle is not None:
         # A framework's thread need not have a current context, and numba would then take GPU 0.
         with cuda.gpus[stream.device]:
