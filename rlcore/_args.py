@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, DType, Shape
+from rlcore_backends import HOST, Array, Backend, DType, Shape, adapter_of, resolve
 
 _KINDS = {
     "bool": "bool",
@@ -18,6 +18,7 @@ _KINDS = {
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
 }
 _PLAIN_NUMBERS = (int, float, np.integer, np.floating)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def kind(be: Backend, x: Array) -> str | None:
@@ -48,6 +49,15 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
+def in_place(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
+    """Return the backend that holds `x`, which is NumPy for a guest, and `x` as its array.
+
+    `x` keeps its dtype. That may be float64, which must not reach a device that lacks it.
+    """
+    holder = be if be.owns(x) or be.traces_guests() else HOST
+    return holder, array(holder, name, x)
+
+
 def _deciding(be: Backend, values: Any) -> list[Array]:
     """Return the arrays of `be`, without those that only stand for Python scalars beside them."""
     arrays = [x for x in values if x is not None and be.owns(x)]
@@ -68,7 +78,7 @@ def result_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype of results that follow their inputs into half precision."""
     dtypes = [x.dtype for x in _deciding(be, values) if kind(be, x) == "float"]
     if dtypes and dtypes.count(dtypes[0]) == len(dtypes):
-        return dtypes[0]
+        return be.dtype(be.dtype_name(dtypes[0]))  # in this machine's byte order
     return working_dtype(be, *values)
 
 
@@ -84,9 +94,9 @@ def stored_floats(be: Backend, name: str, x: Any) -> Array:
 
 
 def integers(be: Backend, name: str, x: Any) -> Array:
-    x = array(be, name, x)
-    if kind(be, x) == "integer":
-        return x
+    holder, x = in_place(be, name, x)
+    if kind(holder, x) == "integer":
+        return x if holder is be else array(be, name, x)
     if 0 in x.shape:  # an empty list has no dtype of its own
         return be.asarray(x, be.index)
     raise TypeError(f"{name} must hold integers, got dtype {x.dtype}; cast it")
@@ -105,12 +115,13 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
 
 def flags(be: Backend, name: str, x: Any) -> Array:
     """Return booleans, given booleans or zeros and ones."""
-    x = array(be, name, x)
-    if kind(be, x) == "bool":
-        return x
-    if (values := be.known(x)) is not None:
-        require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")
-    return x != 0
+    holder, x = in_place(be, name, x)
+    if kind(holder, x) != "bool":
+        if (values := holder.known(x)) is not None:
+            require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")
+        with holder.scope():
+            x = x != 0
+    return be.asarray(x)
 
 
 def require(name: str, values: Array, good: Array, expected: str) -> None:
@@ -135,6 +146,8 @@ def number(
     """Return a plain number in a closed interval, or above 0 if `positive`."""
     if not isinstance(value, _PLAIN_NUMBERS):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    if value is True:  # False is 0, as in ``explore and 0.1``; True says nothing of how much
+        raise TypeError(f"{name} must be a number, got True; give its value")
     if not low <= value <= high or (positive and value == 0):
         raise ValueError(f"{name} must be {_interval(low, high, positive)}, got {value}")
     return float(value)
@@ -156,22 +169,29 @@ def setting(
     Entries that are out of range and cannot be checked become NaN. A `shape` of None admits any.
     """
     if isinstance(value, _PLAIN_NUMBERS):
-        return be.full((), number(name, value, low, high, positive=positive), dtype)
+        value = number(name, value, low, high, positive=positive)
+        if abs(value) > _FLOAT32_MAX and be.dtype_name(dtype) != "float64":
+            value = math.copysign(math.inf, value)  # Torch would refuse to round it
+        return be.full((), value, dtype)
     x = array(be, name, value, dtype)
     if shape is not None:
         scalar_or_shape(name, x, shape)
-    known = be.known(x)
-    values = x if known is None else known
-    good = ((values > low) if positive else (values >= low)) & (values <= high)
-    if known is None:
-        return be.xp.where(good, x, math.nan)
-    require(name, known, good, _interval(low, high, positive))
+
+    def in_range(values: Array) -> Array:
+        return ((values > low) if positive else (values >= low)) & (values <= high)
+
+    if (known := be.known(x)) is None:
+        with be.scope():
+            return be.xp.where(in_range(x), x, math.nan)
+    require(name, known, in_range(known), _interval(low, high, positive))
     return x
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
     if type(value) is int and value >= least:
         return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # as a compiler sees a NumPy integer
+        value = resolve(value).constant_integers(value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r:.40}")
     if value < least:
@@ -181,8 +201,30 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def dimensions(name: str, value: Any) -> Shape:
     """Return a shape, given a sequence of sizes or a single one."""
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        value = resolve(value).constant_integers(value)
     sizes = value if isinstance(value, (tuple, list)) else (value,)
     return tuple([count(f"each size in {name}", size, 0) for size in sizes]) if sizes else ()
+
+
+def switch(name: str, value: Any) -> bool:
+    """Return an option that is on or off, given a bool, 0 or 1, or None for off."""
+    if value is True or value is False:
+        return value
+    if value is None:
+        return False
+    plain, be = value, adapter_of(value)
+    if be is not None and value.ndim == 0 and (known := be.known(value)) is not None:
+        plain = known.item()
+    if not isinstance(plain, int | float) or plain not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r:.60}")
+    return bool(plain)
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function or module, got {value!r:.60}")
+    return value
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Trees of parameters: their leaves, dotted paths, and which leaves evolution may change."""
 
 import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -143,6 +144,22 @@ class Parameters:
                     f"the first paths are {self.paths[:4]}"
                 )
         return lambda path: any(is_under(path, prefix) for prefix in prefixes)
+
+    def warn_of_ties(self, among: Iterable[int], stacklevel: int = 3) -> None:
+        """Warn if two of these leaves are one tensor, which is about to become two that differ."""
+        first_with: dict[int, int] = {}
+        for i in among:
+            be = adapter_of(self.leaves[i])
+            if be is None or (storage := be.tied_storage(self.leaves[i])) is None:
+                continue
+            if (first := first_with.setdefault(storage, i)) != i:
+                warnings.warn(
+                    f"{self.describe(i)} shares its storage with {self.paths[first]!r}, but the "
+                    "two will change separately. To keep them tied, take the tree from "
+                    "named_parameters(), which names each tensor once, not from state_dict().",
+                    stacklevel=stacklevel,
+                )
+                return
 
     def backend(self, *others: Any) -> Backend:
         return resolve(*self.leaves, *others)

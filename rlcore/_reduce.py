@@ -34,7 +34,6 @@ def reduce(be: Backend, x: Array, valid: Array, reduction: str) -> Array:
     x = only(be, valid, x)
     if reduction == "none":
         return x
-    total = be.xp.sum(x)
-    if reduction == "sum":
-        return total
-    return total / (max(math.prod(x.shape), 1) if valid is None else count_valid(be, valid, x))
+    if reduction == "mean":  # divided first, as the sum may overflow where the mean does not
+        x = x / (max(math.prod(x.shape), 1) if valid is None else count_valid(be, valid, x))
+    return be.xp.sum(x)

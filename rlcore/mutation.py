@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rlcore_backends import Array, Backend
+from rlcore_backends import Array, Backend, adapter_of
 from rlcore_kernels.shared import NORMAL, WORDS
 
 from . import _args
@@ -44,12 +44,12 @@ def _perturbed(
     settings: list[Array],
     *,
     streams: tuple[int, ...],
-    fraction: float,
-    dense: bool = False,
+    counts: tuple[int, ...],
+    dense: bool,
 ) -> list[Array]:
     xp, members, results = be.xp, keys.shape[0], []
     keys = draw(be, keys, shape=(max(streams) + 1,), form=WORDS)
-    for leaf, row, stream in zip(leaves, settings, streams, strict=True):
+    for leaf, row, stream, count in zip(leaves, settings, streams, counts, strict=True):
         rows, dtype = xp.reshape(be.stop_gradient(leaf), (members, -1)), widened(be, leaf.dtype)
         row = cast_to(be, be.stop_gradient(row), dtype)
         if dense:  # in order, which is much faster than visiting every entry at random
@@ -61,9 +61,7 @@ def _perturbed(
             largest = float(xp.finfo(leaf.dtype).max)  # a limit beyond it would round to infinity
             row = xp.where((row > largest) & (row < math.inf), largest, row)
             row = xp.broadcast_to(row, (members, len(SETTINGS)))
-            (rows,) = perturb(
-                be, rows, keys[:, stream, :], row, count=_entries(fraction, rows.shape[1])
-            )
+            (rows,) = perturb(be, rows, keys[:, stream, :], row, count=count)
         results.append(xp.reshape(rows, leaf.shape))
     return results
 
@@ -74,24 +72,24 @@ def _mutate(
     keys: Array,
     lead: int,
     plan: dict[int, tuple[int, Array]],
-    **how: Any,
+    fraction: float,
+    dense: bool = False,
 ) -> Any:
     """Perturb the leaves in `plan`, which gives each one's stream and settings."""
-    for i in plan:
-        if math.prod(tree.leaves[i].shape[lead:]) > MAX_SIZE:
+    sizes = {i: math.prod(tree.leaves[i].shape[lead:]) for i in plan}
+    for i, size in sizes.items():
+        if size > MAX_SIZE:
             raise ValueError(
                 f"{tree.describe(i)} must have at most 2**30 entries per member; split it"
             )
     if not plan:
         return tree.replace({})
-    leaves = [be.asarray(tree.leaves[i]) for i in plan]
-    streams, settings = (
-        tuple(stream for stream, _ in plan.values()),
-        [row for _, row in plan.values()],
-    )
-    return tree.replace(
-        dict(zip(plan, _perturbed(be, keys, leaves, settings, streams=streams, **how), strict=True))
-    )
+    leaves, settings = [be.asarray(tree.leaves[i]) for i in plan], [row for _, row in plan.values()]
+    streams = tuple(stream for stream, _ in plan.values())
+    # The counts are compiled in, not the fraction, so annealing it compiles only when one changes.
+    counts = tuple(_entries(fraction, size) for size in sizes.values())
+    changed = _perturbed(be, keys, leaves, settings, streams=streams, counts=counts, dense=dense)
+    return tree.replace(dict(zip(plan, changed, strict=True)))
 
 
 @fused
@@ -137,10 +135,8 @@ class ERLMutation:
     def __post_init__(self) -> None:
         _args.number("num_mutation_frac", self.num_mutation_frac, 0, 1)
         for name in _PROBABILITIES + _MAGNITUDES:
-            if isinstance(getattr(self, name), int | float):
-                _args.number(
-                    name, getattr(self, name), 0, 1 if name in _PROBABILITIES else math.inf
-                )
+            if adapter_of(value := getattr(self, name)) is None:  # a call checks arrays
+                _args.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)
         if isinstance(self.super_mut_prob, int | float) and isinstance(
             self.reset_prob, int | float
         ):
@@ -182,6 +178,7 @@ class ERLMutation:
             gate = "matrix_prob" if tree.leaves[i].ndim - lead >= 2 else "vec_relative_prob"
             if gate in rows:
                 plan[i] = stream, rows[gate]
+        tree.warn_of_ties(plan, stacklevel=4)
         return _mutate(be, tree, keys, lead, plan, fraction=float(self.num_mutation_frac))
 
 
@@ -262,14 +259,16 @@ def gaussian_mutate(
     row = _settings(be, {"gate": always, "limit": unbounded, "flat_scale": std})
     keys, lead = tree.member_keys(be, rng)
     plan = {i: (stream, row) for i, stream in tree.changeable(skip, lead).items()}
+    tree.warn_of_ties(plan)
     return _mutate(be, tree, keys, lead, plan, fraction=fraction, dense=fraction == 1)
 
 
 def skip_normalization(module: Any) -> Callable[[str], bool]:
-    """Return a `skip` for the normalisation layers of a Torch module, whose paths hide their type.
+    """Return a `skip` for a Torch module's normalisation layers and all of its buffers.
 
-    These are the submodules with "Norm" in the name of their class or of one of its bases, and no
-    submodules of their own.
+    Paths show neither. The layers are the submodules with "Norm" in the name of their class or of
+    one of its bases, and no submodules of their own. Buffers, such as a causal mask or a table of
+    positions, are in a `state_dict` but are not learned.
     """
     if not hasattr(module, "named_modules"):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
@@ -278,6 +277,7 @@ def skip_normalization(module: Any) -> Callable[[str], bool]:
         for name, layer in module.named_modules(remove_duplicate=False)
         if any("Norm" in cls.__name__ for cls in type(layer).__mro__) and not list(layer.children())
     ]
+    prefixes += [name for name, _ in module.named_buffers(remove_duplicate=False)]
     return functools.partial(_is_under_any, prefixes)  # unlike a lambda, this can be pickled
 
 

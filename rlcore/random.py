@@ -17,7 +17,7 @@ from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 
 from . import _args
 from ._keys import Generator, as_keys, below, draw, seed_words
-from ._ops import ArrayLike, ArrayT, cast_to, fused
+from ._ops import ArrayLike, ArrayT, cast_to, clamp, fused
 from ._primitives.threefry import shift_right
 
 __all__ = [
@@ -53,7 +53,8 @@ def key(seed: ArrayLike) -> Any:
         return current().asarray(seed_words("seed", seed))
     be = resolve(seed)
     low = _word(be, "seed", seed)
-    return be.xp.astype(be.xp.stack([be.xp.zeros_like(low), low], axis=-1), be.xp.uint32)
+    with be.scope():
+        return be.xp.astype(be.xp.stack([be.xp.zeros_like(low), low], axis=-1), be.xp.uint32)
 
 
 def _word(be: Backend, name: str, x: Any) -> Array:
@@ -65,7 +66,7 @@ def _word(be: Backend, name: str, x: Any) -> Array:
     x = _args.integers(be, name, x)
     if (values := be.known(x)) is not None:
         _args.require(name, values, (values >= 0) & (values < 2 * _INT32), "in [0, 2**32)")
-    return cast_to(be, x, be.xp.int32)
+    return be.asarray(x, be.xp.int32)
 
 
 def split(key: ArrayT, n: int = 2) -> ArrayT:
@@ -133,8 +134,9 @@ def uniform(
 ) -> Any:
     """Return ``low + (high - low) * u``, for `u` uniform in ``[0, 1)``.
 
-    `low` and `high` may be arrays that match the last axes of `shape`. The default dtype is
-    float32, with 23 random bits.
+    `low` and `high` are finite, are rounded to the dtype, and may be arrays that match the last
+    axes of `shape`. No value equals `high`, unless `low` does. The default dtype is float32, with
+    23 random bits.
 
     Examples
     --------
@@ -149,7 +151,22 @@ def uniform(
     low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
     _check_bounds(be, shape, low, high, empty=True)
     u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
-    return be.xp.where(low <= high, low + (high - low) * u, math.nan)
+    with be.scope():
+        return _stretched(be, u, low, high)
+
+
+def _stretched(be: Backend, u: Array, low: Array, high: Array) -> Array:
+    """Map ``[0, 1)`` to ``[low, high)``. Bad bounds that could not be checked give NaN."""
+    # Not fused: XLA would join the product and the sum, and round differently from NumPy.
+    xp = be.xp
+    wide = high / 2 - low / 2 > float(xp.finfo(u.dtype).max) / 2  # so that high - low overflows
+    unit = xp.where(wide, 2.0, xp.ones_like(low))
+    x = unit * (low / unit + (high / unit - low / unit) * u)
+    # The sum can round up to `high`. The float below it then takes its place, and its gradient.
+    constant_high = be.stop_gradient(high)
+    below_high = high - (constant_high - xp.nextafter(constant_high, be.stop_gradient(low)))
+    sound = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
+    return xp.where(sound, clamp(be, x, high=below_high), math.nan)
 
 
 def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:
@@ -161,6 +178,8 @@ def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: 
     low, high = be.known(low), be.known(high)
     if low is not None and high is not None:
         low, high = np.broadcast_arrays(low, high)
+        for name, bound in (("low", low), ("high", high)):
+            _args.require(name, bound, np.isfinite(bound), "finite in the dtype of the result")
         _args.require("high", high, high >= low if empty else high > low, "above low")
 
 
@@ -168,15 +187,16 @@ def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
     """Return standard normal values. They have float32's resolution whatever the dtype."""
     be, shape = resolve(rng), _args.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
-    return cast_to(be, draw(be, as_keys(be, rng), shape=shape, form=NORMAL), dtype)
+    return be.asarray(draw(be, as_keys(be, rng), shape=shape, form=NORMAL), dtype)
 
 
 def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
     """Return standard Gumbel values, all finite, with float32's resolution."""
     be, shape = resolve(rng), _args.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
-    u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
-    return cast_to(be, -be.xp.log(-be.xp.log(u)), dtype)
+    with be.scope():
+        u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
+        return cast_to(be, -be.xp.log(-be.xp.log(u)), dtype)
 
 
 def _integer_bound(be: Backend, name: str, value: Any) -> Array:
@@ -230,5 +250,5 @@ def _shuffled(be: Backend, keys: Array, *, shape: Shape) -> Array:
     xp = be.xp
     pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
     order = xp.argsort(pairs[..., 1], axis=-1, stable=True)
-    major = xp.take_along_axis(pairs[..., 0], order, axis=-1)
-    return xp.take_along_axis(order, xp.argsort(major, axis=-1, stable=True), axis=-1)
+    major = be.take_along(pairs[..., 0], order, axis=-1)
+    return be.take_along(order, xp.argsort(major, axis=-1, stable=True), axis=-1)

@@ -40,7 +40,7 @@ def _read(stop: bool, terminated: Any, truncated: Any, **named: Any) -> tuple[An
     _args.same_shape(**series, terminated=terminated, truncated=truncated)
     if terminated.ndim == 0:
         raise ValueError("rewards must have a leading time axis, got a scalar")
-    dtype = series["rewards"].dtype
+    dtype, stop = series["rewards"].dtype, _args.switch("stop_target_gradients", stop)
     values = (
         series[name] if name in series else _args.setting(be, name, x, dtype, 0, _LIMITS[name])
         for name, x in named.items()
@@ -52,9 +52,9 @@ def _ends(terminated: Array, truncated: Array) -> Array:
     return terminated if truncated is None else terminated | truncated
 
 
-def _following(be: Backend, x: Array, last: float) -> Array:
-    """Return ``x[t + 1]``, and `last` at the last step."""
-    rest = x[min(1, x.shape[0]) :, ...]
+def _following(be: Backend, x: Array, last: float, steps: int = 1) -> Array:
+    """Return ``x[t + steps]``, and `last` where that lies beyond the end."""
+    rest = x[min(steps, x.shape[0]) :, ...]
     return be.xp.concat([rest, be.full((x.shape[0] - rest.shape[0], *x.shape[1:]), last, x.dtype)])
 
 
@@ -178,7 +178,8 @@ def discounted_returns(
     """
     if next_values is None:
         be = resolve(rewards, terminated, truncated, gamma)
-        next_values = be.xp.zeros_like(*_args.floats(be, rewards=rewards))
+        with be.scope():
+            next_values = be.xp.zeros_like(*_args.floats(be, rewards=rewards))
     named = {"rewards": rewards, "next_values": next_values, "gamma": gamma, "lam": 1.0}
     return _lambda_returns(*_read(stop_target_gradients, terminated, truncated, **named))
 
@@ -212,9 +213,17 @@ def _n_step_returns(
     rewards, next_values, gamma = arrays
     ends = _ends(terminated, truncated) | _following(be, be.xp.zeros_like(terminated), True)
     returns = _backup(be, rewards, gamma, next_values, terminated)
-    for _ in range(min(n, rewards.shape[0]) - 1):
-        later = be.xp.where(ends, next_values, _following(be, returns, 0))
-        returns = _backup(be, rewards, gamma, later, terminated)
+    # The other n - 1 steps are put in front in spans of 1, 2, 4 and so on. Unlike adding one reward
+    # at a time, that takes log(n) passes and keeps a long sum accurate. `sums` is the return of a
+    # span, which bootstraps only if the episode `ends` within it.
+    sums, span, missing = be.xp.where(ends, returns, rewards), 1, min(n, rewards.shape[0]) - 1
+    while missing > 0:
+        if missing % 2:
+            returns = _backup(be, sums, gamma**span, _following(be, returns, 0, span), ends)
+        if missing > 1:
+            sums = _backup(be, sums, gamma**span, _following(be, sums, 0, span), ends)
+            ends = ends | _following(be, ends, True, span)
+        span, missing = 2 * span, missing // 2
     return returns
 
 
@@ -322,4 +331,5 @@ def valid_steps(terminated: ArrayT, truncated: ArrayLike, previous_done: ArrayLi
         raise ValueError("terminated must have a leading time axis, got a scalar")
     previous = _args.flags(be, "previous_done", previous_done)
     _args.scalar_or_shape("previous_done", previous, ended.shape[1:])
-    return ~delayed(be, _ends(ended, cut), previous)
+    with be.scope():
+        return ~delayed(be, _ends(ended, cut), previous)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 import torch
+import torch.utils._python_dispatch
 
 from tolerances import SIGNIFICANCE, TOLERANCES
 
@@ -108,6 +109,16 @@ def run_python(code, *, check=True, **environment):
     )
     assert not check or process.returncode == 0, process.stderr
     return process
+
+
+class WithoutFloat64(torch.utils._python_dispatch.TorchDispatchMode):
+    """Within this, Torch's meta device lacks float64, as Apple's GPUs do."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_meta and result.dtype == torch.float64:
+            raise AssertionError(f"{operator} made float64 on the device")
+        return result
 
 
 class Library:

@@ -11,7 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlcore
-from support import Library, assert_close, assert_equal, dtype_name, host, tree_leaves
+from support import (
+    Library,
+    WithoutFloat64,
+    assert_close,
+    assert_equal,
+    dtype_name,
+    host,
+    tree_leaves,
+)
 from table import ROWS
 from tolerances import TOLERANCES
 
@@ -234,3 +242,53 @@ def test_threads_may_call_at_once(lib, row):
     batches = [lib(row.arguments(seed)) for seed in range(4)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_equal(tuple(pool.map(row, batches)), tuple(map(row, batches)))
+
+
+@every_row
+@pytest.mark.only("numpy", "torch", "jax")
+def test_the_other_byte_order_gives_the_same(lib, row):
+    """Such arrays come from HDF5, FITS and network data. Beside a framework they are guests."""
+    arguments = Library("numpy")(row.arguments())
+    swapped = {name: x.astype(x.dtype.newbyteorder()) for name, x in arguments.items()}
+    if lib.name != "numpy":
+        own = {lead(arguments): lib(arguments[lead(arguments)])}
+        arguments, swapped = arguments | own, swapped | own
+    results, expected = row(swapped), row(arguments)
+    assert [x.dtype for x in results] == [x.dtype for x in expected]
+    assert_equal(results, expected)
+
+
+@every_row
+def test_a_masked_array_is_refused_unless_it_hides_nothing(row):
+    arguments = row.arguments()
+    for name, x in arguments.items():
+        first_entry = np.arange(x.size).reshape(x.shape) == 0
+        with pytest.raises(TypeError, match=f"(?s){naming(name)}.*mask="):
+            row({**arguments, name: np.ma.array(x, mask=first_entry)})
+        assert_equal(row({**arguments, name: np.ma.array(x)}), row(arguments))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        r for r in ROWS if r.variables and not r.name.startswith("evolution")
+    ],  # lists are trees there
+    ids=lambda row: row.name,
+)
+def test_a_list_of_tensors_that_need_gradients_is_refused_by_name(row):
+    arguments = Library("torch")(row.arguments())
+    for name in row.variables:
+        if arguments[name].ndim:
+            pieces = list(arguments[name].clone().requires_grad_())
+            with pytest.raises(TypeError, match=f"(?s){naming(name)}.*torch.stack"):
+                row({**arguments, name: pieces})
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in ROWS if len(r.arguments()) > 1], ids=lambda row: row.name
+)
+def test_guests_bring_no_float64_to_a_device(row):
+    guests = {k: x.astype(float) if x.dtype == bool else x for k, x in row.arguments().items()}
+    shell = Library("torch")(guests[lead(guests)]).to("meta")
+    with WithoutFloat64():
+        assert row({**guests, lead(guests): shell})[0].is_meta

@@ -144,6 +144,53 @@ def test_compiles_to_one_graph(lib, row):
     assert_close(lib.compile(lambda x: (function(**x, **options),))(arguments), row(arguments))
 
 
+@rows()
+@pytest.mark.only("torch", kernels=True)
+def test_one_dynamic_graph_serves_every_batch_size(lib, row):
+    function, options, graphs = row.function, row.options, []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: function(**x, **options), fullgraph=True, dynamic=True, backend=count
+    )
+    for batch in (11, 13):
+        arguments = lib(row.arguments(batch=batch))
+        assert_close(compiled(arguments), function(**arguments, **options))
+    assert len(graphs) == 1
+
+
+@rows()
+@pytest.mark.only("jax", kernels=True)
+def test_jax_in_its_strictest_modes(lib, row):
+    arguments = lib(row.arguments())
+    expected = row(arguments)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        eager = row(arguments)
+        with jax.transfer_guard("disallow"):
+            compiled = lib.compile(row)(arguments)
+    assert_close((eager, compiled), (expected, expected))
+
+
+@rows(lambda row: row.variables)
+@pytest.mark.only("jax", kernels=True)
+def test_eager_grad_takes_numpy_arrays_and_python_floats(lib, row):
+    line = Line(lib, row)
+    point = {name: x.tolist() if x.ndim == 0 else x for name, x in host(line.point).items()}
+    line.check(jax.grad(line)(point))
+
+
+@pytest.mark.only("jax")
+def test_eager_grad_by_a_python_temperature(lib):
+    def entropy(temperature):
+        return rlcore.distributions.Categorical(lib([0.0, 1, 2]), temperature=temperature).entropy()
+
+    assert float(jax.grad(entropy)(0.3)) == pytest.approx(1.4057, abs=1e-4)
+
+
 @rows(lambda row: row.variables and row.first_order)
 @pytest.mark.only("torch")
 def test_hand_written_gradients_survive_the_compiler(lib, row):
@@ -164,8 +211,9 @@ def test_hand_written_gradients_survive_the_compiler(lib, row):
 
 @rows()
 @pytest.mark.only("torch")
-def test_autocast_changes_nothing(lib, row):
-    arguments = lib(row.arguments())
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_autocast_changes_nothing(lib, row, dtype):
+    arguments = lib(row.arguments(), dtype)
     with torch.autocast(lib.device or "cpu", torch.bfloat16):
         results = row(arguments)
     assert list(map(dtype_name, results)) == list(map(dtype_name, row(arguments)))

@@ -11,6 +11,7 @@ from ._primitive import FirstOrder, Primitive, primitive
 from ._report import report, runs_as_kernel, with_kernels
 from ._select import (
     adapter_of,
+    as_guest,
     choose,
     current,
     host,
@@ -32,6 +33,7 @@ __all__ = [
     "Primitive",
     "Shape",
     "adapter_of",
+    "as_guest",
     "choose",
     "current",
     "host",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Self
@@ -25,14 +26,47 @@ DTYPE_NAMES = (
 )  # fmt: skip
 
 
+_PYTHON_NUMBERS = frozenset((bool, int, float))
+
+
+def refuse_lossy_conversion(x: Any) -> None:
+    """Raise if making one array of `x`, or of nested lists, would drop a mask or a gradient."""
+    if isinstance(x, list | tuple):
+        if not _PYTHON_NUMBERS.issuperset(map(type, x)):
+            for item in x:
+                refuse_lossy_conversion(item)
+    elif isinstance(x, np.ndarray):
+        if hasattr(x, "mask") and np.ma.is_masked(x):
+            raise TypeError(
+                "a masked array's mask would be ignored; pass its data, with mask= for the legal "
+                "actions or valid= for the steps that count (both are ~x.mask), or x.filled(value)"
+            )
+    elif getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise TypeError(
+            "a list of tensors would lose their gradients; join them with torch.stack, "
+            "or detach them"
+        )
+
+
 def read_numbers(x: Any) -> Array:
     """Return a list, scalar or NumPy array as a plain NumPy array of real numbers."""
-    array = np.asarray(x)
+    if type(x) is not np.ndarray and type(x) not in _PYTHON_NUMBERS:
+        refuse_lossy_conversion(x)
+    try:
+        array = np.asarray(x)
+    except RuntimeError as error:  # from a tensor in a list, such as one that `vmap` has batched
+        raise TypeError(f"cannot read its items ({error}); stack them into one array") from None
     if array.dtype.kind not in "biuf":
         if array.dtype.name == "bfloat16":
             return array.astype(np.float32)
         raise TypeError(f"cannot read {x!r:.60} as real numbers")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+@np.errstate(all="ignore")
+def narrowed(x: Array, dtype: str) -> Array:
+    """Cast a NumPy array as the frameworks do, to infinity where a value is too large."""
+    return x.astype(dtype, copy=False)
 
 
 class Backend:
@@ -42,8 +76,8 @@ class Backend:
 
     #: Whether `run` compiles afresh for each new shape.
     compiles = False
-    #: Whether its arrays are those of `to_host`, which are read, staged and written in place.
-    is_host = False
+    #: Whether its arrays may be passed to a framework's compiler, as NumPy's may.
+    enters_compilers = False
 
     def __init__(self, xp: Any, device: Any = None, kernels: bool = True) -> None:
         self.xp, self.device, self.kernels = xp, device, kernels
@@ -63,6 +97,10 @@ class Backend:
     @property
     def name(self) -> str:
         return str(self.xp.__name__)
+
+    def for_array(self, x: Array) -> Backend:
+        """Return the adapter for this library's arrays of the type of `x`: this, or a subclass."""
+        return self
 
     # Devices
 
@@ -119,6 +157,10 @@ class Backend:
         """Say whether `x` is a Python scalar that a compiler has turned into an array."""
         return False
 
+    def constant_integers(self, x: Array) -> Any:
+        """Return a NumPy integer or vector, which a compiler may be tracing, as Python ints."""
+        return x.tolist()
+
     def is_double_scalar(self, x: Any) -> bool:
         """Say whether `x` is no array, yet is what this library's float64 reductions give."""
         return False
@@ -129,6 +171,14 @@ class Backend:
         """Say whether `put` would refuse `x`, which must then be copied first."""
         return False
 
+    def tied_storage(self, x: Array) -> int | None:
+        """Return a number that tied parameters share, in a library that ties them by storage."""
+        return None
+
+    def traces_guests(self) -> bool:
+        """Say whether a compiler is tracing NumPy's calls too, so that NumPy can check nothing."""
+        return False
+
     def owns(self, x: Any) -> bool:
         """Say whether `x` is an array of this library, as opposed to a guest such as a list."""
         return hasattr(x, "__array_namespace__") and x.__array_namespace__() is self.xp
@@ -136,7 +186,11 @@ class Backend:
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         """Return an array of this library, or a guest moved to it, as `dtype`."""
         if not self.owns(x):
-            x = self.from_host(read_numbers(x))
+            x = read_numbers(x)
+            if dtype is not None and x.dtype == float:  # cast here, as some devices have no float64
+                name = self.dtype_name(dtype)
+                x = narrowed(x, "float32" if name == "bfloat16" else name)
+            x = self.from_host(x)
         return x if dtype is None or x.dtype == dtype else self.xp.astype(x, dtype)
 
     def from_host(self, x: Array) -> Array:
@@ -179,9 +233,13 @@ class Backend:
         taken = self.xp.take(x, self.xp.reshape(rows, (-1,)), axis=0)
         return self.xp.reshape(taken, (*rows.shape, *x.shape[1:]))
 
+    def take_along(self, x: Array, index: Array, axis: int) -> Array:
+        """Return the standard's `take_along_axis`, for indices from 0 up to the axis's length."""
+        return self.xp.take_along_axis(x, index, axis=axis)
+
     def take_last(self, x: Array, index: Array) -> Array:
         """Return one entry of each last axis. `index` is in range, and broadcasts with the rest."""
-        return self.xp.take_along_axis(x, index[..., None], axis=-1)[..., 0]
+        return self.take_along(x, index[..., None], axis=-1)[..., 0]
 
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         """Return `x` after ``x[rows] = values``, consuming it where the library allows.
@@ -242,6 +300,13 @@ class Backend:
         """Return `function`, to be run again by the backward pass instead of saving anything."""
         return function
 
+    def repeatable(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """Return a user's `function`, which each process may then call a different number of times.
+
+        Every process must make the first call.
+        """
+        return function
+
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiply matrices in their own precision, whatever lower one is the current default."""
         return a @ b
@@ -271,7 +336,8 @@ class Backend:
     def scope(self) -> AbstractContextManager[Any]:
         """Return the context for array code that is not inside `run`.
 
-        It makes the call's device the current one, in a library that computes on that.
+        It makes CuPy compute on the call's device, and JAX promote by its default rules. It turns
+        Torch's errors about a DTensor into one that says what to pass.
         """
         return nullcontext()
 

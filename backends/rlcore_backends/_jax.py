@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -22,11 +23,11 @@ _EAGER_TRACES = ("EvalTrace", "JVPTrace", "LinearizeTrace")
 @functools.cache
 def _jitted(function: Callable[..., Any], static: tuple[str, ...], *donated: int) -> Any:
     @functools.wraps(function)
-    def broadcasting(*args: Any, **options: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):  # a user's stricter setting is for their own code
+    def promoting(*args: Any, **options: Any) -> Any:
+        with _jax_launch.default_promotion():
             return function(*args, **options)
 
-    return jax.jit(broadcasting, static_argnums=0, static_argnames=static, donate_argnums=donated)
+    return jax.jit(promoting, static_argnums=0, static_argnames=static, donate_argnums=donated)
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +90,7 @@ class JaxBackend(Backend):
         return device.local_hardware_id or 0
 
     def why_no_kernels(self) -> str | None:
-        if self.kernels and _jax_launch.buffer_callback is None:
+        if self.kernels and not _jax_launch.has_callbacks():
             return "this JAX has no jax.experimental.buffer_callback to launch kernels with"
         return super().why_no_kernels()
 
@@ -116,7 +117,7 @@ class JaxBackend(Backend):
                 f"{x.min()} to {x.max()} does not fit JAX's {narrow.dtype} without x64"
             )
         with jax.ensure_compile_time_eval():  # so that its values stay known under jit
-            return jnp.asarray(narrow) if self.device is None else self.move(narrow)
+            return self.move(narrow)  # an explicit transfer, which a transfer guard lets through
 
     def operand(self, x: Array) -> Array:
         return x.copy()  # jit takes NumPy arrays faster than they can be converted
@@ -130,6 +131,8 @@ class JaxBackend(Backend):
     def known(self, x: Array) -> Array | None:
         if isinstance(x, jax.core.Tracer):
             x = x.to_concrete_value()
+            if x is not None and not self.owns(x):  # `grad` was given a number or a NumPy array
+                return read_numbers(x)
         on_host = x is not None and all(device.platform == "cpu" for device in x.devices())
         return self.to_host(x) if on_host else None
 
@@ -181,6 +184,9 @@ class JaxBackend(Backend):
     def key_words(self, key: Array) -> Array:
         typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
         return jax.random.key_data(key) if typed else key
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return _jax_launch.default_promotion()
 
     def staging(self) -> bool:
         trace = jax.extend.core.find_top_trace(())

@@ -1,10 +1,11 @@
 """Launching kernels on XLA's own buffers, from inside a compiled program."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +27,17 @@ except ImportError:  # it is experimental, and the portable definitions can do w
 # XLA's own loop finishes this many elements of a fusible primitive before a callback has started.
 FUSED_ELEMENTS = {"cpu": 1 << 13, "cuda": 1 << 21}
 _HUGE_PAGE = 1 << 21
+
+
+def has_callbacks() -> bool:
+    return buffer_callback is not None
+
+
+@contextlib.contextmanager
+def default_promotion() -> Iterator[None]:
+    """Broadcast and promote as JAX does by default. A user's stricter setting is for their code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def _ask_for_huge_pages(x: Array) -> None:
@@ -134,7 +146,7 @@ def _platforms() -> dict[str, str]:
 
 def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
     def portable(*arrays: Array) -> Arrays:
-        with jax.numpy_rank_promotion("allow"):
+        with default_promotion():
             return tuple(primitive.portable(be, *arrays, **options))
 
     if not primitive.differentiable:

@@ -34,7 +34,7 @@ class NumPyBackend(Backend):
 
     name = "numpy"
     platform = "cpu"
-    is_host = wraps_host_memory = True
+    enters_compilers = wraps_host_memory = True
     index = np.dtype(np.intp)
 
     def device_of(self, x: Array) -> None:

@@ -55,7 +55,7 @@ def _load(name: str) -> Backend:
 
 def _identify(x: Any) -> Backend | None:
     if sys.modules.get("torch") is not None and _load("torch").owns(x):
-        return _load("torch")
+        return _load("torch").for_array(x)
     if isinstance(x, np.generic):
         return HOST
     for name in ("jax", "cupy"):
@@ -136,7 +136,9 @@ def resolve(*values: Any) -> Backend:
                     f"arrays must come from one library, got {owner.name} and {adapter.name}; "
                     "convert with rlcore.asarray"
                 )
-            owner, place = adapter, adapter.device_of(value)
+            if owner is None or isinstance(adapter, type(owner)):  # a subclass knows better
+                owner = adapter
+            place = adapter.device_of(value)
             if device is None:
                 device = place
             elif place is not None and place != device:
@@ -158,6 +160,12 @@ def to_host(x: Any) -> Array:
     """Return any array, list or scalar as a NumPy array."""
     adapter = adapter_of(x)
     return read_numbers(x) if adapter is None or adapter is HOST else adapter.to_host(x)
+
+
+def as_guest(x: Any) -> Any:
+    """Return `x` as every backend's `asarray` takes it: as it is, or else as a NumPy array."""
+    adapter = adapter_of(x)
+    return x if adapter is None or adapter is HOST else adapter.to_host(x)
 
 
 def imported() -> list[Backend]:

@@ -1,14 +1,25 @@
 """Torch."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import array_api_compat.torch
 import torch
 import torch.utils._pytree
 
-from . import _torch_autograd, _torch_host, _torch_launch, _torch_recompute
-from ._base import DTYPE_NAMES, Array, Arrays, DType, Options, Shape, read_numbers
+from . import _torch_autograd, _torch_distributed, _torch_host, _torch_launch, _torch_recompute
+from ._base import (
+    DTYPE_NAMES,
+    Array,
+    Arrays,
+    DType,
+    Options,
+    Shape,
+    narrowed,
+    read_numbers,
+    refuse_lossy_conversion,
+)
 from ._cuda import EagerCudaBackend
 from ._nodes import add_registry
 from ._primitive import FirstOrder, Primitive
@@ -18,6 +29,17 @@ _NAMES = {getattr(torch, name): name for name in DTYPE_NAMES}
 _CPU = torch.device("cpu")
 # Torch can store these, but not index them.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# Subclasses that only some of Torch's operations accept, and the plain tensor to pass for each.
+_RESTRICTED = {
+    "DTensor": "x.to_local() to work on this process's part, or x.full_tensor() to gather it",
+    "NestedTensor": "x.to_padded_tensor(0), with valid= or the lengths",
+    "MaskedTensor": "x.get_data(), with mask= or valid=",
+}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _values_while_tracing(x: Array) -> Any:
+    return tuple(x.tolist()) if x.ndim else x.item()
 
 
 class TorchBackend(EagerCudaBackend):
@@ -25,6 +47,9 @@ class TorchBackend(EagerCudaBackend):
 
     name = "torch"
     index = torch.int64
+
+    def for_array(self, x: Array) -> "TorchBackend":
+        return _RESTRICTED_ADAPTER if type(x).__name__ in _RESTRICTED else self
 
     def find_device(self, device: Any) -> Any:
         try:
@@ -50,16 +75,38 @@ class TorchBackend(EagerCudaBackend):
     def dtype(self, name: str) -> DType:
         return getattr(torch, name)
 
+    def constant_integers(self, x: Array) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return x.tolist()
+        # The compiler traces NumPy's integers as it does tensors, and does not notice when their
+        # values change. So the graph checks them.
+        traced = torch.as_tensor(x)
+        values = _values_while_tracing(traced)
+        torch._assert_async(
+            (traced == torch.tensor(values)).all(),
+            "a size that was given to rlcore as a NumPy integer has changed since torch.compile "
+            "read it; pass Python ints",
+        )
+        return values
+
+    def tied_storage(self, x: Array) -> int | None:
+        return (x.data_ptr() or None) if not transformed() and is_plain(x) else None
+
+    def traces_guests(self) -> bool:
+        return torch.compiler.is_compiling()
+
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
 
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if not isinstance(x, torch.Tensor):
             if torch.compiler.is_compiling():
+                if isinstance(x, list | tuple):
+                    refuse_lossy_conversion(x)
                 return torch.as_tensor(x, dtype=dtype, device=self.device)
             x = read_numbers(x)
-            if dtype is not None and x.dtype == float:  # some devices have no float64
-                x = x.astype(_NAMES[dtype] if dtype in (torch.float32, torch.float16) else float)
+            if dtype is not None and x.dtype == float:  # cast here, as some devices have no float64
+                x = narrowed(x, "float32" if dtype is torch.bfloat16 else _NAMES[dtype])
             # Autograd may save a guest, and would not notice if its owner then overwrote it.
             shared = self.device == _CPU and torch.is_grad_enabled()
             x = self.from_host(x.copy() if shared else x)
@@ -96,6 +143,14 @@ class TorchBackend(EagerCudaBackend):
             return self.take(x.view(_SIGNED[x.dtype]), rows).view(x.dtype)
         return x.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *x.shape[1:]))
 
+    def take_along(self, x: Array, index: Array, axis: int) -> Array:
+        # `take_along_dim` would make the compiler start again for each batch size.
+        sizes = [
+            other if own == 1 else own for own, other in zip(x.shape, index.shape, strict=True)
+        ]
+        sizes[axis] = -1
+        return x.expand(sizes).gather(axis, index.expand(sizes))
+
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         if x.dtype in _SIGNED:
             signed = _SIGNED[x.dtype]
@@ -103,6 +158,9 @@ class TorchBackend(EagerCudaBackend):
         # Under vmap, `x` may lack the batch axis that `values` has.
         if torch._C._are_functorch_transforms_active():
             return x.index_put((rows,), values)
+        if not torch.compiler.is_compiling() and x.is_inference():
+            with torch.inference_mode():  # storage that was made in this mode is written only in it
+                return x.index_put_((rows,), values)
         return x.index_put_((rows,), values)
 
     def unstack(self, x: Array) -> Arrays:
@@ -114,7 +172,14 @@ class TorchBackend(EagerCudaBackend):
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return _torch_recompute.recomputed(function, self.device.type)
 
+    def repeatable(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return _torch_distributed.repeatable(function)
+
     def matmul(self, a: Array, b: Array) -> Array:
+        if self.platform in ("cpu", "cuda"):
+            # Neither autocast nor TF32 lowers float64. Turning them off would not do: TF32's switch
+            # is shared by all threads, and a backward pass may run under the caller's autocast.
+            return (a.double() @ b.double()).to(a.dtype)
         with _torch_recompute.autocast_with(self.device.type, enabled=False):
             return a @ b
 
@@ -194,7 +259,37 @@ class TorchBackend(EagerCudaBackend):
         return first_order(rule.name, self.kernels, *inputs, **options)
 
 
+class RestrictedTorchBackend(TorchBackend):
+    """For calls with one of the `_RESTRICTED` tensors, which get a result or a refusal."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def _refusal(cause: str) -> TypeError:
+        fixes = "; ".join(f"for a {name}, {fix}" for name, fix in _RESTRICTED.items())
+        return TypeError(f"this call needs plain tensors. Pass, {fixes}. Torch said: {cause}")
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError) as error:
+            raise self._refusal(str(error).partition("\n")[0]) from error
+
+    def to_host(self, x: Array) -> Array:
+        with self.scope():
+            return super().to_host(x)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        with self.scope():
+            return super().run(function, args, static)
+
+
 ADAPTER = TorchBackend(array_api_compat.torch)
+_RESTRICTED_ADAPTER = RestrictedTorchBackend(array_api_compat.torch)
+
 
 add_registry(
     lambda cls: torch.utils._pytree.register_pytree_node(

@@ -62,12 +62,12 @@ def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) 
     # The surplus candidates repeat the first chosen one, value and all.
     first = xp.astype(xp.argmax(inside, axis=1, keepdims=True), xp.int32)
     candidates = xp.where(chosen, candidates, first)
-    at = xp.take_along_axis(at, cast_to(be, candidates, be.index), axis=1)
+    at = be.take_along(at, cast_to(be, candidates, be.index), axis=1)
     at = cast_to(be, (at + shift_right(round_keys[:, GATE_COUNTER:], 1) % size) % size, be.index)
 
     noise, branch = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
     z, u = (cast_to(be, v, settings.dtype) for v in (to_normal(be, noise), to_uniform(be, branch)))
-    w = cast_to(be, xp.take_along_axis(x, at, axis=1), settings.dtype)
+    w = cast_to(be, be.take_along(x, at, axis=1), settings.dtype)
     w = xp.where(xp.isinf(w), clamp(be, w, -limit, limit), w)
     spread = weighted(be, xp.where(u < rare_prob, rare_scale, scale), xp.abs(w)) + flat_scale
     new = xp.where(u >= 1 - reset_prob, z, w + z * spread)

@@ -7,6 +7,10 @@ from rlcore_backends import Array, Backend, primitive
 
 from .._ops import weighted
 
+# Each squaring of a factor near 1 doubles its rounding error. Beyond this many steps that would
+# show, so such factors are formed from their shortfalls from 1, which keep their precision.
+_LONG = 1024
+
 
 @primitive(lambda be, terms, *others: [(terms.shape, terms.dtype)] * 2, differentiable=True)
 def recurrence(
@@ -29,9 +33,14 @@ def recurrence(
     xp, span = be.xp, 1
     y = terms + scale * xp.where(stops, 0.0, addends) - baseline
     factors = xp.where(stops | cuts, 0.0, factors)
+    shortfalls = 1 - factors if y.shape[0] > _LONG else None
     while span < y.shape[0]:  # each pass doubles the steps that an entry covers
         near = factors[:-span, ...]
         y = xp.concat([y[:-span, ...] + weighted(be, near, y[span:, ...]), y[-span:, ...]])
         factors = xp.concat([weighted(be, near, factors[span:, ...]), factors[-span:, ...]])
+        if shortfalls is not None:  # 1 - a * b = (1 - a) + a * (1 - b)
+            joined = shortfalls[:-span, ...] + weighted(be, near, shortfalls[span:, ...])
+            shortfalls = xp.concat([joined, shortfalls[-span:, ...]])
+            factors = xp.where(xp.abs(shortfalls) < 0.5, 1 - shortfalls, factors)
         span *= 2
     return y, y + baseline

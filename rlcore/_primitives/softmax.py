@@ -22,7 +22,8 @@ def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
 def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, Array, Array]:
     """Return each row's peak, ``z = (x - peak) * scale``, and the sum of ``exp(z)``.
 
-    A row that is all -inf has peak 0 and sum 1.
+    A row that is all -inf has peak 0 and sum 1. Scaling comes second, since a mask such as
+    `finfo.min` would overflow.
     """
     xp = be.xp
     peak = xp.max(be.stop_gradient(x), axis=-1, keepdims=True)
@@ -37,6 +38,12 @@ def finite_logs(be: Backend, log_probs: Array) -> Array:
     return be.xp.where(log_probs < VANISHING, 0.0, log_probs)
 
 
+def _log_softmax(be: Backend, x: Array, scale: Array = None) -> Array:
+    _, z, mass = row_statistics(be, x, scale)
+    log_probs = z - be.xp.log(mass)
+    return be.xp.where(x == -math.inf, be.stop_gradient(log_probs), log_probs)
+
+
 def _log_softmax_gradient(be: Backend, cotangent: Array, x: Array) -> Array:
     (log_probs,) = log_softmax(be, x)
     cotangent = be.xp.where(x == -math.inf, 0.0, cotangent)
@@ -46,9 +53,7 @@ def _log_softmax_gradient(be: Backend, cotangent: Array, x: Array) -> Array:
 @primitive(_like_first, differentiable=True, gradient=_log_softmax_gradient, fusible=True)
 def log_softmax(be: Backend, x: Array) -> tuple[Array]:
     """Normalise each row. One that is all -inf stays so; NaN or +inf makes a whole row NaN."""
-    _, z, mass = row_statistics(be, x)
-    log_probs = z - be.xp.log(mass)
-    return (be.xp.where(x == -math.inf, be.stop_gradient(log_probs), log_probs),)
+    return (_log_softmax(be, x),)
 
 
 def normalized(be: Backend, scores: Array) -> Array:
@@ -69,7 +74,7 @@ def entropy(be: Backend, log_probs: Array) -> tuple[Array]:
 def _scaled_log_probs(be: Backend, x: Array, scales: Array) -> Array:
     scales = be.stop_gradient(scales)[:, None]
     x = be.xp.where(scales == 0, -math.inf, cast_to(be, x, scales.dtype))
-    return log_softmax.portable(be, x * be.xp.where(scales == 0, 1.0, scales))[0]
+    return _log_softmax(be, x, be.xp.where(scales == 0, 1.0, scales))
 
 
 @primitive(_like_first, differentiable=True)

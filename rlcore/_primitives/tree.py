@@ -18,7 +18,8 @@ def new_tree(be: Backend, capacity: int) -> Array:
 
 
 def with_highest(be: Backend, tree: Array, value: float) -> Array:
-    return be.put(tree, be.full((1,), HIGHEST, be.xp.int32), be.full((1,), value, tree.dtype))
+    with be.scope():
+        return be.put(tree, be.full((1,), HIGHEST, be.xp.int32), be.full((1,), value, tree.dtype))
 
 
 def first_leaf(capacity: int) -> int:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, DType
 
+from .. import _args
 from .._ops import ArrayLike, fused
 from .._reduce import read_reduction
 from . import checks, layout, rules
@@ -32,7 +33,9 @@ def read_options(
     """Return the last two arguments of `grid_loss`."""
     skew, reduction = checks.read_skew(topology), read_reduction(reduction)
     regularizers = read_regularizers(be, fastemit_lambda, delay_penalty, dtype)
-    return regularizers, Ending(skew, bool(average_frames), bool(zero_infinity), reduction)
+    average_frames = _args.switch("average_frames", average_frames)
+    zero_infinity = _args.switch("zero_infinity", zero_infinity)
+    return regularizers, Ending(skew, average_frames, zero_infinity, reduction)
 
 
 @fused
@@ -44,20 +47,28 @@ def grid_loss(
     regularizers: tuple[Array, Array],
     *,
     ending: Ending,
+    normalized: bool = True,
     with_flows: bool = False,
 ) -> Any:
-    """Return the loss, and `with_flows` also the share of paths that take each of the two arcs."""
+    """Return the loss, and `with_flows` also the share of paths that take each of the two arcs.
+
+    `normalized` scores are log-probabilities.
+    """
     xp, shape, (emit, penalty) = be.xp, tuple(blank.shape), regularizers
     constants: dict[str, Any] = {"skew": ending.skew, "grid": shape[1:]}
     blank, label = xp.reshape(blank, (-1,)), xp.reshape(label, (-1,))
     if penalty is not None:
         label = label + layout.padded_bonus(be, penalty, samples, shape[1:])
-    if not with_flows:
+    if with_flows:
+        costs, *flows = rules.sweep(be, blank, label, samples, flows=True, **constants)
+        costs = rules.swept_costs(be, blank, label, costs, emit, *flows)
+    else:
         costs = rules.lattice_costs(be, blank, label, samples, emit, **constants)
-        return rules.finish(be, costs, samples, *ending[1:])
-    costs, *flows = rules.sweep(be, blank, label, samples, flows=True, **constants)
-    costs = rules.swept_costs(be, blank, label, costs, emit, *flows)
-    return rules.finish(be, costs, samples, *ending[1:]), *(xp.reshape(x, shape) for x in flows)
+    if normalized and penalty is None:
+        # Rounding can lift a probability just above 1. Its cost becomes 0, and keeps its gradient.
+        costs = costs - be.stop_gradient(xp.where(costs < 0, costs, 0.0))
+    loss = rules.finish(be, costs, samples, *ending[1:])
+    return (loss, *(xp.reshape(x, shape) for x in flows)) if with_flows else loss
 
 
 def arcs_of(be: Backend, logits: Array, classes: Array, blank: int) -> tuple[Array, Array]:

@@ -35,7 +35,8 @@ def read_regularizers(
     be: Backend, fastemit_lambda: Any, delay_penalty: Any, dtype: DType
 ) -> tuple[Array, Array]:
     """Return the factor on the label arcs' gradient, and the penalty or None."""
-    emit = 1 + _args.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
+    with be.scope():
+        emit = 1 + _args.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
     if isinstance(delay_penalty, int | float) and delay_penalty == 0:
         return emit, None
     return emit, be.stop_gradient(
@@ -51,9 +52,17 @@ def transducer_loss(
     compact: bool,
     regularizers: tuple[ArrayLike, ArrayLike],
     options: Options,
+    gather: bool = False,
 ) -> Any:
     be = resolve(log_probs, labels, *lengths, *regularizers)
-    options = options._replace(reduction=read_reduction(options.reduction))
+    options = options._replace(
+        from_logits=_args.switch("from_logits", options.from_logits),
+        average_frames=_args.switch("average_frames", options.average_frames),
+        zero_infinity=_args.switch("zero_infinity", options.zero_infinity),
+        reduction=read_reduction(options.reduction),
+    )
+    _args.switch("gather", gather)
+    compact = _args.switch("compact", compact)
     x = read_scores(be, log_probs, compact)
     blank = checks.read_blank(blank, x.shape[-1])
     emit, penalty = read_regularizers(be, *regularizers, widened(be, x.dtype))
@@ -156,7 +165,9 @@ def rnnt_loss(
     """
     options = Options(1, from_logits, average_frames, zero_infinity, reduction)
     lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
-    return transducer_loss(log_probs, labels, lengths, blank, compact, regularizers, options)
+    return transducer_loss(
+        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+    )
 
 
 def rna_loss(
@@ -188,7 +199,9 @@ def rna_loss(
     """
     options = Options(0, from_logits, average_frames, zero_infinity, reduction)
     lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
-    return transducer_loss(log_probs, labels, lengths, blank, compact, regularizers, options)
+    return transducer_loss(
+        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+    )
 
 
 def rnnt_loss_and_grad(
@@ -213,7 +226,9 @@ def rnnt_loss_and_grad(
     """
     options = Options(1, from_logits, average_frames, zero_infinity, reduction, with_gradient=True)
     lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
-    return transducer_loss(log_probs, labels, lengths, blank, compact, regularizers, options)
+    return transducer_loss(
+        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+    )
 
 
 def rna_loss_and_grad(
@@ -235,4 +250,6 @@ def rna_loss_and_grad(
     """Return `rna_loss` and the gradient of its sum, as `rnnt_loss_and_grad` does."""
     options = Options(0, from_logits, average_frames, zero_infinity, reduction, with_gradient=True)
     lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
-    return transducer_loss(log_probs, labels, lengths, blank, compact, regularizers, options)
+    return transducer_loss(
+        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+    )

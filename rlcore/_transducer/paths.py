@@ -54,7 +54,7 @@ def transducer_lattice(
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
     regularizers, ending = read_options(be, blank.dtype, *options)
     samples = layout.padded_samples(be, *lengths, grid=(steps, width))
-    return grid_loss(be, blank, label, samples, regularizers, ending=ending)
+    return grid_loss(be, blank, label, samples, regularizers, ending=ending, normalized=False)
 
 
 @fused
@@ -107,6 +107,7 @@ def transducer_align(
         checks.read_skew(topology),
     )
     x = read_scores(be, log_probs, compact=False)
+    from_logits = _args.switch("from_logits", from_logits)
     blank, lengths = checks.read_blank(blank, x.shape[-1]), (frames_lengths, labels_lengths)
     cells, grid = layout.read_padded(be, x, labels, lengths, None, blank, not from_logits)
     return _align(be, x, cells, skew=skew, grid=grid, blank=blank, from_logits=from_logits)

@@ -162,12 +162,12 @@ def _loss(
     if ending.skew:
         sound = sound & (lengths <= frames * (width - 1))
     samples = xp.where(sound[:, None], samples, 0)
-    on_band = xp.take_along_axis(classes, clamp(be, band, 0, positions - 1), axis=2)
+    on_band = be.take_along(classes, clamp(be, band, 0, positions - 1), axis=2)
     arcs = arcs_of(be, logits, xp.where(sound[:, None, None], on_band, SKIP_ROW), blank)
     places = be.arange(positions) - starts
     inside = (places >= 0) & (places < width)
     places = xp.where(inside, places, 0)
-    stay, move = (xp.where(inside, xp.take_along_axis(x, places, axis=2), -math.inf) for x in arcs)
+    stay, move = (xp.where(inside, be.take_along(x, places, axis=2), -math.inf) for x in arcs)
     return grid_loss(be, stay, move, samples, regularizers, ending=ending)
 
 

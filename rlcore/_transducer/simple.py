@@ -21,8 +21,10 @@ def _read_scales(be: Backend, dtype: Any, **scales: ArrayLike) -> tuple[Array, .
     if all(isinstance(x, int | float) and x == 0 for x in scales.values()):
         return None
     name = " + ".join(scales)
-    both = sum(scales.values()) if all(type(x) is float for x in scales.values()) else lm + am
-    return tuple(map(be.stop_gradient, (1 - _args.setting(be, name, both, dtype, 0, 1), lm, am)))
+    with be.scope():
+        both = sum(scales.values()) if all(type(x) is float for x in scales.values()) else lm + am
+        rest = 1 - _args.setting(be, name, both, dtype, 0, 1)
+    return tuple(map(be.stop_gradient, (rest, lm, am)))
 
 
 def _arcs(be: Backend, classes: Array, blank: int, am: Array, lm: Array) -> tuple[Array, ...]:
@@ -30,9 +32,9 @@ def _arcs(be: Backend, classes: Array, blank: int, am: Array, lm: Array) -> tupl
     xp, labels = be.xp, cast_to(be, clamp(be, classes[:, :1, :], 0), be.index)
     return (
         am[:, :, blank, None],
-        xp.take_along_axis(am, xp.broadcast_to(labels, classes.shape), axis=2),
+        be.take_along(am, xp.broadcast_to(labels, classes.shape), axis=2),
         lm[:, None, :, blank],
-        xp.take_along_axis(lm, labels.mT, axis=2).mT,
+        be.take_along(lm, labels.mT, axis=2).mT,
     )
 
 

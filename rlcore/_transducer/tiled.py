@@ -125,7 +125,8 @@ def tiled_transducer_loss(
     joiner
         A function or module that maps ``(n, t, 1, H)`` and ``(n, 1, u, H')`` to logits
         ``(n, t, u, V)``, each cell from its own two vectors. Torch's dropout repeats its masks in
-        the backward pass. Batch normalisation would see single tiles.
+        the backward pass. Batch normalisation would see single tiles. A DDP module broadcasts its
+        buffers once for all tiles.
     encoded, predicted
         Shapes ``(N, T, H)`` and ``(N, U, H')``.
     topology
@@ -144,8 +145,7 @@ def tiled_transducer_loss(
     """
     lengths = frames_lengths, labels_lengths
     be = resolve(encoded, predicted, labels, *lengths, rng, fastemit_lambda, delay_penalty)
-    if not callable(joiner):
-        raise TypeError(f"joiner must be a function or module, got a {type(joiner).__name__}")
+    joiner = be.repeatable(_args.function("joiner", joiner))
     dtypes = [checks.own_dtype(be, x, encoded, predicted) for x in (encoded, predicted)]
     encoded, predicted = checks.read_pair(be, encoded=encoded, predicted=predicted)
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
@@ -170,13 +170,14 @@ def tiled_transducer_loss(
         operands = encoded, predicted, classes, key
         return be.when(be.xp.any(classes != SKIP_ROW), score, operands, (nothing, nothing))
 
-    shape = (*encoded.shape[:2], predicted.shape[1], _vocabulary(be, join, encoded, predicted))
-    blank = checks.read_blank(blank, shape[-1])
-    samples, classes = layout.read_cells(be, shape, labels, lengths, blank)
-    # Padding is zeroed, as a NaN in it would reach the gradient of the joiner's parameters.
-    encoded = be.xp.where(along(be, classes[:, :, 0] != SKIP_ROW, encoded), encoded, 0.0)
-    predicted = be.xp.where(along(be, classes[:, 0, :] != SKIP_ROW, predicted), predicted, 0.0)
-    batch = encoded, predicted, classes, key
-    known = _host_lengths(be, *lengths)
-    arcs = _all_arcs(be, tile, cells, known, *batch) if shape[0] else score(*batch)
+    with be.scope():
+        shape = (*encoded.shape[:2], predicted.shape[1], _vocabulary(be, join, encoded, predicted))
+        blank = checks.read_blank(blank, shape[-1])
+        samples, classes = layout.read_cells(be, shape, labels, lengths, blank)
+        # Padding is zeroed, as a NaN in it would reach the gradient of the joiner's parameters.
+        encoded = be.xp.where(along(be, classes[:, :, 0] != SKIP_ROW, encoded), encoded, 0.0)
+        predicted = be.xp.where(along(be, classes[:, 0, :] != SKIP_ROW, predicted), predicted, 0.0)
+        batch = encoded, predicted, classes, key
+        known = _host_lengths(be, *lengths)
+        arcs = _all_arcs(be, tile, cells, known, *batch) if shape[0] else score(*batch)
     return grid_loss(be, *arcs, samples, regularizers, ending=ending)

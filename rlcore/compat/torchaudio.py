@@ -33,8 +33,9 @@ def rnnt_loss(
     """
     lengths = (logit_lengths, target_lengths)
     x = read_scores(resolve(logits, targets, *lengths), logits, compact=False)
-    if _args.count("blank", blank, -x.shape[-1]) < 0:
+    if (blank := _args.count("blank", blank, -x.shape[-1])) < 0:
         blank += x.shape[-1]
     limit = clamp if _args.number("clamp", clamp, -math.inf) > 0 else math.inf
-    options = Options(1, fused_log_softmax, False, False, reduction, limit=float(limit))
+    from_logits = _args.switch("fused_log_softmax", fused_log_softmax)
+    options = Options(1, from_logits, False, False, reduction, limit=float(limit))
     return transducer_loss(x, targets, lengths, blank, False, (0.0, 0.0), options)

@@ -5,6 +5,7 @@ import copy
 import os
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -72,6 +73,8 @@ class ReplayBuffer(replay.ReplayBuffer):
     ) -> None:
         count, prefetch = _args.count("shards", shards), _args.count("prefetch", prefetch, 0)
         timeout = _args.number("timeout", timeout, 0, 1e6, positive=True)
+        if not isinstance(actor_options, Mapping | None):
+            raise TypeError(f"actor_options must be a dict or None, got {actor_options!r:.60}")
         super().__init__(capacity, **options)
         spec, directory = vars(self).pop("_opened")
         if spec.capacity // count < (least := spec.history + spec.n_step):

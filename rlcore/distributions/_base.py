@@ -16,7 +16,7 @@ class Distribution(Generic[ArrayT]):
     _dtype: str  # of the parameters as they were given
 
     def _note_dtype(self, be: Backend, *parameters: Any) -> None:
-        if be.is_host:  # no adapter has yet had reason to load and register this class
+        if be.enters_compilers:  # which learn of this class only when their adapters load
             imported()
         self._dtype = be.dtype_name(_args.result_dtype(be, *parameters))
 

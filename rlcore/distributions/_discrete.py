@@ -80,7 +80,8 @@ class Discrete(Distribution[ArrayT]):
     def probs(self) -> ArrayT:
         """The probability of every action."""
         be = resolve(self._table)
-        return self._as_given(be, be.xp.exp(self.log_probs))
+        with be.scope():
+            return self._as_given(be, be.xp.exp(self.log_probs))
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
         """Draw actions, with `shape` before the batch axes.
@@ -121,7 +122,10 @@ class Discrete(Distribution[ArrayT]):
         return _args.indices(be, "x", x, self._table.shape[-1])
 
     def _joint(self, be: Backend, x: Array) -> Array:
-        return be.xp.sum(x, axis=-1) if self._factors else x
+        if not self._factors:
+            return x
+        with be.scope():
+            return be.xp.sum(x, axis=-1)
 
     def entropy(self, clip: ArrayLike = None) -> ArrayT:
         """Return the entropy, or ``min(entropy, clip * log(number of legal actions))``."""
@@ -131,8 +135,9 @@ class Discrete(Distribution[ArrayT]):
         if clip is None:
             return entropy
         clip = _args.setting(be, "clip", clip, table.dtype, shape=entropy.shape)
-        legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
-        most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))
+        with be.scope():
+            legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
+            most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))
         return _limited(be, entropy, clip, most)
 
     def kl(self, other: "Discrete[Any]") -> ArrayT:

@@ -5,12 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rlcore_backends import Array, Backend, resolve, tree_node
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, cast_to, fused
+from .._ops import ArrayLike, ArrayT, fused
 from . import _tables
 from ._discrete import Discrete, read_logits, read_mask
 
@@ -47,7 +45,6 @@ class MultiCategorical(Discrete[ArrayT]):
 
     def __init__(self, logits: ArrayT, sizes: Sequence[int], *, mask: ArrayLike = None) -> None:
         be = resolve(logits, mask)
-        sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
         self._sizes = _args.dimensions("sizes", sizes)
         if min(self._sizes, default=0) < 1:
             raise ValueError(f"sizes must be one or more positive ints, got {sizes}")
@@ -61,7 +58,9 @@ class MultiCategorical(Discrete[ArrayT]):
     def log_probs(self) -> ArrayT:
         """The log-probability of every option of every choice."""
         pieces = [self._table[..., i, :size] for i, size in enumerate(self._sizes)]
-        return resolve(self._table).xp.concat(pieces, axis=-1)
+        be = resolve(self._table)
+        with be.scope():
+            return be.xp.concat(pieces, axis=-1)
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
         x = _args.integers(be, "x", x)
@@ -69,8 +68,8 @@ class MultiCategorical(Discrete[ArrayT]):
         if (known := be.known(x)) is not None:
             _args.require("x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}")
         x = be.asarray(x, be.index)
-        sizes = be.xp.broadcast_to(be.asarray(list(self._sizes), be.index), x.shape)
-        return be.xp.where(x < sizes, x, -1)
+        with be.scope():
+            return be.xp.where(x < be.asarray(list(self._sizes), be.index), x, -1)
 
     def _space(self) -> Any:
         return self._sizes
@@ -110,6 +109,9 @@ class Bernoulli(Discrete[ArrayT]):
         return self._table[..., 1]
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
-        x = _args.array(be, "x", x)
-        ones = cast_to(be, _args.flags(be, "x", x), be.index)
-        return ones if _args.kind(be, x) == "bool" else be.xp.where((x == 0) | (x == 1), ones, -1)
+        ones = be.asarray(_args.flags(be, "x", x), be.index)
+        holder, x = _args.in_place(be, "x", x)
+        if _args.kind(holder, x) == "bool" or holder.known(x) is not None:  # checked by `flags`
+            return ones
+        with be.scope():
+            return be.xp.where((x == 0) | (x == 1), ones, -1)

@@ -10,7 +10,7 @@ from rlcore_kernels.shared import NORMAL
 
 from .. import _args
 from .._keys import draw, single_key
-from .._ops import ArrayLike, ArrayT, cast_to, clamp, fused, magnitude
+from .._ops import ArrayLike, ArrayT, cast_to, clamp, exp_remainder, fused, magnitude
 from ._base import Distribution
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
@@ -35,8 +35,8 @@ def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
 
 @fused
 def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Array) -> Array:
-    ratio, gap = std / other_std, (mean - other_mean) / other_std
-    return be.xp.sum(0.5 * ((ratio - 1) * (ratio + 1) + gap * gap) - be.xp.log(ratio), axis=-1)
+    log_variance_ratio, gap = 2 * be.xp.log(std / other_std), (mean - other_mean) / other_std
+    return be.xp.sum(0.5 * exp_remainder(be, log_variance_ratio) + 0.5 * gap * gap, axis=-1)
 
 
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
@@ -44,7 +44,8 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
     if x.ndim:
         row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
         _args.has_shape(name, x, row if x.ndim == 1 or x.shape == row else mean.shape, " like mean")
-    return be.xp.broadcast_to(x, mean.shape)
+    with be.scope():
+        return be.xp.broadcast_to(x, mean.shape)
 
 
 class _Gaussian(Distribution[ArrayT]):
@@ -116,8 +117,9 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
 
     def entropy(self) -> ArrayT:
         """Return the differential entropy."""
-        xp = resolve(self._std).xp
-        return xp.sum(xp.log(self._std) + (0.5 + _LOG_SQRT_TAU), axis=-1)
+        be = resolve(self._std)
+        with be.scope():
+            return be.xp.sum(be.xp.log(self._std) + (0.5 + _LOG_SQRT_TAU), axis=-1)
 
     def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``."""
@@ -125,19 +127,28 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
 
     def mode(self) -> ArrayT:
         """Return the mean."""
-        return self._as_given(resolve(self._mean), self._mean + 0)  # a copy
+        be = resolve(self._mean)
+        with be.scope():
+            return self._as_given(be, self._mean + 0)  # a copy
+
+
+def _centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
+    """Halving comes first, as the sum or the difference of two bounds may overflow."""
+    return high / 2 + low / 2, high / 2 - low / 2
 
 
 def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
     """Return the log-determinant of the squashing at `u`, exact where tanh has rounded to 1."""
     xp, size = be.xp, magnitude(be, u)
-    return xp.sum(xp.log(2 * (high - low)) - 2 * (size + xp.log1p(xp.exp(-2 * size))), axis=-1)
+    log_tanh_slope = 2 * (math.log(2) - size - xp.log1p(xp.exp(-2 * size)))
+    return xp.sum(xp.log(_centre_and_radius(low, high)[1]) + log_tanh_slope, axis=-1)
 
 
 @fused
 def _squash(be: Backend, u: Array, low: Array, high: Array, *, result: str) -> tuple[Array, Array]:
     xp, dtype = be.xp, be.dtype(result)
-    x = clamp(be, (high + low) / 2 + (high - low) / 2 * xp.tanh(u), low, high)
+    centre, radius = _centre_and_radius(low, high)
+    x = clamp(be, centre + radius * xp.tanh(u), low, high)
     if x.dtype != dtype:  # rounding to half precision must not cross a bound
         rounded, step = xp.astype(xp.astype(x, dtype), x.dtype), xp.abs(x) * xp.finfo(dtype).eps
         x = xp.astype(
@@ -151,7 +162,8 @@ def _squashed_log_prob(
     be: Backend, x: Array, mean: Array, std: Array, low: Array, high: Array
 ) -> Array:
     edge = 1 - float(be.xp.finfo(x.dtype).eps)
-    u = be.xp.atanh(clamp(be, (2 * x - (high + low)) / (high - low), -edge, edge))
+    centre, radius = _centre_and_radius(low, high)
+    u = be.xp.atanh(clamp(be, (x - centre) / radius, -edge, edge))
     return _log_prob(be, u, mean, std) - _log_slope(be, u, low, high)
 
 
@@ -180,8 +192,9 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         self._high = _per_dimension(be, "high", high, self._mean)
         lows, highs = be.known(low), be.known(high)
         if lows is None or highs is None:
-            sound = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
-            self._high = xp.where(sound, self._high, math.nan)
+            with be.scope():
+                sound = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
+                self._high = xp.where(sound, self._high, math.nan)
         else:
             lows, highs = np.broadcast_arrays(lows, highs)
             _args.require("low", lows, np.isfinite(lows), "finite")
@@ -198,7 +211,8 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         """Draw actions, and return their log-densities, which are exact even at a bound."""
         be, u, log_prob = self._draw(rng, shape)
         x, log_slope = _squash(be, u, *self._bounds(be), result=self._dtype)
-        return x, log_prob - log_slope
+        with be.scope():
+            return x, log_prob - log_slope
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, after clamping it to just inside the bounds."""
@@ -216,13 +230,15 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         """Return ``KL(self || other)`` for equal bounds, which is that of the Gaussians inside."""
         be, divergence = self._divergence(other)
         (low, high), (other_low, other_high) = self._bounds(be), other._bounds(be)
-        same = be.xp.all((low == other_low) & (high == other_high), axis=-1)
+        with be.scope():
+            same = be.xp.all((low == other_low) & (high == other_high), axis=-1)
+            divergence = be.xp.where(same, divergence, math.nan)
         if (known := be.known(be.asarray(same))) is not None and not known.all():
             raise ValueError(
                 "other must have the same low and high for a closed form; "
                 "average the difference of log_prob over samples instead"
             )
-        return be.xp.where(same, divergence, math.nan)
+        return divergence
 
     def mode(self) -> ArrayT:
         """Return the squashed mean: the usual deterministic action, and each dimension's median."""

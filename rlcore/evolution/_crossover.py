@@ -54,6 +54,7 @@ def _cross(
         plan[i] = streams.setdefault(group, stream), shape
         leaf = be.asarray(one.leaves[i])
         pairs.append((leaf, be.asarray(partners[i], leaf.dtype)))
+    one.warn_of_ties(plan, stacklevel=4)
     children = (
         _swap(be, keys, swap_prob, pairs, plan=tuple(plan.values()), lead=lead) if plan else []
     )

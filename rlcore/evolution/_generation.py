@@ -11,7 +11,7 @@ from .._ops import ArrayLike
 from .._parameters import Parameters, TreeT
 from ..mutation import erl_mutate
 from ._population import overwrite, stacked, take_members
-from ._selection import elite_select, tournament_select
+from ._selection import elite_select, read_fitness, tournament_select
 
 
 def next_generation(
@@ -54,31 +54,34 @@ def next_generation(
     tree = Parameters("population", population)
     newcomer = None if actor is None else Parameters("actor", actor)
     be, size = tree.backend(fitness, rng, *(newcomer.leaves if newcomer else ())), tree.members()
-    fitness = _args.has_shape(
-        "fitness", _args.array(be, "fitness", fitness), (size,), ", one per member"
-    )
+    fitness = _args.has_shape("fitness", read_fitness(be, fitness), (size,), ", one per member")
     places = size - (newcomer is not None)
-    if _args.count("num_elites", num_elites, 0) > places:
+    if (num_elites := _args.count("num_elites", num_elites, 0)) > places:
         raise ValueError(
             f"num_elites must be at most {places} in this population, got {num_elites}"
         )
+    for name, operator in (("crossover", crossover), ("mutation", mutation)):
+        if operator is not None:
+            _args.function(name, operator)
     leaves = stacked(tree)
+    tree.warn_of_ties(leaves)
     trained = None if newcomer is None else tree.counterparts(newcomer, leaves, lead=1)
 
-    keys = draw(be, single_key(be, rng), shape=(3,), form=WORDS)
-    parents = tournament_select(fitness, keys[0, :], 2 * size, tournament_size=tournament_size)
-    keys = draw(be, keys[1:, :], shape=(size,), form=WORDS)
-    children = tree.replace(take_members(be, tree, parents[:size]))
-    if crossover is not None:
-        children, _ = crossover(
-            children, tree.replace(take_members(be, tree, parents[size:])), keys[0, ...]
-        )
-    if mutation is not None:
-        children = mutation(children, keys[1, ...])
+    with be.scope():
+        keys = draw(be, single_key(be, rng), shape=(3,), form=WORDS)
+        parents = tournament_select(fitness, keys[0, :], 2 * size, tournament_size=tournament_size)
+        keys = draw(be, keys[1:, :], shape=(size,), form=WORDS)
+        children = tree.replace(take_members(be, tree, parents[:size]))
+        if crossover is not None:
+            children, _ = crossover(
+                children, tree.replace(take_members(be, tree, parents[size:])), keys[0, ...]
+            )
+        if mutation is not None:
+            children = mutation(children, keys[1, ...])
 
-    result = tree.counterparts(Parameters("the offspring", children), leaves)
-    ranks = be.xp.argsort(elite_select(fitness, size))
-    result = overwrite(be, ranks >= num_elites, result, {i: tree.leaves[i] for i in leaves})
-    if trained is not None:
-        result = overwrite(be, ranks == size - 1, trained, result)
+        result = tree.counterparts(Parameters("the offspring", children), leaves)
+        ranks = be.xp.argsort(elite_select(fitness, size))
+        result = overwrite(be, ranks >= num_elites, result, {i: tree.leaves[i] for i in leaves})
+        if trained is not None:
+            result = overwrite(be, ranks == size - 1, trained, result)
     return tree.replace({i: be.stop_gradient(leaf) for i, leaf in result.items()})

@@ -26,7 +26,15 @@ def stack(members: Iterable[TreeT]) -> TreeT:
     first = trees[0]
     leaves = [first.counterparts(tree, first.arrays) for tree in trees]
     be = resolve(*(leaf for member in leaves for leaf in member.values()))
-    return first.replace({i: be.xp.stack([be.asarray(x[i]) for x in leaves]) for i in first.arrays})
+    first.warn_of_ties(first.arrays)
+    return first.replace({i: _stacked_leaf(be, [x[i] for x in leaves]) for i in first.arrays})
+
+
+def _stacked_leaf(be: Backend, leaves: list[Any]) -> Array:
+    """Stack one leaf of every member. NumPy's floats never widen those of another library."""
+    dtype = next((x.dtype for x in leaves if be.owns(x) and _args.kind(be, x) == "float"), None)
+    with be.scope():
+        return be.xp.stack([be.asarray(x, None if be.owns(x) else dtype) for x in leaves])
 
 
 def stacked(tree: Parameters) -> list[int]:
@@ -61,12 +69,13 @@ def get_member(population: TreeT, index: ArrayLike) -> TreeT:
     tree = Parameters("population", population)
     be, size = tree.backend(index), tree.members()
     index = _args.indices(be, "index", index, size)
-    inside = (index >= 0) & (index < size)
-    leaves = take_members(be, tree, be.xp.where(inside, index, 0))
-    if be.known(index) is None:
-        for i, x in leaves.items():
-            if _args.kind(be, x) == "float":
-                leaves[i] = be.xp.where(along(be, inside, x), x, math.nan)
+    with be.scope():
+        inside = (index >= 0) & (index < size)
+        leaves = take_members(be, tree, be.xp.where(inside, index, 0))
+        if be.known(index) is None:
+            for i, x in leaves.items():
+                if _args.kind(be, x) == "float":
+                    leaves[i] = be.xp.where(along(be, inside, x), x, math.nan)
     return tree.replace({i: be.asarray(x) for i, x in leaves.items()})
 
 
@@ -79,6 +88,6 @@ def replace_member(population: TreeT, index: ArrayLike, member: TreeT) -> TreeT:
     be, size = tree.backend(index, *newcomer.leaves), tree.members()
     index = _args.has_shape("index", _args.indices(be, "index", index, size), ())
     new = tree.counterparts(newcomer, stacked(tree), lead=1)
-    return tree.replace(
-        overwrite(be, be.arange(size) == index, new, {i: tree.leaves[i] for i in new})
-    )
+    with be.scope():
+        old = {i: tree.leaves[i] for i in new}
+        return tree.replace(overwrite(be, be.arange(size) == index, new, old))

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _args
@@ -10,11 +12,20 @@ from .._keys import below, single_key
 from .._ops import ArrayT, cast_to, fused, select
 
 
-def _read(be: Backend, fitness: Any) -> Array:
-    fitness = _args.classes("fitness", _args.array(be, "fitness", fitness))
-    if _args.kind(be, fitness) == "integer" and be.dtype_name(fitness.dtype) in ("int32", "int64"):
-        return fitness  # large integers would tie as floats
-    return be.stop_gradient(*_args.floats(be, fitness=fitness))
+def read_fitness(be: Backend, fitness: Any) -> Array:
+    """Return floats or signed integers on `be` that have the order and the ties of `fitness`."""
+    holder, values = _args.in_place(be, "fitness", fitness)
+    name = holder.dtype_name(_args.classes("fitness", values).dtype)
+    if holder is not be:  # ranks lose nothing on a device without float64 or int64
+        ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+        return be.asarray(np.where(np.isnan(values), -1, ranks), be.index)
+    if name in ("int32", "int64"):
+        return values  # large integers would tie as floats
+    if name in ("uint32", "uint64"):  # flipping the top bit keeps their order as signed integers
+        signed = be.dtype(name.removeprefix("u"))
+        with be.scope():
+            return be.xp.astype(values, signed) ^ be.xp.iinfo(signed).min
+    return be.stop_gradient(*_args.floats(be, fitness=values))
 
 
 def _scores(be: Backend, fitness: Array) -> tuple[Array, Array]:
@@ -29,9 +40,11 @@ def _scores(be: Backend, fitness: Array) -> tuple[Array, Array]:
 @fused
 def _ranking(be: Backend, fitness: Array) -> Array:
     xp, (scores, numbers) = be.xp, _scores(be, fitness)
-    order = xp.argsort(-scores, axis=-1, stable=True)
-    last = xp.argsort(-xp.take_along_axis(numbers, order, axis=-1), axis=-1, stable=True)
-    return xp.take_along_axis(order, last, axis=-1)
+    # The lowest integer has no negative, but every integer has a complement.
+    reversed_scores = -scores if _args.kind(be, scores) == "float" else ~scores
+    order = xp.argsort(reversed_scores, axis=-1, stable=True)
+    last = xp.argsort(-be.take_along(numbers, order, axis=-1), axis=-1, stable=True)
+    return be.take_along(order, last, axis=-1)
 
 
 def elite_select(fitness: ArrayT, n: int) -> ArrayT:
@@ -43,8 +56,8 @@ def elite_select(fitness: ArrayT, n: int) -> ArrayT:
     array([2, 0, 3])
     """
     be = resolve(fitness)
-    values = _read(be, fitness)
-    if _args.count("n", n, 0) > values.shape[-1]:
+    values = read_fitness(be, fitness)
+    if (n := _args.count("n", n, 0)) > values.shape[-1]:
         raise ValueError(f"n must be at most the {values.shape[-1]} members, got {n}")
     return _ranking(be, values)[..., :n]
 
@@ -55,7 +68,7 @@ def _tournaments(be: Backend, key: Array, fitness: Array, *, n: int, size: int) 
     entrants = cast_to(
         be, below(be, key, be.full((), members, xp.int32), (*batch, n * size)), be.index
     )
-    drawn = xp.reshape(xp.take_along_axis(fitness, entrants, axis=-1), (*batch, n, size))
+    drawn = xp.reshape(be.take_along(fitness, entrants, axis=-1), (*batch, n, size))
     scores, numbers = _scores(be, drawn)
     best = xp.where(scores == xp.max(scores, axis=-1, keepdims=True), numbers, -1)
     return select(be, xp.reshape(entrants, drawn.shape), xp.argmax(best, axis=-1))
@@ -72,5 +85,5 @@ def tournament_select(fitness: ArrayT, rng: Any, n: int, *, tournament_size: int
     array([1, 1, 1])
     """
     be, n = resolve(fitness, rng), _args.count("n", n, 0)
-    values, size = _read(be, fitness), _args.count("tournament_size", tournament_size)
+    values, size = read_fitness(be, fitness), _args.count("tournament_size", tournament_size)
     return _tournaments(be, single_key(be, rng), values, n=n, size=size)

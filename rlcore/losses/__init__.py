@@ -10,18 +10,18 @@ from .._transducer.paths import transducer_align, transducer_lattice
 from .._transducer.pruned import gather_band, pruned_transducer_loss, transducer_band
 from .._transducer.simple import simple_transducer_loss
 from .._transducer.tiled import tiled_transducer_loss
+from ._advantages import group_advantages, normalize_advantages
 from ._distributional import (
     categorical_double_q_learning,
     categorical_l2_project,
     categorical_q_learning,
     quantile_q_learning,
 )
-from ._grpo import group_advantages, grpo_loss, kl_estimate
+from ._grpo import grpo_loss, kl_estimate
 from ._policy import (
     clipped_surrogate_pg_loss,
     clipped_value_loss,
     entropy_loss,
-    normalize_advantages,
     policy_gradient_loss,
 )
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss

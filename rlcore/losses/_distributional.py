@@ -122,7 +122,8 @@ def categorical_q_learning(
     """
     before = {"q_atoms_tm1": q_atoms_tm1, "q_logits_tm1": q_logits_tm1}
     after = {"r_t": r_t, "discount_t": discount_t, "q_atoms_t": q_atoms_t, "q_logits_t": q_logits_t}
-    return _categorical_loss(a_tm1, mask, stop_target_gradients, **before, **after)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _categorical_loss(a_tm1, mask, stop, **before, **after)
 
 
 def categorical_double_q_learning(
@@ -141,9 +142,8 @@ def categorical_double_q_learning(
     """Like `categorical_q_learning`, with the best action of a ``(..., A)`` `q_t_selector`."""
     before = {"q_atoms_tm1": q_atoms_tm1, "q_logits_tm1": q_logits_tm1}
     after = {"r_t": r_t, "discount_t": discount_t, "q_atoms_t": q_atoms_t, "q_logits_t": q_logits_t}
-    return _categorical_loss(
-        a_tm1, mask, stop_target_gradients, **before, **after, q_t_selector=q_t_selector
-    )
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _categorical_loss(a_tm1, mask, stop, **before, **after, q_t_selector=q_t_selector)
 
 
 @fused
@@ -191,4 +191,5 @@ def quantile_q_learning(
     taus = read_taus(be, "tau_q_tm1", tau_q_tm1, source, source.shape[:-1])
     kappa = _args.setting(be, "huber_param", huber_param, source.dtype)
     mask = read_mask(be, mask, source[..., 0, :])
-    return _quantile_loss(be, mask, a_tm1, taus, kappa, *arrays, stop=stop_target_gradients)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _quantile_loss(be, mask, a_tm1, taus, kappa, *arrays, stop=stop)

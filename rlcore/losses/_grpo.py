@@ -5,40 +5,20 @@ import math
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, along, clamp, fused, weighted
+from .._ops import ArrayLike, ArrayT, along, clamp, exp_remainder, fused, weighted
 from .._reduce import count_valid, only, read_reduction, read_valid, reduce
-from ._policy import clip_pair, read_clips, standardize, surrogate
+from ._policy import clip_pair, read_clips, surrogate
 
-_SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
-_MAX_LOG_RATIO = 80.0  # beyond it exp overflows, and even a clipped ratio's gradient would be NaN
-
-
-def group_advantages(
-    rewards: ArrayT, *, scale: bool = True, ddof: int = 1, eps: float = 1e-4
-) -> ArrayT:
-    """Return each reward minus its group's mean, over ``std + eps`` if `scale`, without gradient.
-
-    `rewards` has shape ``(..., group)``. A group of equal rewards gives exactly 0.
-
-    Examples
-    --------
-    >>> rlcore.losses.group_advantages([[0.0, 1.0], [0.7, 0.7]], scale=False)
-    array([[-0.5,  0.5],
-           [ 0. ,  0. ]], dtype=float32)
-    """
-    be, ddof, eps = resolve(rewards), _args.count("ddof", ddof, 0), _args.number("eps", eps)
-    values = _args.classes("rewards", *_args.floats(be, rewards=rewards))
-    return standardize(be, values, None, scale=bool(scale), ddof=ddof, eps=eps)
+# Log-ratios are capped short of where exp overflows, and even a clipped ratio's gradient is NaN.
+_MAX_LOG_RATIO = {"float32": 80.0, "float64": 700.0}
 
 
-def _k3(be: Backend, x: Array) -> Array:
-    """Return ``exp(x) - 1 - x``, by its series where the subtraction would cancel."""
-    xp = be.xp
-    small = xp.abs(x) < _SERIES_BELOW
-    y, series = xp.where(small, x, 0.0), 0.0
-    for order in range(6, 1, -1):
-        series = series * y + 1 / math.factorial(order)
-    return xp.where(small, series * y * y, xp.expm1(x) - x)
+def _capped(be: Backend, log_ratios: Array) -> Array:
+    return clamp(be, log_ratios, high=_MAX_LOG_RATIO[be.dtype_name(log_ratios.dtype)])
+
+
+def _k3(be: Backend, log_ratios: Array) -> Array:
+    return exp_remainder(be, _capped(be, log_ratios))
 
 
 @fused
@@ -61,7 +41,8 @@ def kl_estimate(
     """Estimate the KL divergence to a reference, from samples of the policy (Schulman 2020).
 
     With ``x = ref_log_probs - log_probs``, "k1" is ``-x``, "k2" is ``x**2 / 2`` and "k3" is
-    ``exp(x) - 1 - x``. Both arguments carry gradient.
+    ``exp(x) - 1 - x``. Both arguments carry gradient. So that "k3" stays finite, it caps `x` at 80,
+    or at 700 in float64; beyond the cap its gradient is 0.
 
     Examples
     --------
@@ -84,20 +65,16 @@ def _grpo(be: Backend, valid: Array, *arrays: Array, normalize: str) -> Array:
     advantages = only(
         be, valid, xp.broadcast_to(along(be, be.stop_gradient(advantages), new), new.shape)
     )
-    losses = surrogate(
-        be, xp.exp(clamp(be, log_ratios, high=_MAX_LOG_RATIO)), advantages, lower, upper
-    )
+    losses = surrogate(be, xp.exp(_capped(be, log_ratios)), advantages, lower, upper)
     if ref is not None:
         x = only(be, valid & (kl_coef != 0), be.stop_gradient(ref) - new)
         losses = losses + weighted(be, kl_coef, _k3(be, x))
     losses = only(be, valid, losses)
     if normalize == "sequence":
-        losses, valid = (
-            xp.sum(losses, axis=-1) / count_valid(be, valid, new, -1),
-            xp.any(valid, axis=-1),
-        )
+        losses = xp.sum(losses / count_valid(be, valid, new, -1)[..., None], axis=-1)
+        valid = xp.any(valid, axis=-1)
     if denominator is not None:
-        return xp.sum(losses) / xp.where(denominator == 0, math.inf, denominator)
+        return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
     return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
 
 
@@ -116,6 +93,8 @@ def grpo_loss(
     """Return PPO's clipped loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
 
     Only `log_probs` carries gradient, so it may stand in for `old_log_probs` on fresh samples.
+    The log-ratios to the old and the reference policy are capped as in `kl_estimate`, so that loss
+    and gradient stay finite.
 
     Parameters
     ----------

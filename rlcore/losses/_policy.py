@@ -10,7 +10,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, DType, resolve
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, frozen, fused, pick, weighted
+from .._ops import ArrayLike, ArrayT, clamp, frozen, fused, pick
 from .._reduce import only, read_reduction, read_valid, reduce
 from ..distributions import Categorical
 from ..distributions._discrete import read_mask
@@ -18,7 +18,8 @@ from ..distributions._discrete import read_mask
 
 def _policy(be: Backend, logits: Array, mask: ArrayLike, valid: ArrayLike) -> tuple[Any, Array]:
     valid = read_valid(be, valid, _args.classes("logits_t", logits).shape[:-1])
-    return Categorical(only(be, valid, logits), mask=read_mask(be, mask, logits)), valid
+    with be.scope():
+        return Categorical(only(be, valid, logits), mask=read_mask(be, mask, logits)), valid
 
 
 def policy_gradient_loss(
@@ -49,7 +50,7 @@ def policy_gradient_loss(
     a_t = _args.indices(be, "a_t", a_t, logits.shape[-1], valid)
     _args.same_shape(a_t=a_t, adv_t=adv_t)
     _args.scalar_or_shape("w_t", w_t, a_t.shape)
-    adv_t = frozen(be, adv_t, use_stop_gradient)
+    adv_t = frozen(be, adv_t, _args.switch("use_stop_gradient", use_stop_gradient))
     return _reinforce(be, policy.log_probs, a_t, adv_t, w_t, valid, reduction=reduction)
 
 
@@ -80,10 +81,10 @@ def entropy_loss(
     be, reduction = resolve(logits_t, w_t, mask, valid), read_reduction(reduction)
     logits, w_t = _args.floats(be, logits_t=logits_t, w_t=w_t)
     policy, valid = _policy(be, logits, mask, valid)
-    w_t = be.xp.broadcast_to(
-        _args.scalar_or_shape("w_t", w_t, logits.shape[:-1]), logits.shape[:-1]
-    )
-    return reduce(be, -only(be, valid, w_t) * policy.entropy(), valid, reduction)
+    _args.scalar_or_shape("w_t", w_t, logits.shape[:-1])
+    with be.scope():
+        w_t = only(be, valid, be.xp.broadcast_to(w_t, logits.shape[:-1]))
+        return reduce(be, -w_t * policy.entropy(), valid, reduction)
 
 
 def clip_pair(name: str, clip: Any) -> tuple[Any, Any]:
@@ -145,7 +146,7 @@ def clipped_surrogate_pg_loss(
         read_valid(be, valid, ratios.shape),
         read_clips(be, "epsilon", clips, ratios.dtype),
     )
-    adv_t = frozen(be, adv_t, use_stop_gradient)
+    adv_t = frozen(be, adv_t, _args.switch("use_stop_gradient", use_stop_gradient))
     return _surrogate_loss(be, ratios, adv_t, valid, *clips, reduction=reduction)
 
 
@@ -185,45 +186,3 @@ def clipped_value_loss(
     return _value_loss(
         be, read_valid(be, valid, arrays[0].shape), epsilon, *arrays, reduction=reduction
     )
-
-
-@fused
-def standardize(
-    be: Backend, x: Array, valid: Array, *, scale: bool, ddof: int, eps: float
-) -> Array:
-    """Centre and scale the valid entries along the last axis, as constants."""
-    xp, x = be.xp, be.stop_gradient(x)
-    valid = xp.ones_like(x, dtype=xp.bool) if valid is None else valid
-    count = xp.sum(xp.astype(valid, x.dtype), axis=-1, keepdims=True)
-    # Differences from one of the entries are exactly 0 if all are equal, unlike those from a mean.
-    x = only(be, valid, x - xp.max(xp.where(valid, x, -math.inf), axis=-1, keepdims=True))
-    x = only(be, valid, x - xp.sum(x, axis=-1, keepdims=True) / count)
-    if not scale:
-        return x
-    spread = xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) / clamp(be, count - ddof, 1.0))
-    return weighted(be, x, 1 / (spread + eps))
-
-
-def normalize_advantages(
-    advantages: ArrayT, *, valid: ArrayLike = None, ddof: int = 1, eps: float = 1e-8
-) -> ArrayT:
-    """Return ``(advantages - mean) / (std + eps)`` over all valid entries, without gradient.
-
-    Equal advantages, or a single one, give exactly 0.
-
-    Examples
-    --------
-    >>> rlcore.losses.normalize_advantages([1.0, 3.0, 99.0], valid=[1, 1, 0], ddof=0)
-    array([-1.,  1.,  0.], dtype=float32)
-    """
-    be, ddof, eps = (
-        resolve(advantages, valid),
-        _args.count("ddof", ddof, 0),
-        _args.number("eps", eps),
-    )
-    (x,) = _args.floats(be, advantages=advantages)
-    valid = read_valid(be, valid, x.shape)
-    if 0 in x.shape:
-        return x
-    flat = [None if y is None else be.xp.reshape(y, (-1,)) for y in (x, valid)]
-    return be.xp.reshape(standardize(be, flat[0], flat[1], scale=True, ddof=ddof, eps=eps), x.shape)

@@ -35,11 +35,12 @@ def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
     array([2.], dtype=float32)
     """
     be = resolve(predictions, targets)
-    if targets is None:
-        (errors,) = _args.floats(be, predictions=predictions)
-    else:
-        errors = _errors(be, predictions, targets)
-    return 0.5 * errors * errors
+    with be.scope():
+        if targets is None:
+            (errors,) = _args.floats(be, predictions=predictions)
+        else:
+            errors = _errors(be, predictions, targets)
+        return 0.5 * errors * errors
 
 
 def _errors(be: Backend, predictions: ArrayLike, targets: ArrayLike) -> Array:
@@ -59,9 +60,10 @@ def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike
     array([3., 1.], dtype=float32)
     """
     be = resolve(predictions, targets, expectile)
-    errors = _errors(be, predictions, targets)
-    expectile = _args.setting(be, "expectile", expectile, errors.dtype, 0, 1)
-    return be.xp.where(errors > 0, expectile, 1 - expectile) * errors * errors
+    with be.scope():
+        errors = _errors(be, predictions, targets)
+        expectile = _args.setting(be, "expectile", expectile, errors.dtype, 0, 1)
+        return be.xp.where(errors > 0, expectile, 1 - expectile) * errors * errors
 
 
 @fused
@@ -112,4 +114,5 @@ def quantile_regression_loss(
     samples = _args.classes("dist_target", target).shape[-1]
     _args.has_shape("dist_target", target, (*source.shape[:-1], samples))
     kappa = _args.setting(be, "huber_param", huber_param, source.dtype)
-    return pinball(be, source, taus, frozen(be, target, stop_target_gradients), kappa)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return pinball(be, source, taus, frozen(be, target, stop), kappa)

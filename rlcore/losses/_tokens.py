@@ -7,7 +7,7 @@ from rlcore_backends import Array, Backend, FirstOrder, resolve
 from rlcore_kernels.shared import SKIP_ROW
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, as_rows, fused, widened
+from .._ops import ArrayLike, ArrayT, as_rows, clamp, fused, widened
 from .._primitives.scores import gather_scores, scatter_scores
 from .._primitives.softmax import logit_entropy
 from .._reduce import read_valid
@@ -37,7 +37,10 @@ def _read(
     temperature = _args.setting(
         be, "temperature", temperature, widened(be, logits.dtype), positive=True
     )
-    return logits, read_valid(be, valid, logits.shape[:-1]), 1 / be.stop_gradient(temperature)
+    with be.scope():  # an infinite scale would turn the peak's difference of 0 into NaN
+        coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
+        scale = 1 / clamp(be, be.stop_gradient(temperature), coldest)
+    return logits, read_valid(be, valid, logits.shape[:-1]), scale
 
 
 @fused

@@ -22,14 +22,14 @@ def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Arra
     be = resolve(probs)
     (probs,) = _args.floats(be, probs=probs)
     _args.ends_with("probs", probs, (bins,), "which is num_bins")
-    points = be.xp.broadcast_to(first + step * be.arange(bins, probs.dtype), probs.shape)
-    return be.xp.sum(probs * points, axis=-1)
+    with be.scope():
+        return be.xp.sum(probs * (first + step * be.arange(bins, probs.dtype)), axis=-1)
 
 
 @fused
-def _two_hot(be: Backend, x: Array, *, low: float, high: float, bins: int) -> Array:
+def _two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: int) -> Array:
     xp = be.xp
-    place = clamp(be, (x[..., None] - low) * ((bins - 1) / (high - low)), 0.0, bins - 1.0)
+    place = clamp(be, (x[..., None] - low) * bins_per_unit, 0.0, bins - 1.0)
     lower, places = clamp(be, xp.floor(place), high=bins - 2.0), be.arange(bins, x.dtype)
     share = place - lower
     return xp.where(places == lower, 1 - share, xp.where(places == lower + 1, share, share * 0))
@@ -47,7 +47,10 @@ def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bi
     array([0.  , 0.75, 0.25], dtype=float32)
     """
     be, (low, high, bins) = resolve(scalar), _range(min_value, max_value, num_bins, 2)
-    probs = _two_hot(be, *_args.floats(be, scalar=scalar), low=low, high=high, bins=bins)
+    (x,) = _args.floats(be, scalar=scalar)
+    # As arrays, so that a range that moves during training compiles nothing anew.
+    start, bins_per_unit = (be.full((), y, x.dtype) for y in (low, (bins - 1) / (high - low)))
+    probs = _two_hot(be, x, start, bins_per_unit, bins=bins)
     return be.asarray(probs, _args.result_dtype(be, scalar))
 
 
@@ -60,7 +63,6 @@ def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_b
 def _histogram(be: Backend, x: Array, sigma: Array, *, low: float, high: float, bins: int) -> Array:
     # Not fused: that would send small tensors to NumPy, whose erf is a Python loop.
     edges = low + (high - low) / bins * be.arange(bins + 1, x.dtype)
-    edges = be.xp.broadcast_to(edges, (*x.shape, bins + 1))
     cdf = be.erf((edges - clamp(be, x, low, high)[..., None]) / (sigma * math.sqrt(2)))
     return clamp(be, cdf[..., 1:] - cdf[..., :-1], 0.0) / (cdf[..., -1:] - cdf[..., :1])
 
@@ -82,7 +84,8 @@ def transform_to_hl_gauss(
     (x,) = _args.floats(be, scalar=scalar)
     sigma = 0.75 * (high - low) / bins if sigma is None else sigma
     sigma = _args.setting(be, "sigma", sigma, x.dtype, positive=True)
-    probs = _histogram(be, x, sigma, low=low, high=high, bins=bins)
+    with be.scope():
+        probs = _histogram(be, x, sigma, low=low, high=high, bins=bins)
     return be.asarray(probs, _args.result_dtype(be, scalar))
 
 
@@ -108,14 +111,16 @@ def signed_logp1(x: ArrayT) -> ArrayT:
     """
     be = resolve(x)
     (values,) = _args.floats(be, x=x)
-    return _signed(be, be.xp.log1p(magnitude(be, values)), values)
+    with be.scope():
+        return _signed(be, be.xp.log1p(magnitude(be, values)), values)
 
 
 def signed_expm1(x: ArrayT) -> ArrayT:
     """Return symexp, ``sign(x) * (exp(abs(x)) - 1)``, the inverse of `signed_logp1`."""
     be = resolve(x)
     (values,) = _args.floats(be, x=x)
-    return _signed(be, be.xp.expm1(magnitude(be, values)), values)
+    with be.scope():
+        return _signed(be, be.xp.expm1(magnitude(be, values)), values)
 
 
 def signed_hyperbolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
@@ -128,7 +133,8 @@ def signed_hyperbolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
     """
     be, eps = resolve(x), _args.number("eps", eps)
     (values,) = _args.floats(be, x=x)
-    return values / (be.xp.sqrt(magnitude(be, values) + 1) + 1) + eps * values
+    with be.scope():
+        return values / (be.xp.sqrt(magnitude(be, values) + 1) + 1) + eps * values
 
 
 def signed_parabolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
@@ -136,6 +142,7 @@ def signed_parabolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
     be, eps = resolve(x), _args.number("eps", eps)
     (values,) = _args.floats(be, x=x)
     # s = sqrt(abs(result) + 1) - 1 solves eps * s**2 + b * s = abs(x). This root cancels nothing.
-    size, b = magnitude(be, values), 1 + 2 * eps
-    s = 2 * size / (b + be.xp.sqrt(b * b + 4 * eps * size))
-    return _signed(be, s * (s + 2), values)
+    with be.scope():
+        size, b = magnitude(be, values), 1 + 2 * eps
+        s = 2 * size / (b + be.xp.sqrt(b * b + 4 * eps * size))
+        return _signed(be, s * (s + 2), values)

@@ -68,7 +68,8 @@ def td_learning(
     )
     _args.same_shape(v_tm1=before, v_t=v_t)
     read_step(r_t, discount_t, before.shape)
-    return _error(be, before, r_t, discount_t, v_t, stop=stop_target_gradients)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _error(be, before, r_t, discount_t, v_t, stop=stop)
 
 
 def sarsa(
@@ -91,9 +92,9 @@ def sarsa(
         a_tm1, a_t, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
     )
     a_t = read_actions(be, "a_t", a_t, a_tm1.shape, q_t.shape[-1])
-    return _error(
-        be, pick(be, q, a_tm1), r_t, discount_t, pick(be, q_t, a_t), stop=stop_target_gradients
-    )
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    with be.scope():
+        return _error(be, pick(be, q, a_tm1), r_t, discount_t, pick(be, q_t, a_t), stop=stop)
 
 
 def expected_sarsa(
@@ -117,8 +118,10 @@ def expected_sarsa(
     be, a_tm1, q, r_t, discount_t, q_t, probs = _read(
         a_tm1, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t, probs_a_t=probs_a_t
     )
-    v_t = be.xp.sum(weighted(be, probs, q_t), axis=-1)
-    return _error(be, pick(be, q, a_tm1), r_t, discount_t, v_t, stop=stop_target_gradients)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    with be.scope():
+        v_t = be.xp.sum(weighted(be, probs, q_t), axis=-1)
+        return _error(be, pick(be, q, a_tm1), r_t, discount_t, v_t, stop=stop)
 
 
 def greedy_action(be: Backend, selector: Array, mask: Array) -> tuple[Array, Array]:
@@ -158,7 +161,8 @@ def q_learning(
     array([3.], dtype=float32)
     """
     be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t)
-    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop_target_gradients)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)
 
 
 def double_q_learning(
@@ -181,4 +185,5 @@ def double_q_learning(
     """
     tables = {"q_t_value": q_t_value, "q_t_selector": q_t_selector}
     be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, **tables)
-    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop_target_gradients)
+    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)

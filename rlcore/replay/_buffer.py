@@ -137,8 +137,8 @@ class ReplayBuffer:
     def rejected(self) -> int:
         """How many bad values were dropped because they could not be checked, as on a GPU."""
         with self._lock:
-            self._store.flush()
-            return 0 if self._store.state is None else int(self._store.state.rejected + 0)
+            be = self._store.flush()
+            return 0 if self._store.state is None else int(be.to_host(self._store.state.rejected))
 
     def add(
         self,
@@ -173,7 +173,8 @@ class ReplayBuffer:
             plain = final_obs is None and td_error is None and not store.place.remote
             if not (plain and store.staging and store.staging.offer(step)):
                 reader = store.place.reader(step, td_error)
-                store.write(reader, Step(*step), final_obs, td_error, store.spec.env_shape)
+                with reader.scope():
+                    store.write(reader, Step(*step), final_obs, td_error, store.spec.env_shape)
 
     def extend(
         self,
@@ -194,8 +195,8 @@ class ReplayBuffer:
             Step(obs, action, reward, next_obs, terminated, truncated, extras),
         )
         reader = store.place.reader(step, td_error)
-        lead = (_intake.time_axis(reader, "reward", reward), *store.spec.env_shape)
-        with self._lock:
+        with self._lock, reader.scope():
+            lead = (_intake.time_axis(reader, "reward", reward), *store.spec.env_shape)
             store.write(reader, step, final_obs, td_error, lead)
 
     def add_episode(
@@ -219,10 +220,10 @@ class ReplayBuffer:
                 "add_episode needs a buffer without num_envs; use extend with this one"
             )
         reader = store.place.reader(observations, actions, rewards, extras, td_error)
-        step, count = _intake.episode_steps(
-            reader, observations, actions, rewards, terminated, extras
-        )
-        with self._lock:
+        with self._lock, reader.scope():
+            step, count = _intake.episode_steps(
+                reader, observations, actions, rewards, terminated, extras
+            )
             store.write(reader, step, None, td_error, (count,), new_episode=True)
 
     def end_episode(self, envs: ArrayLike = None) -> None:

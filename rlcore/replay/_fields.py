@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import HOST, Array, Backend, Shape, adapter_of
+from rlcore_backends import HOST, Array, Backend, Shape, adapter_of, as_guest
 
 from .. import _args
 from .._primitives.take import take_rows
@@ -89,8 +89,7 @@ def local(be: Backend, value: Any) -> Any:
         if type(value) is list and value and adapter_of(value[0]) not in (None, HOST):
             items = [local(be, x) for x in value]
             return be.xp.stack([be.asarray(x) for x in items]) if be.owns(value[0]) else items
-        source = adapter_of(value)
-        return value if source is None or source.is_host else source.to_host(value)
+        return as_guest(value)
     value = be.stop_gradient(value)
     return value if be.device is None else be.move(value)
 
@@ -106,9 +105,7 @@ def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) 
         if not all(isinstance(key, str | int) for key in value):
             raise TypeError(f"{path} must have str or int keys, got {list(value)}")
         return {k: describe(be, f"{path}[{k!r}]", value[k], lead, float_dtype) for k in value}
-    value = local(be, value)
-    owner = be if be.owns(value) else HOST
-    x = _args.array(owner, path, value)
+    owner, x = _args.in_place(be, path, local(be, value))
     if tuple(x.shape[: len(lead)]) != lead:
         raise ValueError(f"{path} must have the leading axes {lead}, got shape {tuple(x.shape)}")
     dtype = owner.dtype_name(x.dtype)
@@ -119,15 +116,16 @@ def _conform_leaf(be: Backend, path: str, field: Field, value: Any, lead: Shape)
     value, dtype = local(be, value), be.dtype(field.dtype)
     if "float" in field.dtype:
         return _args.has_shape(path, _args.array(be, path, value, dtype), (*lead, *field.shape))
-    x = _args.has_shape(path, _args.array(be, path, value), (*lead, *field.shape))
-    if x.dtype == dtype:
+    holder, x = _args.in_place(be, path, value)
+    _args.has_shape(path, x, (*lead, *field.shape))
+    if holder is be and x.dtype == dtype:
         return x
-    if _args.kind(be, x) == "float" and 0 not in x.shape:
+    if _args.kind(holder, x) == "float" and 0 not in x.shape:
         raise TypeError(
             f"{path} must hold {field.dtype} as in the first step, got {x.dtype}; "
             "cast it, or give the first step as floats"
         )
-    if (known := be.known(x)) is not None:
+    if (known := holder.known(x)) is not None:
         _args.require(
             path, known, known.astype(np.dtype(field.dtype)) == known, f"within {field.dtype}"
         )

@@ -12,7 +12,8 @@ class Place:
     """A backend and device for storage, and a device for results.
 
     A library whose arrays can wrap host memory for free leaves the storage to NumPy, whose calls
-    cost a fraction of its own.
+    cost a fraction of its own. Steps are checked and staged in NumPy too, unless they come from the
+    storage's own GPU. So this class, alone in `rlcore`, asks whether a backend is NumPy.
     """
 
     def __init__(
@@ -27,8 +28,15 @@ class Place:
                 f"directory keeps steps on the host, got device={device!r}; use sample_device"
             )
         self._on_host = on_host or self._asked.wraps_host_memory
-        self._hands_over = not self.results.is_host if self._on_host else result_device is not None
+        self._hands_over = (
+            not self.on_host(self.results) if self._on_host else result_device is not None
+        )
         self.remote = not self._on_host and self._asked.platform not in ("cpu", None)
+
+    @staticmethod
+    def on_host(be: Backend) -> bool:
+        """Say whether the arrays of `be` are NumPy's, which replay can read and stage directly."""
+        return be.xp is HOST.xp
 
     @property
     def storage(self) -> Backend:
@@ -43,7 +51,7 @@ class Place:
 
     def store(self, be: Backend, reader: Backend, tree: Any) -> Any:
         """Return what `reader` checked as operands of `be`, the storage's backend."""
-        return tree if reader.is_host == be.is_host else apply(be.operand, tree)
+        return tree if self.on_host(reader) == self.on_host(be) else apply(be.operand, tree)
 
     def hand_out(self, tree: Any) -> Any:
         if not self._hands_over:

@@ -112,8 +112,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """
         store = self._store
         reader = store.place.reader(ids, td_errors)
-        update = _intake.read_update(reader, store.spec, ids, td_errors)
-        with self._lock:
+        with self._lock, reader.scope():
+            update = _intake.read_update(reader, store.spec, ids, td_errors)
             store.update_priorities(reader, *update)
 
     def _settings(self) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def read_spec(
         gamma=_args.number("gamma", gamma, 0, 1),
         num_envs=num_envs,
         autoreset=_autoreset(autoreset, num_envs),
-        dedup=bool(dedup),
+        dedup=_args.switch("dedup", dedup),
         frame_stack=None if frame_stack is None else _args.count("frame_stack", frame_stack),
         float_dtype=_args.choice(
             "float_dtype", _args.dtype_name(float_dtype), ("float16", "float32", "float64")

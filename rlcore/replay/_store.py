@@ -7,6 +7,7 @@ from typing import Any
 
 from rlcore_backends import HOST, Array, Backend
 
+from .._primitives.tree import tree_update
 from . import _frames, _intake, _priorities, _read, _write
 from ._fields import apply
 from ._inlet import Inlet
@@ -72,11 +73,12 @@ class Store(Inlet):
                 self._tail = None
 
     def update_priorities(self, reader: Backend, ids: Array, td_errors: Array) -> None:
-        be, spec, checked = self.flush(), self.spec, reader.is_host
+        be, spec, checked = self.flush(), self.spec, self.place.on_host(reader)
         if self.state is None or ids.shape[0] == 0:
             return
         update = self.place.store(be, reader, (ids, td_errors))
-        if be.kernels and be.is_host and not spec.has_minima:  # one kernel call, in place
+        # One kernel call that writes in place cannot be interrupted half way.
+        if self.place.on_host(be) and tree_update.kernel(be) and not spec.has_minima:
             self.state = _priorities.update(be, self.state, *update, spec=spec, checked=checked)
             return
         with SignalsHeld():

@@ -19,7 +19,8 @@ from ._spec import read_capacity
 @consuming
 def _set(be: Backend, tree: Array, indices: Array, values: Array, *, capacity: int) -> Array:
     xp = be.xp
-    indices = xp.where((values >= 0) & (values < math.inf) & (indices < capacity), indices, -1)
+    inside = (indices >= 0) & (indices < capacity)  # before the cast, which could wrap them
+    indices = xp.where((values >= 0) & (values < math.inf) & inside, indices, -1)
     indices, values = xp.reshape(cast_to(be, indices, xp.int32), (-1,)), xp.reshape(values, (-1,))
     return tree_write(be, tree, indices, values, capacity=capacity, least=0)[0]
 
@@ -52,8 +53,9 @@ class SumTree:
     @property
     def total(self) -> Any:
         """The sum of the leaves, as a scalar array."""
-        with self._lock:
-            return self._place.hand_out(self._place.storage.asarray(self._tree[0] + 0))
+        be = self._place.storage
+        with self._lock, be.scope():
+            return self._place.hand_out(be.asarray(self._tree[0] + 0))
 
     def set(self, indices: ArrayLike, values: ArrayLike) -> None:
         """Set leaves to `values`, a scalar or shaped like `indices`. The last duplicate wins."""

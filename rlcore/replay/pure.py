@@ -108,13 +108,11 @@ class Replay:
             _resolve(self._spec, state, step, final_obs, td_error, writes=True),
             self._spec,
         )
-        lead = (
-            (_intake.time_axis(be, "reward", step.reward), *spec.env_shape)
-            if timed
-            else spec.env_shape
-        )
-        steps = _intake.read_steps(be, spec, step_fields(be, spec, state), step, final_obs, lead)
-        td_errors = _intake.read_step_errors(be, spec, td_error, lead)
+        with be.scope():
+            time = (_intake.time_axis(be, "reward", step.reward),) if timed else ()
+            fields, lead = step_fields(be, spec, state), (*time, *spec.env_shape)
+            steps = _intake.read_steps(be, spec, fields, step, final_obs, lead)
+            td_errors = _intake.read_step_errors(be, spec, td_error, lead)
         if 0 in lead:
             return state
         if spec.history and be.known(steps.reward) is not None:
@@ -125,9 +123,9 @@ class Replay:
     def end_episode(self, state: State, envs: ArrayLike = None) -> State:
         """Return the state with the running episodes of `envs`, by default all, truncated."""
         be, state = _resolve(self._spec, state, envs, writes=True)
-        return _write.end_episode(
-            be, state, _intake.read_envs(be, self._spec, envs), spec=self._spec
-        )
+        with be.scope():
+            chosen = _intake.read_envs(be, self._spec, envs)
+        return _write.end_episode(be, state, chosen, spec=self._spec)
 
     def size(self, state: State) -> Any:
         """Return the number of steps that can be drawn, as a scalar array."""
@@ -174,7 +172,8 @@ class Replay:
         if not self._spec.priority:
             raise TypeError("update_priorities needs priorities; pass prioritized=True to make")
         be, state = _resolve(self._spec, state, ids, td_errors, writes=True)
-        ids, td_errors = _intake.read_update(be, self._spec, ids, td_errors)
+        with be.scope():
+            ids, td_errors = _intake.read_update(be, self._spec, ids, td_errors)
         if ids.shape[0] == 0:
             return state
         return _priorities.update(be, state, ids, td_errors, spec=self._spec, checked=False)
@@ -210,7 +209,7 @@ def make(
     1
     """
     spec = read_spec(capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype)
-    if prioritized:
+    if _args.switch("prioritized", prioritized):
         spec = with_priorities(spec, priority, alpha, epsilon, normalize)
     elif (priority, alpha, beta, epsilon, normalize) != ("proportional", 0.6, 0.4, 1e-6, "batch"):
         raise ValueError(

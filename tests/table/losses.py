@@ -380,6 +380,18 @@ ROWS = [
         lambda d: {"rewards": d.normal(4)},
         each(lambda rewards: (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)),
         constants=("rewards",),
+        bad={"rewards": np.nan},
+    ),
+    Row(
+        "losses.group_advantages[batch]",
+        lambda d: {"rewards": d.normal(4), "valid": d.flags(4) | (np.arange(4) < 2)},
+        lambda rewards, valid: (
+            valid
+            * (rewards - rewards.mean(-1, keepdims=True, where=valid))
+            / (rewards[valid].std(ddof=1) + 1e-4)
+        ),
+        {"scale": "batch"},
+        constants=("rewards",),
     ),
     *(
         Row(

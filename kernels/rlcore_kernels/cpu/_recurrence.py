@@ -1,4 +1,7 @@
-"""The reverse linear recurrence, sixteen independent columns at a time."""
+"""The reverse linear recurrence, sixteen independent columns at a time.
+
+The running value is carried in float64. In float32 a sum of a million rewards would be 1% off.
+"""
 
 from typing import Any
 
@@ -25,36 +28,34 @@ def _recurrence(
     factors: Any,
     y: Any,
     sums: Any,
+    carried: Any,
 ) -> None:
     steps, width = terms.shape
     left, right = start * _COLUMNS, min(width, stop * _COLUMNS)
-    value = load(terms, 0, 0, 0)
+    value = load(carried, 0, 0, 0)
     for t in range(steps - 1, -1, -1):
         end = t * width + right
         for at in range(t * width + left, end, LANES):
             stopped, base = load(stops, at, end, 0) != 0, load(baseline, at, end, 0)
-            term = (
-                fma(
-                    where(stopped, 0, load(addends, at, end, 0)),
-                    scale[0, 0],
-                    load(terms, at, end, 0),
-                )
-                - base
+            addend = where(stopped, 0, load(addends, at, end, 0))
+            term = fma(addend, scale[0, 0], load(terms, at, end, 0)) - base
+            factor = (
+                convert(factors[0, 0], term) if factors.size == 1 else load(factors, at, end, 0)
             )
-            if t < steps - 1:
-                if right - left > LANES:  # a single vector stays in its register from step to step
-                    value = load(y, at + width, end + width, 0)
-                factor = (
-                    convert(factors[0, 0], term) if factors.size == 1 else load(factors, at, end, 0)
-                )
-                cut = stopped | (load(cuts, at, end, 0) != 0) | (factor == 0)
-                term = where(cut, term, fma(factor, value, term))
-            value = term
+            cut = stopped | (load(cuts, at, end, 0) != 0) | (factor == 0) | (t == steps - 1)
+            if right - left > LANES:
+                column = at - t * width
+                value = load(carried, column, len(carried), 0)
+                value = where(cut, term, fma(factor, value, term))
+                store(carried, column, len(carried), value)
+            else:  # a single vector stays in its register from step to step
+                value = where(cut, term, fma(factor, value, term))
             store(y, at, end, value)
-            store(sums, at, end, value + base)
+            store(sums, at, end, convert(value, base) + base)
 
 
 def recurrence(stream: None, terms: Any, *arrays: Any) -> None:
     steps, width = terms.shape
     arrays = tuple(x.view(np.uint8) if x.dtype == bool else x for x in arrays)
-    in_parallel(_recurrence, -(-width // _COLUMNS), 0.7 * steps * _COLUMNS, terms, *arrays)
+    items, carried = -(-width // _COLUMNS), np.zeros(width + LANES)
+    in_parallel(_recurrence, items, 0.7 * steps * _COLUMNS, terms, *arrays, carried)

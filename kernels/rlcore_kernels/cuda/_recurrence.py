@@ -1,15 +1,18 @@
 """The reverse linear recurrence, with time cut into segments so that few columns fill a block.
 
 A segment is an affine map of the value that follows it. Each thread finds its segment's map, folds
-the later segments' into that value, and then solves its segment again.
+the later segments' into that value, and then solves its segment again. Running values are
+float64, since in float32 a long sum would drift; that costs a few operations beside seven loads.
 """
 
 from typing import Any
 
+import numpy as np
+
 from .. import Stream, View
 from ._groups import size_of
 from ._jit import THREADS, block_size, cuda, device, launch
-from ._math import ONE, ZERO, real
+from ._math import ZERO
 
 _COLUMNS = 16  # to a block: a step then reads whole sectors
 _STEPS = 8  # that make a segment worth a thread
@@ -22,7 +25,7 @@ def _step(series: Any, flags: Any, scale: Any, factors: Any, pitch: int, at: int
     stops, cuts = flags[0][at] != 0, flags[1][at] != 0
     addend, factor = addends[at], factors[at * pitch]
     term = terms[at] + scale * (ZERO if stops else addend) - baseline[at]
-    return term, ZERO if stops or cuts else factor
+    return np.float64(term), np.float64(ZERO if stops or cuts else factor)
 
 
 @device
@@ -32,13 +35,13 @@ def _continued(term: Any, factor: Any, value: Any) -> Any:
 
 def _recurrence(series: Any, flags: Any, scale: Any, factors: Any, out: Any, sizes: Any) -> None:
     steps, width, columns, pitch = sizes
-    zero, me, segments = real(scale, ZERO), cuda.threadIdx.x, cuda.blockDim.x // columns
-    offsets = cuda.shared.array(THREADS, type(zero))
-    slopes = cuda.shared.array(THREADS, type(zero))
+    zero, me, segments = np.float64(0), cuda.threadIdx.x, cuda.blockDim.x // columns
+    offsets = cuda.shared.array(THREADS, np.float64)
+    slopes = cuda.shared.array(THREADS, np.float64)
     column, length = cuda.blockIdx.x * columns + me % columns, (steps - 1) // segments + 1
     first = me // columns * length
     stop = min(first + length, steps) if column < width else 0
-    value, slope = zero, real(scale, ONE)
+    value, slope = zero, np.float64(1)
     for t in range(stop - 1, first - 1, -1):
         term, factor = _step(series, flags, scale[0], factors, pitch, t * width + column)
         if t == steps - 1:

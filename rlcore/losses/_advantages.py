@@ -1,0 +1,137 @@
+"""Centring and scaling advantages. No result carries gradient."""
+
+import math
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, resolve
+
+from .. import _args
+from .._ops import ArrayLike, ArrayT, clamp, fused, weighted
+from .._reduce import only, read_valid
+
+# Values are divided by this power of two, which is exact. Then no difference of two overflows, and
+# no reciprocal of one is so small that XLA flushes it to 0.
+_HEADROOM = 16
+
+
+def _read(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
+    """Return the values and `valid`. One NaN would spread to every entry that shares its mean."""
+    (x,) = _args.floats(be, **{name: x})
+    valid = read_valid(be, valid, x.shape)
+    values, counted = be.known(x), np.True_ if valid is None else be.known(valid)
+    if values is not None and counted is not None:
+        good = np.isfinite(values) | ~counted
+        _args.require(name, values, good, "finite, or left out with valid=")
+    return x, valid
+
+
+def _deviations(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
+    """Return the valid entries minus their mean along the last axis, and their number."""
+    xp = be.xp
+    count = xp.sum(xp.astype(valid, x.dtype), axis=-1, keepdims=True)
+    # Differences from one of the entries are exactly 0 if all are equal, unlike those from a mean.
+    x = only(be, valid, x - xp.max(xp.where(valid, x, -math.inf), axis=-1, keepdims=True))
+    return only(be, valid, x - xp.sum(x / count, axis=-1, keepdims=True)), count
+
+
+def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
+    """Squares overflow from 1e19 on in float32, so they are taken in units of the largest entry."""
+    xp = be.xp
+    unit = xp.max(xp.abs(deviations), axis=-1, keepdims=True)
+    squares = (deviations / xp.where(unit == 0, 1.0, unit)) ** 2
+    variance = xp.sum(squares, axis=-1, keepdims=True) / clamp(be, count - ddof, 1.0)
+    return unit * xp.sqrt(variance)
+
+
+@fused
+def _standardize(
+    be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, ddof: int
+) -> Array:
+    """Centre the last axis, and divide by the deviation of each "group", the "batch" or "none"."""
+    xp = be.xp
+    valid = xp.ones_like(x, dtype=xp.bool) if valid is None else valid
+    x = be.stop_gradient(x) / _HEADROOM
+    deviations, count = _deviations(be, x, valid)
+    if scale == "none":
+        return deviations * _HEADROOM
+    if scale == "group":
+        std = _std(be, deviations, count, ddof)
+    else:
+        std = _std(be, *_deviations(be, xp.reshape(x, (-1,)), xp.reshape(valid, (-1,))), ddof)
+    return weighted(be, deviations, 1 / (std + eps / _HEADROOM))
+
+
+def normalize_advantages(
+    advantages: ArrayT, *, valid: ArrayLike = None, ddof: int = 1, eps: float = 1e-8
+) -> ArrayT:
+    """Return ``(advantages - mean) / (std + eps)`` over all valid entries, without gradient.
+
+    Equal advantages, or a single one, give exactly 0.
+
+    Parameters
+    ----------
+    advantages
+        Any shape. Those that are valid must be finite.
+    valid
+        Of the same shape. The other entries may hold anything, and give 0.
+    ddof
+        The variance is the sum of squares over ``count - ddof``.
+
+    Examples
+    --------
+    >>> rlcore.losses.normalize_advantages([1.0, 3.0, 99.0], valid=[1, 1, 0], ddof=0)
+    array([-1.,  1.,  0.], dtype=float32)
+    """
+    be, ddof = resolve(advantages, valid), _args.count("ddof", ddof, 0)
+    x, valid = _read(be, "advantages", advantages, valid)
+    epsilon = _args.setting(be, "eps", _args.number("eps", eps), x.dtype)
+    if 0 in x.shape:
+        return x
+    with be.scope():
+        flat, counted = (None if y is None else be.xp.reshape(y, (-1,)) for y in (x, valid))
+        result = _standardize(be, flat, counted, epsilon, scale="group", ddof=ddof)
+        return be.xp.reshape(result, x.shape)
+
+
+def group_advantages(
+    rewards: ArrayT,
+    *,
+    scale: bool | str = True,
+    ddof: int = 1,
+    eps: float = 1e-4,
+    valid: ArrayLike = None,
+) -> ArrayT:
+    """Return each reward minus its group's mean, over ``std + eps``, without gradient.
+
+    A group of equal rewards gives exactly 0.
+
+    Parameters
+    ----------
+    rewards
+        Shape ``(..., group)``. Those that are valid must be finite.
+    scale
+        True or "group" takes `std` over each group (Shao et al. 2024), and "batch" over all the
+        rewards. False or "none" divides by nothing.
+    ddof
+        The variance is the sum of squares over ``count - ddof``.
+    valid
+        Of the same shape: False for a completion with no reward, as when its grader failed. That
+        reward may hold anything, counts in no mean or `std`, and gives 0.
+
+    Examples
+    --------
+    >>> rlcore.losses.group_advantages([[0.0, 1.0], [0.7, 0.7]], scale=False)
+    array([[-0.5,  0.5],
+           [ 0. ,  0. ]], dtype=float32)
+    """
+    be, ddof = resolve(rewards, valid), _args.count("ddof", ddof, 0)
+    if isinstance(scale, str):
+        _args.choice("scale", scale, ("group", "batch", "none"))
+    else:
+        scale = "group" if _args.switch("scale", scale) else "none"
+    x, valid = _read(be, "rewards", rewards, valid)
+    epsilon = _args.setting(be, "eps", _args.number("eps", eps), x.dtype)
+    if 0 in _args.classes("rewards", x).shape:
+        return x
+    return _standardize(be, x, valid, epsilon, scale=scale, ddof=ddof)

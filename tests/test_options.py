@@ -1,0 +1,103 @@
+"""Every flag and option of every public function is checked, and none is taken for its truth."""
+
+import functools
+import inspect
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import public
+import rlcore
+from support import assert_equal
+from table import ROWS
+
+PAIR, KEY = [0.25, 0.75], np.uint32([0, 1])
+LATTICE = {"logits": np.zeros((1, 2, 2, 3)), "targets": [[1]]}
+#: Sound arguments of the callables that no row of the table calls directly.
+BESIDE_THE_TABLE = {
+    "asarray": {"x": PAIR},
+    "compat.torchaudio.rnnt_loss": {**LATTICE, "logit_lengths": [2], "target_lengths": [1]},
+    "distributions.Bernoulli": {"logits": PAIR},
+    "distributions.Categorical": {"logits": PAIR},
+    "distributions.EpsilonGreedy": {"preferences": PAIR, "epsilon": 0.1},
+    "distributions.EpsilonSoftmax": {"logits": PAIR, "epsilon": 0.1},
+    "distributions.Greedy": {"preferences": PAIR},
+    "distributions.MultiCategorical": {"logits": PAIR, "sizes": [2]},
+    "distributions.SquashedGaussian": {"mean": PAIR, "std": 1.0},
+    "mutation.ERLMutation": {},
+    "replay.PrioritizedReplayBuffer": {"capacity": 8},
+    "replay.ReplayBuffer": {"capacity": 8},
+    "replay.SumTree": {"capacity": 8},
+    "replay.pure.make": {"capacity": 8, "prioritized": True},
+}
+SOUND = {row.public: {**row.arguments(), **row.options} for row in ROWS if row.call is None}
+SOUND |= BESIDE_THE_TABLE
+#: These need a file or Ray, or only hand their arguments on to a distribution.
+ELSEWHERE = ("distributed.", "replay.load", "use_backend", "compat.rlax.")
+
+
+def find(name):
+    return functools.reduce(getattr, name.split("."), rlcore)
+
+
+def defaults(name):
+    parameters = inspect.signature(find(name)).parameters.values()
+    return {x.name: x.default for x in parameters if x.default is not x.empty}
+
+
+def options(condition):
+    pairs = [(name, x) for name in SOUND for x, value in defaults(name).items() if condition(value)]
+    return pytest.mark.parametrize(("name", "option"), pairs)
+
+
+def call(name, option, value):
+    return find(name)(**{**SOUND[name], option: value})
+
+
+def test_every_callable_with_an_option_is_listed():
+    names = re.findall(r"^rlcore\.([\w.]+)\((?!self).*=", public.api(), re.MULTILINE)
+    assert {name for name in names if not name.startswith(ELSEWHERE)} <= set(SOUND)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_nonsense_is_refused_by_name(name):
+    find(name)(**SOUND[name])
+    for option in {*defaults(name), *SOUND[name]}:
+        for value in (object(), {"a": "b"}, 1j) + (("nonsense",) if option != "directory" else ()):
+            with pytest.raises((TypeError, ValueError), match=option):
+                call(name, option, value)
+
+
+@options(lambda default: isinstance(default, bool))
+def test_a_flag_takes_only_what_plainly_means_on_or_off(name, option):
+    for value in ("false", "False", "0", "", 2, -1, 0.5, np.nan, [], [False], np.zeros(2)):
+        with pytest.raises((TypeError, ValueError), match=option):
+            call(name, option, value)
+
+
+@options(lambda default: isinstance(default, bool))
+def test_a_flag_may_come_from_a_table_or_a_tensor(name, option):
+    value = SOUND[name].get(option, defaults(name)[option])
+    expected = call(name, option, value)
+    for spelling in (int(value), np.bool_(value), np.array(value), torch.tensor(value)):
+        result = call(name, option, spelling)
+        if name.startswith("replay."):
+            assert type(result) is type(expected)
+        else:
+            assert_equal(result, expected)
+
+
+@options(lambda default: type(default) in (int, float))
+def test_a_number_is_neither_a_flag_nor_text_nor_nan(name, option):
+    for value in (True, str(defaults(name)[option]), float("nan")):
+        with pytest.raises((TypeError, ValueError), match=option):
+            call(name, option, value)
+
+
+@options(lambda default: isinstance(default, str))
+def test_a_choice_is_no_flag(name, option):
+    for value in (True, False, 1, [defaults(name)[option]]):
+        with pytest.raises((TypeError, ValueError), match=option):
+            call(name, option, value)
