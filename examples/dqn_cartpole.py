@@ -8,6 +8,11 @@ NumPy has no autodiff, so the network spells out its own backward pass.
 import argparse
 import itertools
 import math
+import os
+
+# Small networks gain nothing from more BLAS threads, and on a busy machine they lose much. NumPy
+# and Torch read this when they are imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gymnasium
 import numpy as np

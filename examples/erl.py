@@ -6,6 +6,11 @@ example's learner trains, and in each generation the learner replaces the weakes
 
 import argparse
 import functools
+import os
+
+# Small networks gain nothing from more BLAS threads, and on a busy machine they lose much. NumPy
+# and Torch read this when they are imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gymnasium
 import numpy as np

@@ -4,7 +4,9 @@ Shapes and dtypes are always checked. Values are checked where they are known an
 """
 
 import math
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,11 +28,11 @@ def kind(be: Backend, x: Array) -> str | None:
     return _KINDS.get(be.dtype_name(x.dtype))
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any, argument: str = "dtype") -> str:
     """Return the name of a dtype that a caller gave as text, or as any library's object."""
     name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
     if name not in _KINDS:
-        raise TypeError(f"dtype must be one of {', '.join(_KINDS)}, got {dtype!r}")
+        raise TypeError(f"{argument} must be one of {', '.join(_KINDS)}, got {dtype!r}")
     return name
 
 
@@ -146,7 +148,7 @@ def number(
     """Return a plain number in a closed interval, or above 0 if `positive`."""
     if not isinstance(value, _PLAIN_NUMBERS):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    if value is True:  # False is 0, as in ``explore and 0.1``; True says nothing of how much
+    if value is True and high != 1:  # as a probability it means always; else it gives no amount
         raise TypeError(f"{name} must be a number, got True; give its value")
     if not low <= value <= high or (positive and value == 0):
         raise ValueError(f"{name} must be {_interval(low, high, positive)}, got {value}")
@@ -225,6 +227,13 @@ def function(name: str, value: Any) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be a function or module, got {value!r:.60}")
     return value
+
+
+def path(name: str, value: Any) -> Path:
+    """Return an absolute path, which stays right if the working directory changes."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {value!r:.60}")
+    return Path(value).absolute()
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:

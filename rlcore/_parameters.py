@@ -182,7 +182,8 @@ class Parameters:
 
 def read_prefixes(skip: Any) -> tuple[str, ...]:
     prefixes = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
-    if not all(isinstance(prefix, str) for prefix in prefixes):
+    switched_off = isinstance(skip, Mapping) and any(x is False for x in skip.values())
+    if switched_off or not all(isinstance(prefix, str) for prefix in prefixes):
         raise TypeError(f"skip must be a predicate on paths, or path prefixes, got {skip!r:.60}")
     return prefixes
 

@@ -316,3 +316,52 @@ def test_the_clip_keeps_every_weight_finite(lib):
         "mask": lib(np.full((30, 30), -np.inf)),
     }
     assert all(np.isfinite(x).all() for x in host(erl_mutate(tree, KEY, **ALWAYS)).values())
+
+
+def test_skip_normalization_spares_a_modules_buffers():
+    module = torch.nn.Sequential(torch.nn.Linear(6, 6))
+    module[0].register_buffer("causal", torch.full((6, 6), -np.inf).triu(1))
+    before, skip = module.state_dict(), skip_normalization(module)
+    for after in (
+        erl_mutate(before, KEY, skip=skip, **ALWAYS),
+        gaussian_mutate(before, KEY, skip=skip),
+    ):
+        assert_equal(after["0.causal"], before["0.causal"])
+        assert not torch.equal(after["0.weight"], before["0.weight"])
+
+
+def actor_critic():
+    encoder = torch.nn.Linear(4, 4)
+    heads = {name: torch.nn.Sequential(encoder, torch.nn.Linear(4, 2)) for name in ("pi", "value")}
+    return torch.nn.ModuleDict(heads)
+
+
+def test_a_shared_encoder_evolves_once_and_stays_shared():
+    model = actor_critic()
+    population = evolution.stack(dict(actor_critic().named_parameters()) for _ in range(4))
+    population = evolution.next_generation(population, [0, 1, 2, 3], KEY)
+    member = evolution.get_member(population, 0)
+    model.load_state_dict(member, strict=False)
+    assert_equal(model["value"][0].weight, member["pi.0.weight"])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tree: evolution.stack([tree, tree]),
+        lambda tree: erl_mutate(tree, KEY),
+        lambda tree: gaussian_mutate(tree, KEY),
+        lambda tree: evolution.uniform_crossover(tree, tree, KEY),
+        lambda tree: evolution.erl_crossover(tree, tree, KEY, unit_axis=0),
+    ],
+)
+def test_two_names_for_one_tensor_draw_a_warning_at_the_callers_line(use):
+    with pytest.warns(UserWarning, match="'value.0.\\w+' shares .*named_parameters") as caught:
+        use(actor_critic().state_dict())
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_slices_of_one_flat_tensor_are_not_taken_for_ties():
+    flat = torch.zeros(8)
+    tree = gaussian_mutate({"a": flat[:4], "b": flat[4:]}, KEY)
+    assert not torch.equal(tree["a"], tree["b"])

@@ -35,16 +35,29 @@ def test_dqn_learns(lib, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "length", "least"),
+    ("name", "options", "least"),
     [
-        ("dqn_jax", "--rounds=2", 50),
-        ("erl", "--generations=2", -500),
-        ("ppo_taxi", "--rollouts=2", -200),
-        ("sac_pendulum", "--steps=520", -2000),
+        ("dqn_jax", "--rounds=2", 50),  # an untrained agent gets about 22
+        ("erl", "--seed=2 --generations=12", -150),  # this seed's first champion gets -500
+        ("ppo_taxi", "--rollouts=11", -100),  # untrained: -200
+        ("sac_pendulum", "--steps=2000", -600),  # untrained: below -1200
     ],
 )
-def test_agents_run(tmp_path, name, length, least):
-    assert run_example(name, length, plot=tmp_path / "curve.png")[1] >= least
+def test_agents_learn(tmp_path, name, options, least):
+    assert run_example(name, *options.split(), plot=tmp_path / "curve.png")[1] >= least
+
+
+@pytest.mark.parametrize("name", ["dqn_cartpole", "erl"])
+def test_small_networks_run_on_one_blas_thread(name, monkeypatch):
+    for variable in ONE_THREAD:
+        monkeypatch.delenv(variable, raising=False)
+    code = f"""
+        import sys
+        sys.path.append({str(ROOT / "examples")!r})
+        import {name}, threadpoolctl
+        print({{pool["num_threads"] for pool in threadpoolctl.threadpool_info()}})
+    """
+    assert run_python(code).stdout == "{1}\n"
 
 
 @pytest.mark.parametrize("loss", ["plain", "tiled", "pruned"])

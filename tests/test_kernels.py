@@ -7,28 +7,49 @@ import re
 import jax
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlcore
 import rlcore_kernels
+import rlcore_kernels.cpu
 from rlcore import __main__ as command
 from rlcore._primitives.cases import CASES
-from rlcore_backends import HOST
+from rlcore_backends import HOST, Primitive, resolve
 from rlcore_backends._primitive import PRIMITIVES
 from rlcore_kernels import threads
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
 
 
-def test_every_primitive_has_a_kernel_and_a_case():
-    assert set(CASES) == set(PRIMITIVES)
-    assert all(rlcore_kernels.find(name, "cpu") for name in PRIMITIVES)
+def test_every_kernel_has_a_primitive_and_a_case():
+    assert set(rlcore_kernels.cpu.__all__) <= set(CASES) <= set(PRIMITIVES)
+
+
+@pytest.mark.only("numpy", "torch", "jax", kernels=True)
+def test_a_primitive_needs_no_kernel(lib, monkeypatch):
+    def squared(be, x):
+        return (x * x,)
+
+    primitive = Primitive(
+        "squared", squared, lambda be, x: [(x.shape, x.dtype)], differentiable=True
+    )
+    monkeypatch.setitem(PRIMITIVES, "squared", primitive)
+
+    def square(x):
+        return primitive(resolve(x), x)[0]
+
+    assert_equal(square(lib([3.0])), np.array([9]))
+    if lib.differentiates:
+        assert_equal(lib.compile(square)(lib([3.0])), np.array([9]))
+        assert_equal(lib.grad(square)(lib([3.0])), np.array([6]))
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, d) for name in CASES for d in CASES[name].dtypes if d != "bfloat16"]
+    ("name", "dtype"),
+    [(x, d) for x in rlcore_kernels.cpu.__all__ for d in CASES[x].dtypes if d != "bfloat16"],
 )
 @given(seed=st.integers(0, 2**32))
 def test_kernel_equals_its_definition(name, dtype, seed):
@@ -177,6 +198,15 @@ def test_compiled_gradients_launch_kernels_on_the_callers_memory(lib, launches):
     assert launches["gather_scores"] == launches["scatter_scores"] == address
     assert "lattice" in launches
     assert_close(gradient, rlcore.losses.rnnt_loss_and_grad(x, *host(rest), from_logits=True)[1])
+
+
+@pytest.mark.parametrize(("rows", "on_kernel"), [(1024, False), (1025, True)])
+def test_jax_leaves_its_program_for_a_kernel_only_beyond_8192_entries(rows, on_kernel, launches):
+    """This takes no `lib`, which would lower the threshold."""
+    x = np.random.default_rng(0).normal(size=(rows, 8)).astype("f")
+    policy = jax.jit(lambda x: rlcore.distributions.Categorical(x))(x)
+    assert_close(policy.log_probs, scipy.special.log_softmax(x, axis=-1))
+    assert ("log_softmax" in launches) == on_kernel
 
 
 def test_inductor_compiles_a_training_step_with_changing_shapes():

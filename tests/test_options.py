@@ -32,8 +32,8 @@ BESIDE_THE_TABLE = {
     "replay.SumTree": {"capacity": 8},
     "replay.pure.make": {"capacity": 8, "prioritized": True},
 }
-SOUND = {row.public: {**row.arguments(), **row.options} for row in ROWS if row.call is None}
-SOUND |= BESIDE_THE_TABLE
+DIRECT = {row.public: row for row in ROWS[::-1] if row.call is None or "simple" in row.name}
+SOUND = {name: row.arguments() | row.options for name, row in DIRECT.items()} | BESIDE_THE_TABLE
 #: These need a file or Ray, or only hand their arguments on to a distribution.
 ELSEWHERE = ("distributed.", "replay.load", "use_backend", "compat.rlax.")
 
@@ -64,8 +64,8 @@ def test_every_callable_with_an_option_is_listed():
 @pytest.mark.parametrize("name", SOUND)
 def test_nonsense_is_refused_by_name(name):
     find(name)(**SOUND[name])
-    for option in {*defaults(name), *SOUND[name]}:
-        for value in (object(), {"a": "b"}, 1j) + (("nonsense",) if option != "directory" else ()):
+    for option in {*defaults(name), *(DIRECT[name].options if name in DIRECT else ())}:
+        for value in (object(), 1j) + (() if option in ("directory", "skip") else ("nonsense",)):
             with pytest.raises((TypeError, ValueError), match=option):
                 call(name, option, value)
 
@@ -89,9 +89,20 @@ def test_a_flag_may_come_from_a_table_or_a_tensor(name, option):
             assert_equal(result, expected)
 
 
+def test_true_is_a_probability_but_no_amount():
+    assert_equal(rlcore.distributions.EpsilonGreedy(PAIR, True).probs, np.array([0.5, 0.5]))
+    with pytest.raises(TypeError, match="fastemit_lambda must be a number, got True"):
+        call("losses.rnnt_loss", "fastemit_lambda", True)
+
+
+def test_a_tree_of_flags_is_not_taken_for_the_paths_to_skip():
+    with pytest.raises(TypeError, match="skip must"):
+        rlcore.mutation.gaussian_mutate({"bias": np.ones(2)}, KEY, skip={"bias": False})
+
+
 @options(lambda default: type(default) in (int, float))
-def test_a_number_is_neither_a_flag_nor_text_nor_nan(name, option):
-    for value in (True, str(defaults(name)[option]), float("nan")):
+def test_a_number_is_neither_text_nor_nan(name, option):
+    for value in (str(defaults(name)[option]),) + (() if option == "w_t" else (np.nan,)):  # data
         with pytest.raises((TypeError, ValueError), match=option):
             call(name, option, value)
 

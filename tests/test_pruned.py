@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -158,3 +159,52 @@ def test_errors(options, message):
         losses.simple_transducer_loss(
             **logits | options, labels=[[1]], frames_lengths=[2], labels_lengths=[1]
         )
+
+
+def confident_sides():
+    """Logits of deviation 5, whose products of probabilities underflow in float16."""
+    rng = np.random.default_rng(0)
+    sides = 5 * rng.normal(size=(2, 20, 50)), 5 * rng.normal(size=(2, 7, 50))
+    return *sides, rng.integers(1, 50, (2, 6)), [20, 15], [6, 4]
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("how", ["backward", "func", "compile"])
+def test_the_simple_losss_gradient_ignores_autocast(lib, half, how):
+    am, *rest = lib(confident_sides())
+
+    def loss(x):
+        return losses.simple_transducer_loss(x, *rest, reduction="sum")[0]
+
+    expected = lib.grad(loss)(am)
+    gradient = torch.func.grad(loss) if how == "func" else lib.grad(loss)
+    with torch.autocast(lib.device or "cpu", half):
+        assert_close((lib.grad(lib.compile(loss)) if how == "compile" else gradient)(am), expected)
+
+
+@pytest.mark.only("torch", "jax", kernels=True)
+def test_the_simple_losss_products_cannot_be_lowered_to_tf32(lib):
+    """No CPU has TF32, so this reads what the forward and the backward pass ask of the device."""
+    am, *rest = lib(confident_sides())
+    gradient = lib.grad(lambda x: losses.simple_transducer_loss(x, *rest)[0])
+    if lib.name == "jax":
+        with jax.default_matmul_precision("tensorfloat32"):
+            program = jax.jit(gradient).lower(am).as_text()
+        products = ["HIGHEST" in line for line in program.splitlines() if "dot_general" in line]
+    else:
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+            gradient(am)
+        products = [
+            x.input_dtypes[0] == "double" for x in profile.events() if x.name == "aten::bmm"
+        ]
+    assert len(products) >= 2
+    assert all(products)
+
+
+def test_a_certain_transcript_never_costs_less_than_nothing(lib):
+    rng = np.random.default_rng(0)
+    am, lm = rng.normal(size=(200, 3, V)), rng.normal(size=(200, 1, V))
+    am[..., 0] += 18
+    targets = np.zeros((200, 0), int), np.full(200, 3), np.zeros(200, int)
+    assert host(losses.simple_transducer_loss(*lib((am, lm, *targets)))[0]).min() == 0

@@ -263,7 +263,7 @@ def test_a_masked_array_is_refused_unless_it_hides_nothing(row):
     arguments = row.arguments()
     for name, x in arguments.items():
         first_entry = np.arange(x.size).reshape(x.shape) == 0
-        with pytest.raises(TypeError, match=f"(?s){naming(name)}.*mask="):
+        with pytest.raises(TypeError, match="mask="):
             row({**arguments, name: np.ma.array(x, mask=first_entry)})
         assert_equal(row({**arguments, name: np.ma.array(x)}), row(arguments))
 

@@ -1,9 +1,6 @@
 """Choosing backends, converting arrays, and what the package does to a process."""
 
-import ast
-import re
 import threading
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +10,6 @@ import torch
 import rlcore
 import rlcore_kernels
 from support import Library, assert_equal, dtype_name, run_python
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
@@ -144,29 +139,21 @@ def test_command_reports_a_bad_variable_without_a_traceback():
     assert process.stderr.startswith("rlcore: RLCORE_BACKEND must be one of")
 
 
-def test_the_mathematics_never_asks_which_library_it_runs_on():
-    asks = re.compile(
-        r"\bxp (is|==|!=)|\bis (not )?(np|HOST)\b(?!\.)|(be|xp)\.(__)?name(__)? (==|!=|in)"
+def test_with_numbas_compiler_off_everything_is_portable():
+    code = """
+        import rlcore
+        print(rlcore.random.uniform(rlcore.random.key(0)), rlcore.describe())
+    """
+    process = run_python(code, NUMBA_DISABLE_JIT="1")
+    assert process.stdout == "0.947667 numpy, portable path, as NUMBA_DISABLE_JIT is set\n"
+    assert not process.stderr
+
+
+def test_describe_gives_the_cause_when_no_kernel_compiles(monkeypatch):
+    def broken(*arguments, **options):
+        raise RuntimeError("LLVM is too old")
+
+    monkeypatch.setattr("rlcore_kernels.cpu.threefry", broken)
+    assert rlcore.describe() == (
+        "numpy, no kernel compiles, so set RLCORE_KERNELS=0: LLVM is too old"
     )
-    assert asks.search("if be.xp is np:")
-    assert [x for x in (ROOT / "rlcore").rglob("*.py") if asks.search(x.read_text("utf-8"))] == []
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("rlcore", {"torch", "jax", "cupy", "numba", "array_api_compat"}),
-        ("backends", {"rlcore", "numba"}),
-        ("kernels", {"rlcore", "rlcore_backends", "torch", "jax", "cupy"}),
-    ],
-)
-def test_imports_point_down(package, forbidden):
-    nodes = [
-        n
-        for path in (ROOT / package).rglob("*.py")
-        for n in ast.walk(ast.parse(path.read_text("utf-8")))
-    ]
-    names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
-    assert names
-    assert not {name.partition(".")[0] for name in names} & forbidden

@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,6 +181,13 @@ def float64_gradient(logits, labels):
     return -beta[0, 0], gradient
 
 
+def stated_error(kernels):
+    """Return the bound that the manual gives."""
+    page = (Path(__file__).parents[1] / "docs" / "transducers.md").read_text("utf-8")
+    bounds = re.search(r"below (\S+) with kernels and (\S+) on the portable path", page)
+    return float(bounds[1 if kernels else 2])
+
+
 @pytest.mark.only("numpy")
 def test_accuracy_on_a_long_utterance(lib):
     rng = np.random.default_rng(0)
@@ -191,7 +200,7 @@ def test_accuracy_on_a_long_utterance(lib):
     exact_cost, exact_gradient = float64_gradient(logits[0], labels[0])
     assert cost[0] == pytest.approx(exact_cost, rel=1e-6)
     print(f"largest error of the gradient: {np.abs(gradient[0] - exact_gradient).max():.1e}")
-    assert np.abs(gradient[0] - exact_gradient).max() < 1e-4
+    assert np.abs(gradient[0] - exact_gradient).max() < stated_error(lib.kernels)
 
 
 @topologies

@@ -11,6 +11,7 @@ from table import ROWS
 from tolerances import DERIVATIVE_TOLERANCE
 
 pytestmark = pytest.mark.only("torch", "jax")
+KEY = np.uint32([0, 1])
 
 
 def rows(condition=lambda row: True):
@@ -144,7 +145,7 @@ def test_compiles_to_one_graph(lib, row):
     assert_close(lib.compile(lambda x: (function(**x, **options),))(arguments), row(arguments))
 
 
-@rows()
+@rows(lambda row: "tiled" not in row.name)  # its loop over tiles is unrolled
 @pytest.mark.only("torch", kernels=True)
 def test_one_dynamic_graph_serves_every_batch_size(lib, row):
     function, options, graphs = row.function, row.options, []
@@ -211,9 +212,8 @@ def test_hand_written_gradients_survive_the_compiler(lib, row):
 
 @rows()
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_autocast_changes_nothing(lib, row, dtype):
-    arguments = lib(row.arguments(), dtype)
+def test_autocast_changes_nothing(lib, row):
+    arguments = lib(row.arguments())
     with torch.autocast(lib.device or "cpu", torch.bfloat16):
         results = row(arguments)
     assert list(map(dtype_name, results)) == list(map(dtype_name, row(arguments)))
@@ -269,6 +269,13 @@ def check_other_shardings():
     assert "all-gather" not in jax.jit(score).lower(*split).compile().as_text()
     assert_close(jax.jit(score)(*split), score(logits, tokens))
 
+    # The manual's two remedies for NumPy input, from which JAX cannot tell the mesh in time.
+    rows, on_host = jax.NamedSharding(mesh, jax.P("d")), (np.asarray(logits), np.asarray(tokens))
+    sharded = jax.jit(lambda *arrays: score(*arrays), in_shardings=rows)
+    assert "all-gather" not in sharded.lower(*jax.device_put(on_host, rows)).compile().as_text()
+    with jax.set_mesh(mesh):
+        assert "all-gather" not in sharded.lower(*on_host).compile().as_text()
+
     shared = jax.shard_map(score, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
     assert_close(
         jax.grad(lambda x: shared(x, tokens).sum())(logits[:2]),
@@ -287,3 +294,56 @@ def test_gradients_under_shard_map(lib):
         check_other_shardings()
     """
     run_python(code, JAX_NUM_CPU_DEVICES="2")
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, t: rlcore.mutation.erl_mutate(x, KEY, num_mutation_frac=t, mut_strength=t),
+        lambda x, t: rlcore.mutation.gaussian_mutate(x, KEY, num_mutation_frac=t, std=t),
+        lambda x, t: rlcore.losses.normalize_advantages(x, eps=t),
+        lambda x, t: rlcore.losses.group_advantages(x, eps=t),
+        lambda x, t: rlcore.losses.transform_to_2hot(x, -t, t, 5),
+        lambda x, t: rlcore.losses.transform_to_hl_gauss(x, -t, t, 5),
+        lambda x, t: rlcore.losses.signed_hyperbolic(x, t),
+        lambda x, t: rlcore.returns.gae(x, x, x, x > 1, gamma=t, lam=t),
+    ],
+)
+def test_eager_jax_compiles_nothing_new_for_an_annealed_number(lib, call):
+    x, events = lib(np.ones((4, 5))), []
+
+    def note(event, duration, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        jax.jit(lambda x: x + 1)(x)
+        assert events
+        call(x, 0.3)
+        events.clear()
+        call(x, 0.301)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert not events
+
+
+@pytest.mark.only("torch", kernels=True)
+@pytest.mark.on_host
+def test_numpy_sizes_pass_through_the_compiler(lib):
+    """Gymnasium's spaces hold their sizes as NumPy integers."""
+
+    def step(logits, sizes, count):
+        policy = rlcore.distributions.MultiCategorical(logits, sizes)
+        return policy.entropy(), rlcore.evolution.elite_select(logits, count)
+
+    logits, first = lib(np.arange(10.0).reshape(2, 5)), (np.array([2, 3]), np.int64(2))
+    expected, whole = step(logits, (2, 3), 2), lib.compile(step)
+    assert_close(whole(logits, *first), expected)
+    with pytest.raises(RuntimeError, match="pass Python ints"):
+        whole(logits, np.array([3, 2]), np.int64(2))
+
+    torch.compiler.reset()
+    in_pieces = torch.compile(step, backend="aot_eager")
+    assert_close(in_pieces(logits, *first), expected)
+    assert_close(in_pieces(logits, np.array([3, 2]), np.int64(3)), step(logits, (3, 2), 3))

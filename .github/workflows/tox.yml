@@ -14,11 +14,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, docs, test, cuda, ray, py313, oldest, install]
+        environment: [lint, docs, test, cuda, cuda_oldest, ray, py313, oldest, install]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.environment == 'py313' && '3.13' || '3.11' }}
+          python-version: ${{ fromJSON('{"py313":"3.13","cuda":"3.12"}')[matrix.environment] || '3.11' }}
       - run: pip install tox
-      - run: tox -e ${{ matrix.environment }}
+      - run: tox -e ${{ matrix.environment }} --skip-missing-interpreters false

@@ -162,10 +162,10 @@ def to_host(x: Any) -> Array:
     return read_numbers(x) if adapter is None or adapter is HOST else adapter.to_host(x)
 
 
-def as_guest(x: Any) -> Any:
-    """Return `x` as every backend's `asarray` takes it: as it is, or else as a NumPy array."""
+def is_guest(x: Any) -> bool:
+    """Say whether every backend's `asarray` takes `x`, as it does lists and NumPy arrays."""
     adapter = adapter_of(x)
-    return x if adapter is None or adapter is HOST else adapter.to_host(x)
+    return adapter is None or adapter is HOST
 
 
 def imported() -> list[Backend]:

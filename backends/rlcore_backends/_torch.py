@@ -37,11 +37,6 @@ _RESTRICTED = {
 }
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _values_while_tracing(x: Array) -> Any:
-    return tuple(x.tolist()) if x.ndim else x.item()
-
-
 class TorchBackend(EagerCudaBackend):
     __slots__ = ()
 
@@ -78,16 +73,9 @@ class TorchBackend(EagerCudaBackend):
     def constant_integers(self, x: Array) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return x.tolist()
-        # The compiler traces NumPy's integers as it does tensors, and does not notice when their
-        # values change. So the graph checks them.
-        traced = torch.as_tensor(x)
-        values = _values_while_tracing(traced)
-        torch._assert_async(
-            (traced == torch.tensor(values)).all(),
-            "a size that was given to rlcore as a NumPy integer has changed since torch.compile "
-            "read it; pass Python ints",
-        )
-        return values
+        from ._torch_graph import constant_integers
+
+        return constant_integers(x)
 
     def tied_storage(self, x: Array) -> int | None:
         return (x.data_ptr() or None) if not transformed() and is_plain(x) else None

@@ -132,7 +132,8 @@ def read_cells(
 ) -> tuple[Array, Array]:
     """Return the samples and the `(N, T, U)` classes that scores of `shape` would have."""
     cells = _read_labels(be, shape, labels, lengths, None, blank)
-    return cells.samples, be.xp.reshape(cells.classes, shape[:3])
+    with be.scope():
+        return cells.samples, be.xp.reshape(cells.classes, shape[:3])
 
 
 def read_padded(

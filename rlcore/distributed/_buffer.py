@@ -98,7 +98,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     ) -> None:
         if device is not None:
             raise TypeError("device is not for shards, which are on the host; use sample_device")
-        self._opened = spec, None if directory is None else str(Path(directory).absolute())
+        self._opened = spec, None if directory is None else str(_args.path("directory", directory))
         self._draws, self._destination = 0, None
         if backend is not None or sample_device is not None:
             self._destination = Place(backend, None, sample_device, on_host=True).arguments()

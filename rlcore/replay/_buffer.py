@@ -100,7 +100,7 @@ class ReplayBuffer:
     ) -> None:
         place = Place(backend, device, sample_device, on_host=directory is not None)
         if directory is not None:
-            directory = Path(directory).absolute()
+            directory = _args.path("directory", directory)
             directory.mkdir(parents=True, exist_ok=True)
         self._store, self._lock = Store(spec, place, directory), threading.RLock()
         self._draws = 0

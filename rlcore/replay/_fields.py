@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import HOST, Array, Backend, Shape, adapter_of, as_guest
+from rlcore_backends import Array, Backend, Shape, is_guest, to_host
 
 from .. import _args
 from .._primitives.take import take_rows
@@ -86,10 +86,10 @@ def columns(value: Any) -> Any:
 def local(be: Backend, value: Any) -> Any:
     """Detach a leaf, and bring it from any other library or device."""
     if not be.owns(value):
-        if type(value) is list and value and adapter_of(value[0]) not in (None, HOST):
+        if type(value) is list and value and not is_guest(value[0]):
             items = [local(be, x) for x in value]
             return be.xp.stack([be.asarray(x) for x in items]) if be.owns(value[0]) else items
-        return as_guest(value)
+        return value if is_guest(value) else to_host(value)
     value = be.stop_gradient(value)
     return value if be.device is None else be.move(value)
 

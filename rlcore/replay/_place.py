@@ -22,7 +22,10 @@ class Place:
         self._asked = choose(backend, device)
         self.results = self._asked
         if result_device is not None:
-            self.results = self._asked.on(self._asked.find_device(result_device), True)
+            try:
+                self.results = self._asked.on(self._asked.find_device(result_device), True)
+            except ValueError as error:
+                raise ValueError(f"sample_device is not usable: {error}") from None
         if on_host and device is not None and self._asked.platform != "cpu":
             raise ValueError(
                 f"directory keeps steps on the host, got device={device!r}; use sample_device"

@@ -122,6 +122,7 @@ def read_spec(
     float_dtype: Any,
 ) -> Spec:
     num_envs = None if num_envs is None else _args.count("num_envs", num_envs)
+    float_dtype = _args.dtype_name(float_dtype, "float_dtype")
     return Spec(
         capacity=read_capacity(capacity),
         n_step=_args.count("n_step", n_step),
@@ -130,9 +131,7 @@ def read_spec(
         autoreset=_autoreset(autoreset, num_envs),
         dedup=_args.switch("dedup", dedup),
         frame_stack=None if frame_stack is None else _args.count("frame_stack", frame_stack),
-        float_dtype=_args.choice(
-            "float_dtype", _args.dtype_name(float_dtype), ("float16", "float32", "float64")
-        ),
+        float_dtype=_args.choice("float_dtype", float_dtype, ("float16", "float32", "float64")),
     )
 
 

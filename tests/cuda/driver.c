@@ -4,12 +4,16 @@
 #undef _FORTIFY_SOURCE /* which forbids a jump to another stack */
 #include <setjmp.h>
 #include <stdint.h>
+#include <string.h>
 #include <ucontext.h>
 
 void *(*resolve)(const char *name);
 
+static int succeed(void) { return 0; }
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
-    *function = resolve(name);
+    /* Old versions of cuda.core release their contexts after Python has shut down. */
+    *function = strcmp(name, "cuDevicePrimaryCtxRelease") ? resolve(name) : succeed;
     if (status) *status = 0;
     return 0;
 }

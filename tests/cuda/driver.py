@@ -137,6 +137,11 @@ def _give(address, value, kind=ctypes.c_int):
 _engines = []
 
 
+def _pointer(kind):
+    """Old LLVM has only typed pointers. New LLVM reads them too, but has no pointer to `ptr`."""
+    return "ptr" if kind == "ptr" else f"{kind}*"
+
+
 @functools.cache
 def _for_host(library):
     """Return the address of a function that runs one thread, given the driver's parameters."""
@@ -153,15 +158,16 @@ def _for_host(library):
         module.link_in(part)
     kinds = [str(argument.type) for argument in module.get_function(name).arguments]
     loads = "".join(
-        f"%s{i} = getelementptr ptr, ptr %all, i64 {i}\n%p{i} = load ptr, ptr %s{i}\n"
-        f"%a{i} = load {kind}, ptr %p{i}\n"
+        f"%s{i} = getelementptr i64, i64* %all, i64 {i}\n%n{i} = load i64, i64* %s{i}\n"
+        f"%p{i} = inttoptr i64 %n{i} to {_pointer(kind)}\n"
+        f"%a{i} = load {kind}, {_pointer(kind)} %p{i}\n"
         for i, kind in enumerate(kinds)
     )
     arguments = ", ".join(f"{kind} %a{i}" for i, kind in enumerate(kinds))
     module.link_in(
         llvm.parse_assembly(
             f'declare void @"{name}"({", ".join(kinds)})\n'
-            f"define void @thread(ptr %all) {{\n{loads}"
+            f"define void @thread(i64* %all) {{\n{loads}"
             f'call void @"{name}"({arguments})\nret void }}'
         )
     )

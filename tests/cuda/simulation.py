@@ -12,10 +12,12 @@ import threading
 
 import numpy as np
 import pytest
-from numba.cuda.simulator import kernel, kernelapi
 
 from rlcore_kernels import View
 from rlcore_kernels.cuda import _jit
+
+# isort: split
+from numba.cuda.simulator import kernel, kernelapi  # once `_jit` has loaded numba-cuda quietly
 
 
 class Pointer:

@@ -27,12 +27,21 @@ from disguise import DEVICE, STREAM, HostAsGpu, disguise_frameworks
 import rlcore
 import rlcore_backends
 import rlcore_kernels
+import rlcore_kernels.cuda
+from rlcore import __main__ as command
 from rlcore._primitives.cases import CASES
+from rlcore_backends import _jax_launch, _torch
 from rlcore_kernels.cuda import _jit, _rows
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
 
 ROOT = Path(__file__).parents[2]
+CASES = {name: CASES[name] for name in rlcore_kernels.cuda.__all__}
+#: What float32 kernels do in float64, which most GPUs run slowly. These two keep long sums in it.
+IN_FLOAT64 = {
+    "lattice": "abs add sub cvt ld st mov selp setp",
+    "recurrence": "add cvt fma ld mov mul selp setp st",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +49,7 @@ def launches(monkeypatch):
     """Every launch must be on the caller's device and stream, and nothing may copy or wait."""
     disguise_frameworks(monkeypatch)
     DRIVER.launches.clear()
+    rlcore_kernels.cuda_failures.clear()
     yield DRIVER.launches
     assert {launch[:2] for launch in DRIVER.launches} <= {(DEVICE, STREAM)}
     assert not [call for call in DRIVER.calls if re.search("Synchronize|Memcpy|Alloc", call)]
@@ -80,9 +90,8 @@ def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches
             assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
             assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128  # for 512 threads
             doubles = set(re.findall(r"\s([a-z]+)[a-z0-9.]*\.f64", ptx))
-            if dtype != "float64":  # the lattice adds and compares path scores, and no more
-                allowed = "abs add sub cvt ld st mov selp setp" if name == "lattice" else ""
-                assert doubles <= set(allowed.split())
+            if dtype != "float64":
+                assert doubles <= set(IN_FLOAT64.get(name, "").split())
 
 
 @pytest.mark.parametrize("seed", [0, 3])
@@ -176,6 +185,82 @@ def test_a_kernel_that_does_not_compile_warns_once_and_yields(name, monkeypatch,
             CASES["log_softmax"].compare(backend, 0, size, dtype, TOLERANCES)
     assert len(caught) == 1
     assert not launches
+
+
+@pytest.fixture
+def break_kernel(monkeypatch):
+    """Have the compiler fail on every kernel whose function has this name."""
+
+    def spoil(name):
+        compiled = _jit._compiled
+        monkeypatch.setattr(
+            _jit,
+            "_compiled",
+            lambda f, *key: "no NVVM" if f.__name__ == name else compiled(f, *key),
+        )
+
+    return spoil
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_describe_reports_kernels_only_if_one_compiles(name, break_kernel, launches):
+    with rlcore.use_backend(name):
+        assert rlcore.describe().endswith(", cuda kernels")
+        break_kernel("_entropy")
+        rlcore.distributions.Categorical(np.ones((2, 41)).tolist()).entropy()
+        assert rlcore.describe().endswith(", cuda kernels, except for entropy: no NVVM")
+        break_kernel("_threefry")
+        assert rlcore.describe().endswith(", portable path, as no NVVM")
+
+
+def test_the_check_command_fails_a_kernel_that_does_not_compile(break_kernel, monkeypatch, capsys):
+    monkeypatch.setattr(command, "with_kernels", lambda: [rlcore_backends.choose("torch", None)])
+    monkeypatch.setattr(command, "CASES", {x: CASES[x] for x in ("entropy", "log_softmax")})
+    monkeypatch.setattr(command, "_SIZES", (17,))
+    assert command.check()
+    break_kernel("_entropy")
+    assert not command.check()
+    assert capsys.readouterr().out.endswith("1 of 2 kernels agree\n  entropy: no NVVM\n")
+
+
+def test_a_compact_batch_without_its_kernel_sweeps_no_more_than_it_must(break_kernel, monkeypatch):
+    scan, swept = _torch.TorchBackend.scan, []
+
+    def spy(be, step, start, *arrays, **options):
+        swept.append(arrays[0].shape)
+        return scan(be, step, start, *arrays, **options)
+
+    monkeypatch.setattr(_torch.TorchBackend, "scan", spy)
+    break_kernel("_lattice")
+    batch = torch.zeros(8 * 5 * 3, 4), [1] * 16, [5] * 8, [2] * 8
+    rlcore.losses.rnnt_loss(*batch, compact=True, from_logits=True)
+    assert swept == [(5 + 2, 8, 3)]  # diagonals, samples and label positions
+
+
+def test_where_jax_has_a_gpu_its_cpu_arrays_never_reach_a_cuda_kernel(monkeypatch, launches):
+    monkeypatch.setattr(_jax_launch, "_platforms", lambda: {"cpu": "cpu", "cuda": "cuda"})
+    monkeypatch.setattr(_jax_launch, "FUSED_ELEMENTS", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    choose, traced = jax.lax.platform_dependent, []
+
+    def spy(*arrays, **routes):
+        traced.append(isinstance(arrays[0], jax.core.Tracer))  # or JAX would go by its default
+        return choose(*arrays, **routes)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", spy)
+    CASES["entropy"].compare(rlcore_backends.choose("jax", "cpu"), 0, 17, "float32", TOLERANCES)
+    assert traced == [True]
+    assert not launches
+
+
+def test_loading_the_kernels_warns_of_nothing_and_leaves_numpy_as_it_was():
+    code = """
+        import numpy, rlcore_kernels
+        before = hasattr(numpy, "row_stack")
+        assert rlcore_kernels.unavailable("cuda") is None
+        assert hasattr(numpy, "row_stack") == before
+    """
+    assert not run_python(code, PYTHONWARNINGS="error").stderr
 
 
 def test_without_numba_cuda_the_report_gives_the_install_command():

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import simulated
 
+import rlcore_kernels.cuda
 from rlcore._primitives.cases import CASES
 from rlcore_kernels.cuda._jit import THREADS
 from tolerances import TOLERANCES
@@ -19,7 +20,7 @@ GPU = HostAsGpu(np)
 LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", rlcore_kernels.cuda.__all__)
 @settings(max_examples=200 if LONG else 10, derandomize=not LONG, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),

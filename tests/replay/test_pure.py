@@ -200,3 +200,25 @@ def test_a_prioritized_cycle_stays_on_its_device_and_reads_nothing_back():
     assert {x.device.type for x in jax.tree.leaves((batch, buffer.sample_sequences(4, 2)))} == {
         "meta"
     }
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_jax_in_its_strictest_modes(num_envs, compiled):
+    autoreset, x = ("next_step", jnp.ones(num_envs)) if num_envs else (None, jnp.ones(()))
+    replay = pure.make(16, n_step=2, num_envs=num_envs, autoreset=autoreset, prioritized=True)
+
+    def run(key, x):
+        state = replay.init({"obs": x, "action": x})
+        state = replay.add(state, x, x, x, x, False, td_error=x)
+        state = replay.extend(state, *[jnp.stack([x, x])] * 4, False)
+        state = replay.end_episode(replay.end_episode(state, [0]))
+        batch = replay.sample(state, key, 3)
+        state = replay.update_priorities(state, batch.ids, batch.reward)
+        return batch, replay.sample_sequences(state, key, 3, 2, burn_in=1), replay.size(state)
+
+    key = jnp.asarray(KEY)
+    guard = jax.transfer_guard("disallow" if compiled else "allow")
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), guard:
+        results = (jax.jit(run) if compiled else run)(key, x)
+    assert_close(results, run(KEY, x))

@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special, stats
 
 from rlcore import distributions as D
+from rlcore import losses
 
 from .row import Row, each
 
@@ -61,7 +62,8 @@ def _discrete(name, scores, oracle, *settings, variables=(), bad=None):
 
 def _multi(logits, mask, x):
     distribution = D.MultiCategorical(logits, SIZES, mask=mask)
-    uniform = D.MultiCategorical(logits * 0, SIZES)
+    zeros = losses.l2_loss(logits, logits)  # unlike ``logits * 0``, on any of CuPy's devices
+    uniform = D.MultiCategorical(zeros, SIZES)
     return (
         distribution.probs,
         distribution.log_prob(x),
