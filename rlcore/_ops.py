@@ -12,8 +12,6 @@ ArrayT = TypeVar("ArrayT")
 ArrayLike = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SERIES_BELOW = 0.02  # where five terms of exp's series are exact to float64's last few digits
-
 
 def fused(function: Function) -> Function:
     """Run ``function(be, *arrays, **static)`` as one compiled program, where `be` compiles.
@@ -100,14 +98,9 @@ def magnitude(be: Backend, x: Array) -> Array:
     return be.xp.where(x < 0, -x, x)
 
 
-def exp_remainder(be: Backend, x: Array) -> Array:
-    """Return ``exp(x) - 1 - x``, which is never negative, by its series where that would cancel."""
-    xp = be.xp
-    small = xp.abs(x) < _SERIES_BELOW
-    y, series = xp.where(small, x, 0.0), 0.0
-    for order in range(6, 1, -1):
-        series = series * y + 1 / math.factorial(order)
-    return xp.where(small, series * y * y, xp.expm1(x) - x)
+def never_negative(be: Backend, x: Array) -> Array:
+    """Lift to 0 what only rounding can have made negative, and keep its gradient."""
+    return x - be.stop_gradient(be.xp.where(x < 0, x, 0.0))
 
 
 def frozen(be: Backend, x: Array, stop: bool = True) -> Array:

@@ -17,7 +17,7 @@ from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 
 from . import _args
 from ._keys import Generator, as_keys, below, draw, seed_words
-from ._ops import ArrayLike, ArrayT, cast_to, clamp, fused
+from ._ops import ArrayLike, ArrayT, cast_to, fused
 from ._primitives.threefry import shift_right
 
 __all__ = [
@@ -151,22 +151,24 @@ def uniform(
     low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
     _check_bounds(be, shape, low, high, empty=True)
     u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
-    with be.scope():
-        return _stretched(be, u, low, high)
+    unit, start, width, largest = _interval(be, low, high)
+    with be.scope():  # not fused: XLA would join product and sum, and round differently from NumPy
+        return be.xp.minimum(unit * (start + width * u), largest)
 
 
-def _stretched(be: Backend, u: Array, low: Array, high: Array) -> Array:
-    """Map ``[0, 1)`` to ``[low, high)``. Bad bounds that could not be checked give NaN."""
-    # Not fused: XLA would join the product and the sum, and round differently from NumPy.
+@fused
+def _interval(be: Backend, low: Array, high: Array) -> tuple[Array, ...]:
+    """Return a unit, the start and the width in that unit, and the largest value below `high`.
+
+    The unit is 2 where ``high - low`` would overflow. Bad bounds that were not checked give NaN.
+    """
     xp = be.xp
-    wide = high / 2 - low / 2 > float(xp.finfo(u.dtype).max) / 2  # so that high - low overflows
+    wide = high / 2 - low / 2 > float(xp.finfo(low.dtype).max) / 2
     unit = xp.where(wide, 2.0, xp.ones_like(low))
-    x = unit * (low / unit + (high / unit - low / unit) * u)
-    # The sum can round up to `high`. The float below it then takes its place, and its gradient.
     constant_high = be.stop_gradient(high)
-    below_high = high - (constant_high - xp.nextafter(constant_high, be.stop_gradient(low)))
+    last_step = constant_high - xp.nextafter(constant_high, be.stop_gradient(low))
     sound = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
-    return xp.where(sound, clamp(be, x, high=below_high), math.nan)
+    return unit, xp.where(sound, low / unit, math.nan), high / unit - low / unit, high - last_step
 
 
 def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:

@@ -37,10 +37,10 @@ def test_dqn_learns(lib, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "least"),
     [
-        ("dqn_jax", "--rounds=2", 50),  # an untrained agent gets about 22
+        ("dqn_jax", "--rounds=2", 50),  # an untrained agent gets 13
         ("erl", "--seed=2 --generations=12", -150),  # this seed's first champion gets -500
         ("ppo_taxi", "--rollouts=11", -100),  # untrained: -200
-        ("sac_pendulum", "--steps=2000", -600),  # untrained: below -1200
+        ("sac_pendulum", "--steps=2000", -600),  # untrained: -1199
     ],
 )
 def test_agents_learn(tmp_path, name, options, least):

@@ -171,7 +171,7 @@ def confident_sides():
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("how", ["backward", "func", "compile"])
-def test_the_simple_losss_gradient_ignores_autocast(lib, half, how):
+def test_the_gradient_of_the_simple_loss_ignores_autocast(lib, half, how):
     am, *rest = lib(confident_sides())
 
     def loss(x):
@@ -184,7 +184,7 @@ def test_the_simple_losss_gradient_ignores_autocast(lib, half, how):
 
 
 @pytest.mark.only("torch", "jax", kernels=True)
-def test_the_simple_losss_products_cannot_be_lowered_to_tf32(lib):
+def test_the_products_of_the_simple_loss_cannot_be_lowered_to_tf32(lib):
     """No CPU has TF32, so this reads what the forward and the backward pass ask of the device."""
     am, *rest = lib(confident_sides())
     gradient = lib.grad(lambda x: losses.simple_transducer_loss(x, *rest)[0])

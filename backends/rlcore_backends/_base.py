@@ -64,7 +64,7 @@ def read_numbers(x: Any) -> Array:
 
 
 @np.errstate(all="ignore")
-def narrowed(x: Array, dtype: str) -> Array:
+def narrowed(x: Array, dtype: DType) -> Array:
     """Cast a NumPy array as the frameworks do, to infinity where a value is too large."""
     return x.astype(dtype, copy=False)
 

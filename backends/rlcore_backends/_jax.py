@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _jax_launch
-from ._base import Array, Arrays, Backend, DType, Options, Shape, read_numbers
+from ._base import Array, Arrays, Backend, DType, Options, Shape, narrowed, read_numbers
 from ._nodes import Node, add_registry
 from ._numpy import dtype_name
 from ._primitive import FirstOrder, Primitive
@@ -116,8 +116,14 @@ class JaxBackend(Backend):
             raise ValueError(
                 f"{x.min()} to {x.max()} does not fit JAX's {narrow.dtype} without x64"
             )
-        with jax.ensure_compile_time_eval():  # so that its values stay known under jit
-            return self.move(narrow)  # an explicit transfer, which a transfer guard lets through
+        # Its values stay known under jit. A guard against stray transfers is for the user's code.
+        with jax.ensure_compile_time_eval(), jax.transfer_guard_host_to_device("allow"):
+            return jnp.asarray(narrow) if self.device is None else self.move(narrow)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        if shape == () and self.device is None:  # outside `jit`, twice as fast as `jnp.full`
+            return jnp.asarray(narrowed(np.asarray(value), dtype))
+        return super().full(shape, value, dtype)
 
     def operand(self, x: Array) -> Array:
         return x.copy()  # jit takes NumPy arrays faster than they can be converted

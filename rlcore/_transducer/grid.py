@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from rlcore_backends import Array, Backend, DType
 
 from .. import _args
-from .._ops import ArrayLike, fused
+from .._ops import ArrayLike, fused, never_negative
 from .._reduce import read_reduction
 from . import checks, layout, rules
 from .losses import read_regularizers
@@ -65,8 +65,7 @@ def grid_loss(
     else:
         costs = rules.lattice_costs(be, blank, label, samples, emit, **constants)
     if normalized and penalty is None:
-        # Rounding can lift a probability just above 1. Its cost becomes 0, and keeps its gradient.
-        costs = costs - be.stop_gradient(xp.where(costs < 0, costs, 0.0))
+        costs = never_negative(be, costs)
     loss = rules.finish(be, costs, samples, *ending[1:])
     return (loss, *(xp.reshape(x, shape) for x in flows)) if with_flows else loss
 

@@ -10,7 +10,7 @@ from rlcore_kernels.shared import NORMAL
 
 from .. import _args
 from .._keys import draw, single_key
-from .._ops import ArrayLike, ArrayT, cast_to, clamp, exp_remainder, fused, magnitude
+from .._ops import ArrayLike, ArrayT, cast_to, clamp, fused, magnitude, never_negative
 from ._base import Distribution
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
@@ -36,7 +36,8 @@ def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
 @fused
 def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Array) -> Array:
     log_variance_ratio, gap = 2 * be.xp.log(std / other_std), (mean - other_mean) / other_std
-    return be.xp.sum(0.5 * exp_remainder(be, log_variance_ratio) + 0.5 * gap * gap, axis=-1)
+    terms = be.xp.expm1(log_variance_ratio) - log_variance_ratio + gap * gap
+    return never_negative(be, 0.5 * be.xp.sum(terms, axis=-1))
 
 
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:

@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
 from .._keys import draw
-from .._ops import as_rows, clamp, exp_remainder, fused, shaped
+from .._ops import as_rows, clamp, fused, never_negative, shaped
 from .._primitives import softmax
 from .._reduce import count_valid
 
@@ -90,15 +90,14 @@ def kl(be: Backend, p: Array, q: Array) -> Array:
     """Return ``KL(P || Q)``, given the log-probabilities `p` and `q`.
 
     The textbook terms ``P * (p - q)`` have both signs, and between close distributions their sum is
-    mostly rounding. Adding ``Q - P``, which sums to 0, makes each term positive and small.
+    mostly rounding. With the surplus ``Q - P``, which sums to 0, each term is small and positive.
     """
     xp, in_p, in_q = be.xp, p != -math.inf, q != -math.inf
     counted = in_q & ~(p < softmax.VANISHING)
     gaps = xp.where(counted, q, 0.0) - xp.where(counted, p, 0.0)
-    close, probs = counted & (gaps < 1), xp.exp(p)  # for larger gaps, exp(gaps) could overflow
-    terms = xp.where(
-        close, probs * exp_remainder(be, xp.where(close, gaps, 0.0)), xp.exp(q) - probs * (1 + gaps)
-    )
-    divergence = xp.where(xp.any(in_p & ~in_q, axis=-1), math.inf, xp.sum(terms, axis=-1))
+    close, probs = counted & (gaps < 1), xp.exp(p)  # for larger gaps, expm1 could overflow
+    surplus = xp.where(close, probs * xp.expm1(xp.where(close, gaps, 0.0)), xp.exp(q) - probs)
+    divergence = never_negative(be, xp.sum(surplus - probs * gaps, axis=-1))
+    divergence = xp.where(xp.any(in_p & ~in_q, axis=-1), math.inf, divergence)
     padding = ~(xp.any(in_p, axis=-1) & xp.any(in_q, axis=-1))
     return xp.where(padding, 0.0, divergence)

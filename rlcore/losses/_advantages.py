@@ -7,7 +7,7 @@ import numpy as np
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, fused, weighted
+from .._ops import ArrayLike, ArrayT, clamp, fused
 from .._reduce import only, read_valid
 
 # Values are divided by this power of two, which is exact. Then no difference of two overflows, and
@@ -26,12 +26,20 @@ def _read(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array
     return x, valid
 
 
+def _flat(be: Backend, *arrays: Array) -> list[Array]:
+    return [None if x is None else be.xp.reshape(x, (-1,)) for x in arrays]
+
+
 def _deviations(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
     """Return the valid entries minus their mean along the last axis, and their number."""
     xp = be.xp
-    count = xp.sum(xp.astype(valid, x.dtype), axis=-1, keepdims=True)
+    if valid is None:
+        count, counted = be.full((), x.shape[-1], x.dtype), x
+    else:
+        count = xp.sum(xp.astype(valid, x.dtype), axis=-1, keepdims=True)
+        counted = xp.where(valid, x, -math.inf)
     # Differences from one of the entries are exactly 0 if all are equal, unlike those from a mean.
-    x = only(be, valid, x - xp.max(xp.where(valid, x, -math.inf), axis=-1, keepdims=True))
+    x = only(be, valid, x - xp.max(counted, axis=-1, keepdims=True))
     return only(be, valid, x - xp.sum(x / count, axis=-1, keepdims=True)), count
 
 
@@ -49,8 +57,6 @@ def _standardize(
     be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, ddof: int
 ) -> Array:
     """Centre the last axis, and divide by the deviation of each "group", the "batch" or "none"."""
-    xp = be.xp
-    valid = xp.ones_like(x, dtype=xp.bool) if valid is None else valid
     x = be.stop_gradient(x) / _HEADROOM
     deviations, count = _deviations(be, x, valid)
     if scale == "none":
@@ -58,8 +64,9 @@ def _standardize(
     if scale == "group":
         std = _std(be, deviations, count, ddof)
     else:
-        std = _std(be, *_deviations(be, xp.reshape(x, (-1,)), xp.reshape(valid, (-1,))), ddof)
-    return weighted(be, deviations, 1 / (std + eps / _HEADROOM))
+        std = _std(be, *_deviations(be, *_flat(be, x, valid)), ddof)
+    divisor = std + eps / _HEADROOM
+    return only(be, valid, deviations / be.xp.where(divisor == 0, 1.0, divisor))
 
 
 def normalize_advantages(
@@ -89,7 +96,7 @@ def normalize_advantages(
     if 0 in x.shape:
         return x
     with be.scope():
-        flat, counted = (None if y is None else be.xp.reshape(y, (-1,)) for y in (x, valid))
+        flat, counted = _flat(be, x, valid)
         result = _standardize(be, flat, counted, epsilon, scale="group", ddof=ddof)
         return be.xp.reshape(result, x.shape)
 

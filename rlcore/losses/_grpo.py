@@ -5,10 +5,11 @@ import math
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _args
-from .._ops import ArrayLike, ArrayT, along, clamp, exp_remainder, fused, weighted
+from .._ops import ArrayLike, ArrayT, along, clamp, fused, weighted
 from .._reduce import count_valid, only, read_reduction, read_valid, reduce
 from ._policy import clip_pair, read_clips, surrogate
 
+_SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
 # Log-ratios are capped short of where exp overflows, and even a clipped ratio's gradient is NaN.
 _MAX_LOG_RATIO = {"float32": 80.0, "float64": 700.0}
 
@@ -18,7 +19,13 @@ def _capped(be: Backend, log_ratios: Array) -> Array:
 
 
 def _k3(be: Backend, log_ratios: Array) -> Array:
-    return exp_remainder(be, _capped(be, log_ratios))
+    """Return ``exp(x) - 1 - x``, by its series where the subtraction would cancel."""
+    xp, x = be.xp, _capped(be, log_ratios)
+    small = xp.abs(x) < _SERIES_BELOW
+    y, series = xp.where(small, x, 0.0), 0.0
+    for order in range(6, 1, -1):
+        series = series * y + 1 / math.factorial(order)
+    return xp.where(small, series * y * y, xp.expm1(x) - x)
 
 
 @fused
