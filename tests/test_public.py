@@ -1,14 +1,53 @@
-"""What a release promises: its names, their signatures and their types."""
+"""What a release promises: its names, their signatures, their types and their pickles."""
 
+import pickle
+import pkgutil
 import re
 
+import numpy as np
+
 import public
+from rlcore import distributions, mutation, random
 from support import run_python
+
+
+def released(part):
+    """Return the "names" or the "objects" that the first release pickled."""
+    return pickle.loads((public.API.parent / "public-1.pickle").read_bytes())[part]
 
 
 def test_names_and_signatures_are_the_listed_ones():
     """After adding to them, run `python tests/public.py`. No program may lose what it used."""
     assert public.api().splitlines() == public.API.read_text("utf-8").splitlines()
+
+
+def test_a_pickled_function_or_class_opens_as_the_one_of_today():
+    """A pickle names the module that defined it, so what moves stays importable from there."""
+    names = released("names")
+    assert "rlcore.losses.group_advantages" in names
+    assert names == {path: pkgutil.resolve_name(path) for path in names}
+
+
+def test_pickled_objects_behave_as_new_ones():
+    saved, x = released("objects"), np.array([[0.5, -1.0, 2.0], [0.0, 1.5, -0.25]])
+    for new in (
+        distributions.Bernoulli(x),
+        distributions.Categorical(x, mask=x > -1, temperature=2.0),
+        distributions.DiagonalGaussian(x, 0.5),
+        distributions.EpsilonGreedy(x, 0.25),
+        distributions.EpsilonSoftmax(x, 0.25),
+        distributions.Greedy(x),
+        distributions.MultiCategorical(x, [1, 2]),
+        distributions.SquashedGaussian(x, 0.5, low=0.0, high=3.0),
+    ):
+        old, actions = saved[type(new).__name__], new.sample(random.Generator(0))
+        np.testing.assert_array_equal(old.sample(random.Generator(0)), actions)
+        np.testing.assert_allclose(old.log_prob(actions), new.log_prob(actions), rtol=1e-14)
+        np.testing.assert_allclose(old.kl(new), 0, atol=1e-14)
+    np.testing.assert_array_equal(saved["Generator"].key(), random.Generator(3).key())
+    assert saved["ERLMutation"] == mutation.ERLMutation(mut_strength=0.2)
+    assert [saved["skip"](path) for path in ("0.weight", "1.weight")] == [False, True]
+    assert saved["SumTree"].find([0.5, 1.5]).tolist() == [0, 2]
 
 
 def test_the_support_table_is_current():

@@ -7,6 +7,7 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _args
 from .._ops import ArrayLike, ArrayT, along, clamp, fused, weighted
 from .._reduce import count_valid, only, read_reduction, read_valid, reduce
+from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
 from ._policy import clip_pair, read_clips, surrogate
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits

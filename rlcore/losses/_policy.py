@@ -14,6 +14,7 @@ from .._ops import ArrayLike, ArrayT, clamp, frozen, fused, pick
 from .._reduce import only, read_reduction, read_valid, reduce
 from ..distributions import Categorical
 from ..distributions._discrete import read_mask
+from ._advantages import normalize_advantages  # noqa: F401  (released pickles look for it here)
 
 
 def _policy(be: Backend, logits: Array, mask: ArrayLike, valid: ArrayLike) -> tuple[Any, Array]:
