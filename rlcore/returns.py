@@ -218,10 +218,11 @@ def _n_step_returns(
     # span, which bootstraps only if the episode `ends` within it.
     sums, span, missing = be.xp.where(ends, returns, rewards), 1, min(n, rewards.shape[0]) - 1
     while missing > 0:
+        discount = gamma ** float(span)  # JAX takes an int power by squaring, which loses digits
         if missing % 2:
-            returns = _backup(be, sums, gamma**span, _following(be, returns, 0, span), ends)
+            returns = _backup(be, sums, discount, _following(be, returns, 0, span), ends)
         if missing > 1:
-            sums = _backup(be, sums, gamma**span, _following(be, sums, 0, span), ends)
+            sums = _backup(be, sums, discount, _following(be, sums, 0, span), ends)
             ends = ends | _following(be, ends, True, span)
         span, missing = 2 * span, missing // 2
     return returns

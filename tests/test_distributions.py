@@ -62,6 +62,20 @@ def test_values_at_the_edges(lib):
     )
 
 
+def test_kl_is_zero_where_either_row_is_padding(lib):
+    padding, row = [-INF, -INF], [0.0, 1.0]
+    kl = D.categorical_kl_divergence(lib([padding, row, padding]), lib([row, padding, padding]))
+    assert_equal(kl, np.zeros(3))
+
+
+@differentiable
+@every_discrete
+def test_a_nan_logit_spoils_only_its_row_when_compiled(lib, make, oracle):
+    logits, mask = np.array([[0, np.nan], [0, 1]]), np.ones((2, 2), bool)
+    probs = lib.compile(lambda *arrays: make(*arrays).probs)(*lib((logits, mask)))
+    assert_close(probs, np.stack([np.full(2, np.nan), oracle(logits[1], mask[1])]))
+
+
 @differentiable
 def test_entropy_gradient_beside_a_masked_action(lib):
     gradient = lib.grad(lambda x: 2 * D.Categorical(x).entropy())(lib([0, 1, -INF]))

@@ -229,8 +229,10 @@ def test_uniform_crossover_swaps_entries_independently(lib):
     assert_fits(first.astype(int) @ [2, 1], np.ones(4))
 
 
-def test_selection_ranks_nan_last_and_shares_ties(lib):
-    fitness = lib([np.nan, 2.0, -np.inf, 2.0, 5.0])
+@pytest.mark.parametrize("guest", [False, True])
+def test_selection_ranks_nan_last_and_shares_ties(lib, guest):
+    fitness = [np.nan, 2.0, -np.inf, 2.0, 5.0]
+    fitness = fitness if guest else lib(fitness)
     assert_equal(evolution.elite_select(fitness, 5), np.array([4, 1, 3, 2, 0]))
     assert_fits(
         evolution.tournament_select(fitness, KEY, 20_000, tournament_size=2), [1, 6, 3, 6, 9]

@@ -77,17 +77,17 @@ def test_equal_logits_of_any_size_are_uniform(lib, logit, temperature):
     assert_close(D.Categorical(logits, temperature=temperature).entropy(), np.log([4]))
 
 
-@pytest.mark.parametrize("gamma", [1.0, 1 - 2.0**-20])
+@pytest.mark.parametrize("gamma", [1.0, 1 - 300 * 2.0**-24])
 @pytest.mark.only("numpy", "torch", "jax")
 def test_a_million_rewards_add_up(lib, gamma):
     steps = 10**6
     rewards, zeros = lib((np.full(steps, 0.1), np.zeros(steps)))
     never, exact = zeros > 0, 0.1 * np.sum(gamma ** np.arange(steps))
-    assert_relative(returns.discounted_returns(rewards, never, gamma=gamma)[0], exact, 1e-4)
+    assert_relative(returns.discounted_returns(rewards, never, gamma=gamma)[0], exact)
     advantages, _ = returns.gae(rewards, zeros, zeros, never, gamma=gamma, lam=1.0)
-    assert_relative(advantages[0], exact, 1e-4)
+    assert_relative(advantages[0], exact)
     n_step = returns.n_step_returns(rewards, zeros, never, n=steps, gamma=gamma)
-    assert_relative(n_step[0], exact, 1e-4)
+    assert_relative(n_step[0], exact)
 
 
 def test_long_sums_of_many_environments_add_up(lib):
@@ -111,6 +111,13 @@ def test_integer_fitness_keeps_its_order_at_both_ends(lib, dtype, guest):
 def test_uniform_never_reaches_its_upper_bound(lib):
     draws = host(random.uniform(lib(KEY), 10**5, 1000.0, 1001.0))
     assert (draws.min(), draws.max()) == (1000, np.nextafter(np.float32(1001), np.float32(0)))
+
+
+@pytest.mark.parametrize(("seed", "extreme"), [(43692, 0), (7779, 1 - 2.0**-23)])
+def test_gumbel_draws_are_finite_at_the_least_and_the_greatest_uniform(lib, seed, extreme):
+    key = lib(np.uint32([0, seed]))
+    assert extreme in host(random.uniform(key, 256))
+    assert np.isfinite(host(random.gumbel(key, 256))).all()
 
 
 def test_bounds_may_span_the_dtype(lib):

@@ -19,6 +19,13 @@ def test_a_truncation_cuts_the_trace_but_bootstraps(lib):
     assert_close(on_policy, (np.array([1.5, 1, 1]), np.array([2.5, 3, 11])))
 
 
+def test_a_log_ratio_of_nan_is_not_taken_for_one_to_clip(lib):
+    data = lib(([1.0, 1, 1], [0.0, 0, 0], [0.0, 0, 0], [0, 0, 0]))
+    options = {"log_ratios": lib([0, NAN, INF]), "gamma": 1.0}
+    assert_close(returns.vtrace(*data, **options)[1], np.array([NAN, NAN, 1]))
+    assert_close(returns.retrace(*data, **options), np.array([NAN, 2, 1]))
+
+
 RETURNS = [row for row in ROWS if row.name.startswith("returns") and row.variables]
 
 

@@ -78,6 +78,15 @@ def check_rank(rank, file):
         for joiner in (wrapped, wrapped, lambda a, b, inner=wrapped: inner(a, b)):
             wrapped.module.scale.fill_(2 + rank)  # the first rank's value must arrive in each step
             assert_close(gradient(joiner, wrapped.module, rank), mean)
+
+    def fails_at_a_tile(a, b):
+        if a.any():  # the first call, which finds the vocabulary, has only zeros
+            raise MemoryError
+        return wrapped(a, b)
+
+    with pytest.raises(MemoryError):
+        gradient(fails_at_a_tile, wrapped.module, rank)
+    assert wrapped.will_sync_module_buffers()
     with pytest.raises(ValueError, match=r"SyncBatchNorm waits .* LayerNorm"):
         gradient(lambda a, b: torch.nn.SyncBatchNorm(4)(a + b), alone, rank)
     torch.distributed.destroy_process_group()

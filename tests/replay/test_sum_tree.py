@@ -31,6 +31,14 @@ def test_edges_of_the_search(lib):
     assert_equal(tree_of(3, [1, 1, 1]).find([[0.5, 1.5, 2.5]]), np.array([[0, 1, 2]]))
 
 
+@pytest.mark.only("numpy", "torch")
+def test_indices_that_cannot_be_checked_are_dropped_and_never_wrap_round(lib, monkeypatch):
+    tree = tree_of(4, [1.0, 2.0])
+    monkeypatch.setattr("rlcore._args.require", lambda *_: None)  # as for indices on a GPU
+    tree.set(lib([-(2**32), 2**32 + 1, -1, 4, 2]), 8.0)
+    assert float(tree.total) == 11
+
+
 @pytest.mark.parametrize("capacity", [1, 17, 5000])
 @given(data=st.data())
 def test_agrees_with_a_cumulative_sum(lib, capacity, data):
