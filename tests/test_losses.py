@@ -19,6 +19,11 @@ def test_a_truncation_cuts_the_trace_but_bootstraps(lib):
     assert_close(on_policy, (np.array([1.5, 1, 1]), np.array([2.5, 3, 11])))
 
 
+def test_a_lambda_of_zero_reads_nothing_of_later_steps(lib):
+    data = lib(([1.0, INF, 1, NAN], [0.0] * 4, [2.0] * 4, [0] * 4))
+    assert_close(returns.gae(*data, gamma=0.5, lam=0.0)[0], np.array([2, INF, 2, NAN]))
+
+
 def test_a_log_ratio_of_nan_is_not_taken_for_one_to_clip(lib):
     data = lib(([1.0, 1, 1], [0.0, 0, 0], [0.0, 0, 0], [0, 0, 0]))
     options = {"log_ratios": lib([0, NAN, INF]), "gamma": 1.0}
