@@ -51,7 +51,7 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def in_place(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
+def unmoved(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
     """Return the backend that holds `x`, which is NumPy for a guest, and `x` as its array.
 
     `x` keeps its dtype. That may be float64, which must not reach a device that lacks it.
@@ -96,7 +96,7 @@ def stored_floats(be: Backend, name: str, x: Any) -> Array:
 
 
 def integers(be: Backend, name: str, x: Any) -> Array:
-    holder, x = in_place(be, name, x)
+    holder, x = unmoved(be, name, x)
     if kind(holder, x) == "integer":
         return x if holder is be else array(be, name, x)
     if 0 in x.shape:  # an empty list has no dtype of its own
@@ -117,7 +117,7 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
 
 def flags(be: Backend, name: str, x: Any) -> Array:
     """Return booleans, given booleans or zeros and ones."""
-    holder, x = in_place(be, name, x)
+    holder, x = unmoved(be, name, x)
     if kind(holder, x) != "bool":
         if (values := holder.known(x)) is not None:
             require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")
@@ -134,7 +134,7 @@ def require(name: str, values: Array, good: Array, expected: str) -> None:
         raise ValueError(f"{name} must be {expected}, got {values[place]!s}{at}")
 
 
-def _interval(low: float, high: float, positive: bool) -> str:
+def _range_in_words(low: float, high: float, positive: bool) -> str:
     if high < math.inf:
         return f"in {'(' if positive else '['}{low:g}, {high:g}]"
     if low == -math.inf:
@@ -151,8 +151,18 @@ def number(
     if value is True and high != 1:  # as a probability it means always; else it gives no amount
         raise TypeError(f"{name} must be a number, got True; give its value")
     if not low <= value <= high or (positive and value == 0):
-        raise ValueError(f"{name} must be {_interval(low, high, positive)}, got {value}")
+        raise ValueError(f"{name} must be {_range_in_words(low, high, positive)}, got {value}")
     return float(value)
+
+
+def not_a_flag(name: str, value: Any) -> Any:
+    """Refuse a bool for a number that 0 does not turn off, such as a clip."""
+    if type(value) is float:
+        return value
+    be = adapter_of(value)
+    if isinstance(value, bool) or (be is not None and kind(be, value) == "bool"):
+        raise TypeError(f"{name} must be a number, got {value!r:.40}; False would not turn it off")
+    return value
 
 
 def setting(
@@ -170,6 +180,8 @@ def setting(
 
     Entries that are out of range and cannot be checked become NaN. A `shape` of None admits any.
     """
+    if isinstance(value, np.bool_):
+        value = bool(value)
     if isinstance(value, _PLAIN_NUMBERS):
         value = number(name, value, low, high, positive=positive)
         if abs(value) > _FLOAT32_MAX and be.dtype_name(dtype) != "float64":
@@ -185,7 +197,7 @@ def setting(
     if (known := be.known(x)) is None:
         with be.scope():
             return be.xp.where(in_range(x), x, math.nan)
-    require(name, known, in_range(known), _interval(low, high, positive))
+    require(name, known, in_range(known), _range_in_words(low, high, positive))
     return x
 
 
@@ -216,8 +228,11 @@ def switch(name: str, value: Any) -> bool:
     if value is None:
         return False
     plain, be = value, adapter_of(value)
-    if be is not None and value.ndim == 0 and (known := be.known(value)) is not None:
-        plain = known.item()
+    if be is not None and value.ndim == 0 and kind(be, value):
+        try:
+            plain = float(value)
+        except TypeError:  # JAX is tracing it
+            raise TypeError(f"{name} must be a constant, not traced; make it static") from None
     if not isinstance(plain, int | float) or plain not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r:.60}")
     return bool(plain)

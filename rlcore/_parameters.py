@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rlcore_backends import Array, Backend, adapter_of, open_node, resolve, staging
 from rlcore_kernels.shared import WORDS
 
@@ -58,7 +60,7 @@ class Parameters:
         if not self.arrays:
             raise TypeError(
                 f"{name} must be a tree with arrays in it, got a {type(tree).__name__} with none; "
-                "for a Torch module, pass its state_dict()"
+                "for a Torch module, pass dict(module.named_parameters())"
             )
 
     def _walk(self, node: Any, path: tuple[str, ...]) -> Callable[[Iterator[Any]], Any]:
@@ -146,11 +148,12 @@ class Parameters:
         return lambda path: any(is_under(path, prefix) for prefix in prefixes)
 
     def warn_of_ties(self, among: Iterable[int], stacklevel: int = 3) -> None:
-        """Warn if two of these leaves are one tensor, which is about to become two that differ."""
+        """Warn if two of these leaves are one float tensor, about to become two that differ."""
         first_with: dict[int, int] = {}
         for i in among:
             be = adapter_of(self.leaves[i])
-            if be is None or (storage := be.tied_storage(self.leaves[i])) is None:
+            storage = be and be.tied_storage(self.leaves[i])
+            if not be or not storage or _args.kind(be, self.leaves[i]) != "float":
                 continue
             if (first := first_with.setdefault(storage, i)) != i:
                 warnings.warn(
@@ -182,7 +185,9 @@ class Parameters:
 
 def read_prefixes(skip: Any) -> tuple[str, ...]:
     prefixes = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
-    switched_off = isinstance(skip, Mapping) and any(x is False for x in skip.values())
+    # A dict gives its keys. One such as {"bias": False} would skip just what it means to keep.
+    values = skip.values() if isinstance(skip, Mapping) else ()
+    switched_off = any(isinstance(x, int | np.bool_) and not x for x in values)
     if switched_off or not all(isinstance(prefix, str) for prefix in prefixes):
         raise TypeError(f"skip must be a predicate on paths, or path prefixes, got {skip!r:.60}")
     return prefixes

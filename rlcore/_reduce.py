@@ -8,6 +8,9 @@ from rlcore_backends import Array, Backend, Shape
 from . import _args
 from ._ops import ArrayLike, along, count_true
 
+# A sum may overflow where the mean does not. Scaling its terms by a power of two rounds nothing.
+_SHRINK = 2.0**-24
+
 
 def read_reduction(reduction: Any) -> str:
     return _args.choice("reduction", reduction, ("mean", "sum", "none", None)) or "none"
@@ -34,6 +37,7 @@ def reduce(be: Backend, x: Array, valid: Array, reduction: str) -> Array:
     x = only(be, valid, x)
     if reduction == "none":
         return x
-    if reduction == "mean":  # divided first, as the sum may overflow where the mean does not
-        x = x / (max(math.prod(x.shape), 1) if valid is None else count_valid(be, valid, x))
-    return be.xp.sum(x)
+    if reduction == "sum":
+        return be.xp.sum(x)
+    count = max(math.prod(x.shape), 1) if valid is None else count_valid(be, valid, x)
+    return be.xp.sum(x * _SHRINK) / (count * _SHRINK)

@@ -151,24 +151,26 @@ def uniform(
     low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
     _check_bounds(be, shape, low, high, empty=True)
     u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
-    unit, start, width, largest = _interval(be, low, high)
+    unit, start, width, largest = _scaling(be, low, high)
     with be.scope():  # not fused: XLA would join product and sum, and round differently from NumPy
         return be.xp.minimum(unit * (start + width * u), largest)
 
 
 @fused
-def _interval(be: Backend, low: Array, high: Array) -> tuple[Array, ...]:
+def _scaling(be: Backend, low: Array, high: Array) -> tuple[Array, ...]:
     """Return a unit, the start and the width in that unit, and the largest value below `high`.
 
     The unit is 2 where ``high - low`` would overflow. Bad bounds that were not checked give NaN.
     """
     xp = be.xp
     wide = high / 2 - low / 2 > float(xp.finfo(low.dtype).max) / 2
-    unit = xp.where(wide, 2.0, xp.ones_like(low))
-    constant_high = be.stop_gradient(high)
-    last_step = constant_high - xp.nextafter(constant_high, be.stop_gradient(low))
+    # `full_like`, because beside a Python float NumPy widens bfloat16.
+    unit = xp.where(wide, xp.full_like(low, 2), xp.ones_like(low))
+    constant_high = be.stop_gradient(high)  # nextafter has no gradient, so that of `high` is added
+    below_high = xp.nextafter(constant_high, be.stop_gradient(low)) + (high - constant_high)
     sound = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
-    return unit, xp.where(sound, low / unit, math.nan), high / unit - low / unit, high - last_step
+    start = xp.where(sound, low / unit, xp.full_like(low, math.nan))
+    return unit, start, high / unit - low / unit, below_high
 
 
 def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:

@@ -218,7 +218,9 @@ def _n_step_returns(
     # span, which bootstraps only if the episode `ends` within it.
     sums, span, missing = be.xp.where(ends, returns, rewards), 1, min(n, rewards.shape[0]) - 1
     while missing > 0:
-        discount = gamma ** float(span)  # JAX takes an int power by squaring, which loses digits
+        # JAX takes an int power by squaring, which loses digits if it is large. A float power's
+        # higher derivatives at 0 are NaN if it is small.
+        discount = gamma ** (span if span < 16 else float(span))
         if missing % 2:
             returns = _backup(be, sums, discount, _following(be, returns, 0, span), ends)
         if missing > 1:
@@ -259,6 +261,8 @@ def vtrace(
     series = {"rewards": rewards, "values": values, "next_values": next_values}
     named = {"log_ratios": log_ratios, "gamma": gamma, "lam": lam}
     clips = {"rho_clip": rho_clip, "c_clip": c_clip}
+    for name, clip in clips.items():
+        _args.not_a_flag(name, clip)
     return _vtrace(*_read(stop_target_gradients, terminated, truncated, **series, **named, **clips))
 
 

@@ -35,6 +35,8 @@ def test_a_mean_does_not_overflow_where_its_sum_would(lib):
     zeros, large = lib(np.zeros((2, 4))), lib(np.full((2, 4), 2e38))
     assert_relative(losses.kl_estimate(large, zeros, "k1"), 2e38)
     assert_relative(losses.clipped_surrogate_pg_loss(zeros + 1, large, 0.2), -2e38)
+    assert_relative(losses.quantile_regression_loss(zeros[0, :1], [0.5], large[0, :]), 1e38)
+    assert float(losses.kl_estimate(lib(np.ones(1000)), np.zeros(1000), "k1")) == 1
     for normalize in ("sequence", "token", "fixed"):
         loss = losses.grpo_loss(zeros, zeros, large, np.ones((2, 4), bool), normalize=normalize)
         assert_relative(loss, -2e38)
@@ -96,6 +98,18 @@ def test_long_sums_of_many_environments_add_up(lib):
     assert_relative(total, np.full(40, 2000))
 
 
+def test_long_sums_along_a_strided_axis_add_up(lib):
+    size = 150_000
+    columns = np.zeros((size, 4))
+    columns[0] = 17
+    logits, exact = lib(columns).T, scipy.special.log_softmax(columns[:, 0])
+    assert_close(losses.token_log_probs(logits, [0] * 4), np.full(4, exact[0]))
+    assert_close(losses.token_entropy(logits), np.full(4, scipy.stats.entropy(np.exp(exact))))
+    gaussian = D.DiagonalGaussian(logits, lib(np.full((size, 4), 0.7)).T)
+    assert_relative(gaussian.entropy(), np.full(4, size * scipy.stats.norm(0, 0.7).entropy()))
+    assert_relative(losses.group_advantages(logits, scale=False)[:, 0], np.full(4, 17 - 17 / size))
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint8", "uint32", "uint64"])
 @pytest.mark.parametrize("guest", [False, True])
 def test_integer_fitness_keeps_its_order_at_both_ends(lib, dtype, guest):
@@ -111,6 +125,8 @@ def test_integer_fitness_keeps_its_order_at_both_ends(lib, dtype, guest):
 def test_uniform_never_reaches_its_upper_bound(lib):
     draws = host(random.uniform(lib(KEY), 10**5, 1000.0, 1001.0))
     assert (draws.min(), draws.max()) == (1000, np.nextafter(np.float32(1001), np.float32(0)))
+    tiny = np.float32([1e-32, 1.00001e-32])  # a last step that XLA would flush to 0
+    assert host(random.uniform(lib(KEY), 10**5, *tiny.tolist())).max() < tiny[1]
 
 
 @pytest.mark.parametrize(("seed", "extreme"), [(43692, 0), (7779, 1 - 2.0**-23)])

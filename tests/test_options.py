@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -91,13 +92,43 @@ def test_a_flag_may_come_from_a_table_or_a_tensor(name, option):
 
 def test_true_is_a_probability_but_no_amount():
     assert_equal(rlcore.distributions.EpsilonGreedy(PAIR, True).probs, np.array([0.5, 0.5]))
-    with pytest.raises(TypeError, match="fastemit_lambda must be a number, got True"):
-        call("losses.rnnt_loss", "fastemit_lambda", True)
+    for value in (True, np.True_):
+        with pytest.raises(TypeError, match="fastemit_lambda must be a number, got True"):
+            call("losses.rnnt_loss", "fastemit_lambda", value)
 
 
-def test_a_tree_of_flags_is_not_taken_for_the_paths_to_skip():
+@pytest.mark.parametrize("value", [False, np.False_, torch.tensor(True)], ids=repr)
+def test_false_is_not_taken_for_the_tightest_limit(value):
+    limits = re.compile("clip|delta|denominator|temperature|max_magnitude")
+    pairs = [(name, x) for name in SOUND for x in defaults(name) if limits.search(x)]
+    pairs += [(f"losses.clipped_{x}_loss", "epsilon") for x in ("surrogate_pg", "value")]
+    for name, option in pairs:
+        with pytest.raises(TypeError, match=f"{option} must be a number"):
+            call(name, option, value)
+    with pytest.raises(TypeError, match="clip must be a number"):
+        rlcore.distributions.Categorical(PAIR).entropy(clip=value)
+
+
+def test_a_flag_may_be_a_tensor_under_the_compiler_but_not_traced_by_jax():
+    def advantages(x, scale):
+        return rlcore.losses.group_advantages(x, scale=scale)
+
+    compiled = torch.compile(advantages, backend="eager")
+    assert_equal(compiled(torch.tensor(PAIR), torch.tensor(False)), np.array([-0.25, 0.25]))
+    with pytest.raises(TypeError, match="scale must be a constant"):
+        jax.jit(advantages)(np.array(PAIR), False)
+
+
+def test_gather_changes_nothing_and_so_may_be_traced():
+    arguments = np.zeros((1, 2, 2, 3), "f"), np.array([[1]]), np.array([2]), np.array([1])
+    loss = jax.jit(rlcore.losses.rnnt_loss)
+    assert_equal(loss(*arguments, gather=True), loss(*arguments))
+
+
+@pytest.mark.parametrize("off", [False, 0, np.False_], ids=repr)
+def test_a_tree_of_flags_is_not_taken_for_the_paths_to_skip(off):
     with pytest.raises(TypeError, match="skip must"):
-        rlcore.mutation.gaussian_mutate({"bias": np.ones(2)}, KEY, skip={"bias": False})
+        rlcore.mutation.gaussian_mutate({"bias": np.ones(2)}, KEY, skip={"bias": off})
 
 
 @options(lambda default: type(default) in (int, float))

@@ -70,6 +70,13 @@ def test_other_float_types(lib):
     assert_follows(values * 2**30 % 1, scipy.stats.uniform)
 
 
+def test_bounded_draws_in_bfloat16_are_the_same_on_numpy_and_jax():
+    keys = random.key(0), jax.random.key(0)
+    for draws in (random.uniform(key, 3, 0.1, 0.7, dtype="bfloat16") for key in keys):
+        assert dtype_name(draws) == "bfloat16"
+        assert_equal(draws, np.array([0.66796875, 0.68359375, 0.296875]))
+
+
 def test_empty_shapes(lib):
     assert tuple(random.normal(random.key(0), (3, 0)).shape) == (3, 0)
     assert tuple(random.split(random.key(0), 0).shape) == (0, 2)

@@ -1,5 +1,7 @@
 """Every row of the table under each framework's autodiff, vmap and compiler."""
 
+import collections
+
 import jax
 import numpy as np
 import pytest
@@ -174,6 +176,56 @@ def test_jax_in_its_strictest_modes(lib, row):
         with jax.transfer_guard("disallow"):
             compiled = lib.compile(row)(arguments)
     assert_close((eager, compiled), (expected, expected))
+
+
+@pytest.mark.only("jax", kernels=True)
+def test_a_users_callback_keeps_the_users_strict_mode(lib):
+    x, key = lib((np.ones((1, 2, 4)), np.uint32([0, 1])))
+
+    def broadcasting(a, *_):
+        return a + x[0, 0]
+
+    with jax.numpy_rank_promotion("raise"):
+        with pytest.raises(ValueError, match="rank_promotion"):
+            rlcore.evolution.next_generation(x, [0.0], key, mutation=broadcasting)
+        with pytest.raises(ValueError, match="rank_promotion"):
+            rlcore.losses.tiled_transducer_loss(broadcasting, x, x, [[1]], [2], [1])
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_python_numbers_that_change_need_no_new_graph(lib):
+    key, population = lib((np.uint32([0, 1]), np.arange(20.0)))
+
+    def draws(n, low):
+        uniform = rlcore.random.uniform(key, 3, low, 99.0)
+        return (
+            rlcore.random.randint(key, 3, 0, n),
+            uniform,
+            rlcore.evolution.get_member(population, n),
+        )
+
+    compiled = lib.compile(draws)  # which raises at its ninth compilation
+    for n in range(5, 16):
+        assert_close(compiled(n, n / 2), draws(n, n / 2))
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_a_masked_array_is_refused_under_the_compiler_and_in_a_deque(lib):
+    hidden = np.ma.masked_array(np.float32([1, 2]), [0, 1])
+    with pytest.raises(TypeError, match="mask would be ignored"):
+        torch.compile(rlcore.losses.l2_loss, backend="eager")(lib([0.0, 0]), hidden)
+    for nested in (collections.deque([hidden]), [[hidden], [hidden.data]]):
+        with pytest.raises(TypeError, match="mask would be ignored"):
+            rlcore.losses.l2_loss(nested)
+
+
+@pytest.mark.only("jax", kernels=True)
+def test_second_derivative_of_n_step_returns_at_a_gamma_of_zero(lib):
+    def total(gamma):
+        data, options = ([1.0, 2, 3, 4, 5], [1.0] * 5, [0] * 5), {"stop_target_gradients": False}
+        return rlcore.returns.n_step_returns(*data, n=5, gamma=gamma, **options).sum()
+
+    assert_close(jax.grad(jax.grad(total))(0.0), 2 * (3 + 4 + 5 + 1))
 
 
 @rows(lambda row: row.variables)

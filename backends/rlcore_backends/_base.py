@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -27,14 +29,18 @@ DTYPE_NAMES = (
 
 
 _PYTHON_NUMBERS = frozenset((bool, int, float))
+_LOSSLESS = _PYTHON_NUMBERS | {np.ndarray, *np.sctypeDict.values()}
+_SEQUENCES = frozenset((list, tuple))
 
 
 def refuse_lossy_conversion(x: Any) -> None:
     """Raise if making one array of `x`, or of nested lists, would drop a mask or a gradient."""
-    if isinstance(x, list | tuple):
-        if not _PYTHON_NUMBERS.issuperset(map(type, x)):
-            for item in x:
-                refuse_lossy_conversion(item)
+    if isinstance(x, list | tuple | deque):
+        if _LOSSLESS.issuperset(map(type, x)):
+            return
+        # Short rows are joined, since a call for each would take longer than the conversion.
+        for item in [list(chain(*x))] if _SEQUENCES.issuperset(map(type, x)) else x:
+            refuse_lossy_conversion(item)
     elif isinstance(x, np.ndarray):
         if hasattr(x, "mask") and np.ma.is_masked(x):
             raise TypeError(
@@ -69,6 +75,19 @@ def narrowed(x: Array, dtype: DType) -> Array:
     return x.astype(dtype, copy=False)
 
 
+class Callback:
+    """A user's function, which rlcore calls several times and then closes."""
+
+    def __init__(self, function: Callable[..., Array]) -> None:
+        self.function = function
+
+    def __call__(self, *arguments: Array) -> Array:
+        return self.function(*arguments)
+
+    def close(self) -> None:
+        """Say that only a backward pass will call it again."""
+
+
 class Backend:
     """An array library, with the device and the kernel setting of one call."""
 
@@ -76,7 +95,7 @@ class Backend:
 
     #: Whether `run` compiles afresh for each new shape.
     compiles = False
-    #: Whether its arrays may be passed to a framework's compiler, as NumPy's may.
+    #: Whether `jax.jit` and `torch.compile` take its arrays as arguments, as they do NumPy's.
     enters_compilers = False
 
     def __init__(self, xp: Any, device: Any = None, kernels: bool = True) -> None:
@@ -259,6 +278,12 @@ class Backend:
         """Split along the first axis, with one step of autodiff for all the parts."""
         return self.xp.unstack(x)
 
+    def sum_last(self, x: Array, keepdims: bool = False) -> Array:
+        """Sum along the last axis, without drift however long it is and however it is laid out."""
+        # NumPy, which may stand behind this library, adds pairwise only along a contiguous axis.
+        contiguous = self.xp.reshape(self.xp.reshape(x, (x.size,)), x.shape)
+        return self.xp.sum(contiguous, axis=-1, keepdims=keepdims)
+
     def cumsum(self, x: Array, axis: int) -> Array:
         """Return running totals in the dtype of `x`."""
         return self.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)
@@ -300,12 +325,12 @@ class Backend:
         """Return `function`, to be run again by the backward pass instead of saving anything."""
         return function
 
-    def repeatable(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """Return a user's `function`, which each process may then call a different number of times.
+    def callback(self, function: Callable[..., Array]) -> Callback:
+        """Prepare a user's `function` to be called inside `scope`, as if it were outside.
 
-        Every process must make the first call.
+        Each process of a job may call it a different number of times, but at least once.
         """
-        return function
+        return Callback(function)
 
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiply matrices in their own precision, whatever lower one is the current default."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _jax_launch
-from ._base import Array, Arrays, Backend, DType, Options, Shape, narrowed, read_numbers
+from ._base import Array, Arrays, Backend, Callback, DType, Options, Shape, narrowed, read_numbers
 from ._nodes import Node, add_registry
 from ._numpy import dtype_name
 from ._primitive import FirstOrder, Primitive
@@ -153,6 +153,9 @@ class JaxBackend(Backend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         return x.at[rows].set(values, wrap_negative_indices=False)
 
+    def sum_last(self, x: Array, keepdims: bool = False) -> Array:
+        return x.sum(-1, keepdims=keepdims)
+
     def after(self, x: Array, read: Array) -> Array:
         return jnp.where(read == -1, -1, x)
 
@@ -174,6 +177,15 @@ class JaxBackend(Backend):
 
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return jax.checkpoint(function)
+
+    def callback(self, function: Callable[..., Array]) -> Callback:
+        rank, dtype = jax.numpy_rank_promotion.value, jax.numpy_dtype_promotion.value
+
+        def promoting_as_the_user_asked(*arguments: Array) -> Array:
+            with jax.numpy_rank_promotion(rank), jax.numpy_dtype_promotion(dtype):
+                return function(*arguments)
+
+        return Callback(promoting_as_the_user_asked)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")

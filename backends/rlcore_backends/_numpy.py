@@ -98,6 +98,9 @@ class NumPyBackend(Backend):
         x[rows] = values
         return x
 
+    def sum_last(self, x: Array, keepdims: bool = False) -> Array:
+        return np.ascontiguousarray(x).sum(-1, keepdims=keepdims)
+
     def erf(self, x: Array) -> Array:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import array_api_compat.torch
+import numpy as np
 import torch
 import torch.utils._pytree
 
@@ -13,6 +14,7 @@ from ._base import (
     DTYPE_NAMES,
     Array,
     Arrays,
+    Callback,
     DType,
     Options,
     Shape,
@@ -89,7 +91,9 @@ class TorchBackend(EagerCudaBackend):
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if not isinstance(x, torch.Tensor):
             if torch.compiler.is_compiling():
-                if isinstance(x, list | tuple):
+                if type(x) is int or (type(x) is float and dtype is not None):
+                    return self.full((), x, dtype or self.index)  # `as_tensor` would fix its value
+                if isinstance(x, list | tuple | np.ma.MaskedArray):
                     refuse_lossy_conversion(x)
                 return torch.as_tensor(x, dtype=dtype, device=self.device)
             x = read_numbers(x)
@@ -154,14 +158,17 @@ class TorchBackend(EagerCudaBackend):
     def unstack(self, x: Array) -> Arrays:
         return x.unbind()  # array-api-compat's fails under vmap
 
+    def sum_last(self, x: Array, keepdims: bool = False) -> Array:
+        return x.sum(-1, keepdim=keepdims)
+
     def cumsum(self, x: Array, axis: int) -> Array:
         return torch.cumsum(x, axis, dtype=x.dtype)  # array-api-compat's makes the compiler warn
 
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return _torch_recompute.recomputed(function, self.device.type)
 
-    def repeatable(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return _torch_distributed.repeatable(function)
+    def callback(self, function: Callable[..., Array]) -> Callback:
+        return _torch_distributed.callback(function)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if self.platform in ("cpu", "cuda"):

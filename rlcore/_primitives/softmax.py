@@ -29,7 +29,7 @@ def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, A
     peak = xp.max(be.stop_gradient(x), axis=-1, keepdims=True)
     peak = xp.where(peak == -math.inf, 0.0, peak)
     z = x - peak if scale is None else (x - peak) * scale
-    mass = xp.sum(xp.exp(z), axis=-1, keepdims=True)
+    mass = be.sum_last(xp.exp(z), keepdims=True)
     return peak, z, xp.where(mass == 0, 1.0, mass)
 
 
@@ -47,7 +47,7 @@ def _log_softmax(be: Backend, x: Array, scale: Array = None) -> Array:
 def _log_softmax_gradient(be: Backend, cotangent: Array, x: Array) -> Array:
     (log_probs,) = log_softmax(be, x)
     cotangent = be.xp.where(x == -math.inf, 0.0, cotangent)
-    return cotangent - be.xp.exp(log_probs) * be.xp.sum(cotangent, axis=-1, keepdims=True)
+    return cotangent - be.xp.exp(log_probs) * be.sum_last(cotangent, keepdims=True)
 
 
 @primitive(_like_first, differentiable=True, gradient=_log_softmax_gradient, fusible=True)
@@ -68,7 +68,7 @@ def _entropy_gradient(be: Backend, cotangent: Array, log_probs: Array) -> Array:
 @primitive(_one_per_row, differentiable=True, gradient=_entropy_gradient, fusible=True)
 def entropy(be: Backend, log_probs: Array) -> tuple[Array]:
     """Return the entropy of each normalised row."""
-    return (0 - be.xp.sum(be.xp.exp(log_probs) * finite_logs(be, log_probs), axis=-1),)
+    return (0 - be.sum_last(be.xp.exp(log_probs) * finite_logs(be, log_probs)),)
 
 
 def _scaled_log_probs(be: Backend, x: Array, scales: Array) -> Array:
@@ -121,14 +121,14 @@ def choose(be: Backend, log_probs: Array, uniforms: Array) -> tuple[Array]:
     """Invert each row's distribution at `(R, S)` uniforms. A row that is empty or NaN gives -1."""
     xp, (rows, width) = be.xp, log_probs.shape
     probs = xp.exp(log_probs)
-    total = xp.sum(probs, axis=-1, keepdims=True)
+    total = be.sum_last(probs, keepdims=True)
     mass = cast_to(be, uniforms, probs.dtype) * total
     if width <= _BLOCK:
         found, _ = _invert(be, probs[:, None, :], mass)
     else:
         blocks = -(-width // _BLOCK)
         probs = xp.reshape(padded(be, probs, 1, blocks * _BLOCK), (rows, blocks, _BLOCK))
-        block, mass = _invert(be, xp.sum(probs, axis=-1)[:, None, :], mass)
+        block, mass = _invert(be, be.sum_last(probs)[:, None, :], mass)
         probs = xp.reshape(probs, (rows * blocks, _BLOCK))
         found, _ = _invert(be, be.take(probs, be.arange(rows)[:, None] * blocks + block), mass)
         found = block * _BLOCK + found

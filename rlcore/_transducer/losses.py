@@ -61,7 +61,8 @@ def transducer_loss(
         zero_infinity=_args.switch("zero_infinity", options.zero_infinity),
         reduction=read_reduction(options.reduction),
     )
-    _args.switch("gather", gather)
+    if not (be.owns(gather) and gather.ndim == 0):  # it changes nothing, so it may be traced
+        _args.switch("gather", gather)
     compact = _args.switch("compact", compact)
     x = read_scores(be, log_probs, compact)
     blank = checks.read_blank(blank, x.shape[-1])

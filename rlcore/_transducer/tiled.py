@@ -145,7 +145,7 @@ def tiled_transducer_loss(
     """
     lengths = frames_lengths, labels_lengths
     be = resolve(encoded, predicted, labels, *lengths, rng, fastemit_lambda, delay_penalty)
-    joiner = be.repeatable(_args.function("joiner", joiner))
+    callback = be.callback(_args.function("joiner", joiner))
     dtypes = [checks.own_dtype(be, x, encoded, predicted) for x in (encoded, predicted)]
     encoded, predicted = checks.read_pair(be, encoded=encoded, predicted=predicted)
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
@@ -157,7 +157,7 @@ def tiled_transducer_loss(
     def join(encoded: Array, predicted: Array, key: Array = key) -> Array:
         # The inputs were widened, so that their gradients add up over the tiles in float32.
         inputs = cast_to(be, encoded, dtypes[0]), cast_to(be, predicted, dtypes[1])
-        return joiner(*inputs) if rng is None else joiner(*inputs, key)
+        return callback(*inputs) if rng is None else callback(*inputs, key)
 
     def score(encoded: Array, predicted: Array, classes: Array, key: Array) -> Arcs:
         logits = join(encoded[:, :, None, :], predicted[:, None, :, :], key)
@@ -180,4 +180,5 @@ def tiled_transducer_loss(
         batch = encoded, predicted, classes, key
         known = _host_lengths(be, *lengths)
         arcs = _all_arcs(be, tile, cells, known, *batch) if shape[0] else score(*batch)
+    callback.close()
     return grid_loss(be, *arcs, samples, regularizers, ending=ending)

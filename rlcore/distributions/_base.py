@@ -16,7 +16,7 @@ class Distribution(Generic[ArrayT]):
     _dtype: str  # of the parameters as they were given
 
     def _note_dtype(self, be: Backend, *parameters: Any) -> None:
-        if be.enters_compilers:  # which learn of this class only when their adapters load
+        if be.enters_compilers:  # loading a framework's adapter registers this class as a pytree
             imported()
         self._dtype = be.dtype_name(_args.result_dtype(be, *parameters))
 

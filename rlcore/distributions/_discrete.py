@@ -51,6 +51,7 @@ class Discrete(Distribution[ArrayT]):
         epsilon: ArrayLike = None,
     ) -> None:
         batch = tuple(logits.shape[: logits.ndim - 1 - self._factors])
+        _args.not_a_flag("temperature", temperature)
         plain = isinstance(temperature, int | float) and temperature in (0, 1)
         greedy = plain and temperature == 0
         if plain:
@@ -125,7 +126,7 @@ class Discrete(Distribution[ArrayT]):
         if not self._factors:
             return x
         with be.scope():
-            return be.xp.sum(x, axis=-1)
+            return be.sum_last(x)
 
     def entropy(self, clip: ArrayLike = None) -> ArrayT:
         """Return the entropy, or ``min(entropy, clip * log(number of legal actions))``."""
@@ -134,7 +135,9 @@ class Discrete(Distribution[ArrayT]):
         entropy = self._joint(be, _entropy(be, table))
         if clip is None:
             return entropy
-        clip = _args.setting(be, "clip", clip, table.dtype, shape=entropy.shape)
+        clip = _args.setting(
+            be, "clip", _args.not_a_flag("clip", clip), table.dtype, shape=entropy.shape
+        )
         with be.scope():
             legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
             most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))

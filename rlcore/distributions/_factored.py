@@ -110,7 +110,7 @@ class Bernoulli(Discrete[ArrayT]):
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
         ones = be.asarray(_args.flags(be, "x", x), be.index)
-        holder, x = _args.in_place(be, "x", x)
+        holder, x = _args.unmoved(be, "x", x)
         if _args.kind(holder, x) == "bool" or holder.known(x) is not None:  # checked by `flags`
             return ones
         with be.scope():

@@ -17,7 +17,7 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 def _log_density(be: Backend, z: Array, std: Array) -> Array:
-    return be.xp.sum(-0.5 * z * z - be.xp.log(std) - _LOG_SQRT_TAU, axis=-1)
+    return be.sum_last(-0.5 * z * z - be.xp.log(std) - _LOG_SQRT_TAU)
 
 
 @fused
@@ -37,7 +37,7 @@ def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
 def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Array) -> Array:
     log_variance_ratio, gap = 2 * be.xp.log(std / other_std), (mean - other_mean) / other_std
     terms = be.xp.expm1(log_variance_ratio) - log_variance_ratio + gap * gap
-    return never_negative(be, 0.5 * be.xp.sum(terms, axis=-1))
+    return never_negative(be, 0.5 * be.sum_last(terms))
 
 
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
@@ -120,7 +120,7 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
         """Return the differential entropy."""
         be = resolve(self._std)
         with be.scope():
-            return be.xp.sum(be.xp.log(self._std) + (0.5 + _LOG_SQRT_TAU), axis=-1)
+            return be.sum_last(be.xp.log(self._std) + (0.5 + _LOG_SQRT_TAU))
 
     def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``."""
@@ -142,7 +142,7 @@ def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
     """Return the log-determinant of the squashing at `u`, exact where tanh has rounded to 1."""
     xp, size = be.xp, magnitude(be, u)
     log_tanh_slope = 2 * (math.log(2) - size - xp.log1p(xp.exp(-2 * size)))
-    return xp.sum(xp.log(_centre_and_radius(low, high)[1]) + log_tanh_slope, axis=-1)
+    return be.sum_last(xp.log(_centre_and_radius(low, high)[1]) + log_tanh_slope)
 
 
 @fused

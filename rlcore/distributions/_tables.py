@@ -97,7 +97,7 @@ def kl(be: Backend, p: Array, q: Array) -> Array:
     gaps = xp.where(counted, q, 0.0) - xp.where(counted, p, 0.0)
     close, probs = counted & (gaps < 1), xp.exp(p)  # for larger gaps, expm1 could overflow
     surplus = xp.where(close, probs * xp.expm1(xp.where(close, gaps, 0.0)), xp.exp(q) - probs)
-    divergence = never_negative(be, xp.sum(surplus - probs * gaps, axis=-1))
+    divergence = never_negative(be, be.sum_last(surplus - probs * gaps))
     divergence = xp.where(xp.any(in_p & ~in_q, axis=-1), math.inf, divergence)
     padding = ~(xp.any(in_p, axis=-1) & xp.any(in_q, axis=-1))
     return xp.where(padding, 0.0, divergence)

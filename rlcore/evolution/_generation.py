@@ -71,14 +71,16 @@ def next_generation(
         keys = draw(be, single_key(be, rng), shape=(3,), form=WORDS)
         parents = tournament_select(fitness, keys[0, :], 2 * size, tournament_size=tournament_size)
         keys = draw(be, keys[1:, :], shape=(size,), form=WORDS)
+        crossover_keys, mutation_keys = keys[0, ...], keys[1, ...]
         children = tree.replace(take_members(be, tree, parents[:size]))
         if crossover is not None:
-            children, _ = crossover(
-                children, tree.replace(take_members(be, tree, parents[size:])), keys[0, ...]
-            )
-        if mutation is not None:
-            children = mutation(children, keys[1, ...])
+            partners = tree.replace(take_members(be, tree, parents[size:]))
+    if crossover is not None:  # the user's operators run under the user's own settings
+        children, _ = crossover(children, partners, crossover_keys)
+    if mutation is not None:
+        children = mutation(children, mutation_keys)
 
+    with be.scope():
         result = tree.counterparts(Parameters("the offspring", children), leaves)
         ranks = be.xp.argsort(elite_select(fitness, size))
         result = overwrite(be, ranks >= num_elites, result, {i: tree.leaves[i] for i in leaves})

@@ -14,7 +14,7 @@ from .._ops import ArrayT, cast_to, fused, select
 
 def read_fitness(be: Backend, fitness: Any) -> Array:
     """Return floats or signed integers on `be` that have the order and the ties of `fitness`."""
-    holder, values = _args.in_place(be, "fitness", fitness)
+    holder, values = _args.unmoved(be, "fitness", fitness)
     name = holder.dtype_name(_args.classes("fitness", values).dtype)
     if holder is not be:  # ranks lose nothing on a device without float64 or int64
         ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)

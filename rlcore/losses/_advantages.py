@@ -10,8 +10,8 @@ from .. import _args
 from .._ops import ArrayLike, ArrayT, clamp, fused
 from .._reduce import only, read_valid
 
-# Values are divided by this power of two, which is exact. Then no difference of two overflows, and
-# no reciprocal of one is so small that XLA flushes it to 0.
+# Values are divided by this power of two, which is exact. A factor of 2 keeps the difference of two
+# from overflowing, and the other 8 keep its reciprocal above what XLA flushes to 0.
 _HEADROOM = 16
 
 
@@ -36,11 +36,11 @@ def _deviations(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
     if valid is None:
         count, counted = be.full((), x.shape[-1], x.dtype), x
     else:
-        count = xp.sum(xp.astype(valid, x.dtype), axis=-1, keepdims=True)
+        count = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
         counted = xp.where(valid, x, -math.inf)
     # Differences from one of the entries are exactly 0 if all are equal, unlike those from a mean.
     x = only(be, valid, x - xp.max(counted, axis=-1, keepdims=True))
-    return only(be, valid, x - xp.sum(x / count, axis=-1, keepdims=True)), count
+    return only(be, valid, x - be.sum_last(x / count, keepdims=True)), count
 
 
 def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
@@ -48,7 +48,7 @@ def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
     xp = be.xp
     unit = xp.max(xp.abs(deviations), axis=-1, keepdims=True)
     squares = (deviations / xp.where(unit == 0, 1.0, unit)) ** 2
-    variance = xp.sum(squares, axis=-1, keepdims=True) / clamp(be, count - ddof, 1.0)
+    variance = be.sum_last(squares, keepdims=True) / clamp(be, count - ddof, 1.0)
     return unit * xp.sqrt(variance)
 
 

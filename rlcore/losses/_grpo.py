@@ -11,7 +11,8 @@ from ._advantages import group_advantages  # noqa: F401  (released pickles look 
 from ._policy import clip_pair, read_clips, surrogate
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
-# Log-ratios are capped short of where exp overflows, and even a clipped ratio's gradient is NaN.
+# Log-ratios are capped short of where exp overflows, which would make even a clipped ratio's
+# gradient NaN.
 _MAX_LOG_RATIO = {"float32": 80.0, "float64": 700.0}
 
 
@@ -49,7 +50,7 @@ def kl_estimate(
     """Estimate the KL divergence to a reference, from samples of the policy (Schulman 2020).
 
     With ``x = ref_log_probs - log_probs``, "k1" is ``-x``, "k2" is ``x**2 / 2`` and "k3" is
-    ``exp(x) - 1 - x``. Both arguments carry gradient. So that "k3" stays finite, it caps `x` at 80,
+    ``exp(x) - 1 - x``. Both arguments carry gradient. So that `exp` is finite, "k3" caps `x` at 80,
     or at 700 in float64; beyond the cap its gradient is 0.
 
     Examples
@@ -79,7 +80,7 @@ def _grpo(be: Backend, valid: Array, *arrays: Array, normalize: str) -> Array:
         losses = losses + weighted(be, kl_coef, _k3(be, x))
     losses = only(be, valid, losses)
     if normalize == "sequence":
-        losses = xp.sum(losses / count_valid(be, valid, new, -1)[..., None], axis=-1)
+        losses = be.sum_last(losses / count_valid(be, valid, new, -1)[..., None])
         valid = xp.any(valid, axis=-1)
     if denominator is not None:
         return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
@@ -101,8 +102,8 @@ def grpo_loss(
     """Return PPO's clipped loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
 
     Only `log_probs` carries gradient, so it may stand in for `old_log_probs` on fresh samples.
-    The log-ratios to the old and the reference policy are capped as in `kl_estimate`, so that loss
-    and gradient stay finite.
+    The log-ratios to the old and the reference policy are capped as in `kl_estimate`, so that no
+    ratio overflows.
 
     Parameters
     ----------
@@ -146,6 +147,7 @@ def grpo_loss(
     )
     kl_coef = _args.setting(be, "kl_coef", kl_coef, new.dtype)
     if denominator is not None:
+        _args.not_a_flag("denominator", denominator)
         denominator = _args.setting(be, "denominator", denominator, new.dtype)
     settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
     return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)

@@ -23,7 +23,9 @@ def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
     """
     be = resolve(x, delta)
     (errors,) = _args.floats(be, x=x)
-    return _huber(be, errors, _args.setting(be, "delta", delta, errors.dtype))
+    return _huber(
+        be, errors, _args.setting(be, "delta", _args.not_a_flag("delta", delta), errors.dtype)
+    )
 
 
 def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
@@ -72,7 +74,8 @@ def pinball(be: Backend, source: Array, taus: Array, target: Array, kappa: Array
     errors = target[..., None, :] - source[..., None]
     taus = taus[..., None]
     size = xp.where(kappa == 0, xp.abs(errors), _huber(be, errors, kappa))
-    return xp.sum(xp.mean(xp.where(errors < 0, 1 - taus, taus) * size, axis=-1), axis=-1)
+    count = target.shape[-1]  # divides the weights, as a sum may overflow where the mean does not
+    return xp.sum(xp.where(errors < 0, (1 - taus) / count, taus / count) * size, axis=(-2, -1))
 
 
 def read_taus(

@@ -34,6 +34,7 @@ def _read(
     be: Backend, logits: ArrayLike, valid: ArrayLike, temperature: ArrayLike
 ) -> tuple[Array, ...]:
     logits = _args.classes("logits", _args.stored_floats(be, "logits", logits))
+    _args.not_a_flag("temperature", temperature)
     temperature = _args.setting(
         be, "temperature", temperature, widened(be, logits.dtype), positive=True
     )

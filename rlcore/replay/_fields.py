@@ -105,7 +105,7 @@ def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) 
         if not all(isinstance(key, str | int) for key in value):
             raise TypeError(f"{path} must have str or int keys, got {list(value)}")
         return {k: describe(be, f"{path}[{k!r}]", value[k], lead, float_dtype) for k in value}
-    owner, x = _args.in_place(be, path, local(be, value))
+    owner, x = _args.unmoved(be, path, local(be, value))
     if tuple(x.shape[: len(lead)]) != lead:
         raise ValueError(f"{path} must have the leading axes {lead}, got shape {tuple(x.shape)}")
     dtype = owner.dtype_name(x.dtype)
@@ -116,7 +116,7 @@ def _conform_leaf(be: Backend, path: str, field: Field, value: Any, lead: Shape)
     value, dtype = local(be, value), be.dtype(field.dtype)
     if "float" in field.dtype:
         return _args.has_shape(path, _args.array(be, path, value, dtype), (*lead, *field.shape))
-    holder, x = _args.in_place(be, path, value)
+    holder, x = _args.unmoved(be, path, value)
     _args.has_shape(path, x, (*lead, *field.shape))
     if holder is be and x.dtype == dtype:
         return x

@@ -66,7 +66,7 @@ class Inlet(abc.ABC):
         errors = _intake.read_step_errors(reader, spec, td_error, lead)
         if 0 in lead:
             return
-        on_host = self.place.on_host(reader)
+        on_host = self.place.is_numpy(reader)
         tail = self._check_frames(steps, new_episode) if spec.history and on_host else None
         start = self.prepare(fields) if self.fields is None else None
         with SignalsHeld():

@@ -47,7 +47,7 @@ def step_of(spec: Spec, obs: Any, action: Any, extras: dict[str, Any]) -> Step:
 def time_axis(be: Backend, name: str, value: Any) -> int:
     """Return the length of the first axis of the first leaf."""
     value = local(be, value if name == "reward" else next(iter(leaves(columns(value))), None))
-    shape = value.shape if hasattr(value, "shape") else _args.in_place(be, name, value)[1].shape
+    shape = value.shape if hasattr(value, "shape") else _args.unmoved(be, name, value)[1].shape
     if not shape:
         raise ValueError(
             f"{name} must have a leading time axis, got a scalar; use add for one step"
@@ -156,7 +156,7 @@ def read_envs(be: Backend, spec: Spec, envs: Any) -> Array:
     """Return a flag per environment, given None for all, flags, or indices."""
     if envs is None:
         return be.full((spec.envs,), True, be.xp.bool)
-    holder, envs = _args.in_place(be, "envs", local(be, envs))
+    holder, envs = _args.unmoved(be, "envs", local(be, envs))
     if _args.kind(holder, envs) == "bool":
         _args.has_shape("envs", envs, spec.env_shape)
         return be.xp.reshape(be.asarray(envs), (spec.envs,))
@@ -179,7 +179,7 @@ def episode_steps(
     def arrays(name: str, tree: Any) -> Any:
         if isinstance(tree := columns(tree), tuple | dict):
             return apply(lambda x: arrays(name, x), tree)
-        return _args.in_place(be, name, local(be, tree))[1]
+        return _args.unmoved(be, name, local(be, tree))[1]
 
     observations, count = arrays("observations", observations), time_axis(be, "actions", actions)
     lengths = {tuple(x.shape[:1]) for x in leaves(observations)}
@@ -188,7 +188,7 @@ def episode_steps(
             "observations must have one entry more than actions, and actions at least one, got "
             f"{time_axis(be, 'observations', observations)} and {count}"
         )
-    holder, rewards = _args.in_place(be, "rewards", local(be, rewards))
+    holder, rewards = _args.unmoved(be, "rewards", local(be, rewards))
     if rewards.ndim == 0:
         on_last = holder.arange(count) == count - 1
         rewards = holder.xp.where(on_last, rewards, holder.xp.zeros_like(rewards))

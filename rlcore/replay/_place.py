@@ -32,12 +32,12 @@ class Place:
             )
         self._on_host = on_host or self._asked.wraps_host_memory
         self._hands_over = (
-            not self.on_host(self.results) if self._on_host else result_device is not None
+            not self.is_numpy(self.results) if self._on_host else result_device is not None
         )
         self.remote = not self._on_host and self._asked.platform not in ("cpu", None)
 
     @staticmethod
-    def on_host(be: Backend) -> bool:
+    def is_numpy(be: Backend) -> bool:
         """Say whether the arrays of `be` are NumPy's, which replay can read and stage directly."""
         return be.xp is HOST.xp
 
@@ -54,7 +54,7 @@ class Place:
 
     def store(self, be: Backend, reader: Backend, tree: Any) -> Any:
         """Return what `reader` checked as operands of `be`, the storage's backend."""
-        return tree if self.on_host(reader) == self.on_host(be) else apply(be.operand, tree)
+        return tree if self.is_numpy(reader) == self.is_numpy(be) else apply(be.operand, tree)
 
     def hand_out(self, tree: Any) -> Any:
         if not self._hands_over:

@@ -73,12 +73,12 @@ class Store(Inlet):
                 self._tail = None
 
     def update_priorities(self, reader: Backend, ids: Array, td_errors: Array) -> None:
-        be, spec, checked = self.flush(), self.spec, self.place.on_host(reader)
+        be, spec, checked = self.flush(), self.spec, self.place.is_numpy(reader)
         if self.state is None or ids.shape[0] == 0:
             return
         update = self.place.store(be, reader, (ids, td_errors))
         # One kernel call that writes in place cannot be interrupted half way.
-        if self.place.on_host(be) and tree_update.kernel(be) and not spec.has_minima:
+        if self.place.is_numpy(be) and tree_update.kernel(be) and not spec.has_minima:
             self.state = _priorities.update(be, self.state, *update, spec=spec, checked=checked)
             return
         with SignalsHeld():
