@@ -52,7 +52,7 @@ def transducer_loss(
     compact: bool,
     regularizers: tuple[ArrayLike, ArrayLike],
     options: Options,
-    gather: bool = False,
+    gather: Any = False,
 ) -> Any:
     be = resolve(log_probs, labels, *lengths, *regularizers)
     options = options._replace(
