@@ -60,7 +60,7 @@ class Parameters:
         if not self.arrays:
             raise TypeError(
                 f"{name} must be a tree with arrays in it, got a {type(tree).__name__} with none; "
-                "for a Torch module, pass dict(module.named_parameters())"
+                "for a Torch module, pass dict(module.named_parameters()) or its state_dict()"
             )
 
     def _walk(self, node: Any, path: tuple[str, ...]) -> Callable[[Iterator[Any]], Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -281,7 +282,7 @@ class Backend:
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         """Sum along the last axis, without drift however long it is and however it is laid out."""
         # NumPy, which may stand behind this library, adds pairwise only along a contiguous axis.
-        contiguous = self.xp.reshape(self.xp.reshape(x, (x.size,)), x.shape)
+        contiguous = self.xp.reshape(self.xp.reshape(x, (math.prod(x.shape),)), x.shape)
         return self.xp.sum(contiguous, axis=-1, keepdims=keepdims)
 
     def cumsum(self, x: Array, axis: int) -> Array:
