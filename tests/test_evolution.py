@@ -363,6 +363,12 @@ def test_two_names_for_one_tensor_draw_a_warning_at_the_callers_line(use):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_a_shared_buffer_that_never_mutates_draws_no_warning():
+    mask = torch.ones(2, dtype=torch.bool)
+    tree = {"w": torch.zeros(2), "actor.mask": mask, "critic.mask": mask}
+    assert evolution.stack([tree, tree])["critic.mask"].all()  # a warning would be an error
+
+
 def test_slices_of_one_flat_tensor_are_not_taken_for_ties():
     flat = torch.zeros(8)
     tree = gaussian_mutate({"a": flat[:4], "b": flat[4:]}, KEY)
