@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore import losses
 from support import assert_close, assert_equal, host
@@ -193,11 +194,16 @@ def test_the_products_of_the_simple_loss_cannot_be_lowered_to_tf32(lib):
             program = jax.jit(gradient).lower(am).as_text()
         products = ["HIGHEST" in line for line in program.splitlines() if "dot_general" in line]
     else:
-        with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        products = []
+
+        class Watching(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                if operator is torch.ops.aten.bmm.default:
+                    products.append(args[0].dtype == torch.float64)
+                return operator(*args, **(kwargs or {}))
+
+        with Watching():
             gradient(am)
-        products = [
-            x.input_dtypes[0] == "double" for x in profile.events() if x.name == "aten::bmm"
-        ]
     assert len(products) >= 2
     assert all(products)
 

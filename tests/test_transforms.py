@@ -162,7 +162,9 @@ def test_one_dynamic_graph_serves_every_batch_size(lib, row):
     )
     for batch in (11, 13):
         arguments = lib(row.arguments(batch=batch))
-        assert_close(compiled(arguments), function(**arguments, **options))
+        # Eagerly first, since Torch compiles again once rlcore has cached a new type of argument.
+        expected = function(**arguments, **options)
+        assert_close(compiled(arguments), expected)
     assert len(graphs) == 1
 
 

@@ -55,7 +55,7 @@ def next_generation(
     newcomer = None if actor is None else Parameters("actor", actor)
     be, size = tree.backend(fitness, rng, *(newcomer.leaves if newcomer else ())), tree.members()
     fitness = _args.has_shape("fitness", read_fitness(be, fitness), (size,), ", one per member")
-    places = size - (newcomer is not None)
+    places = size if newcomer is None else size - 1
     if (num_elites := _args.count("num_elites", num_elites, 0)) > places:
         raise ValueError(
             f"num_elites must be at most {places} in this population, got {num_elites}"
