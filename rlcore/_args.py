@@ -155,14 +155,13 @@ def number(
     return float(value)
 
 
-def not_a_flag(name: str, value: Any) -> Any:
-    """Refuse a bool for a number that 0 does not turn off, such as a clip."""
+def refuse_bool(name: str, value: Any) -> None:
+    """Raise if a number that 0 does not turn off, such as a clip, is given as a bool."""
     if type(value) is float:
-        return value
+        return
     be = adapter_of(value)
     if isinstance(value, bool) or (be is not None and kind(be, value) == "bool"):
         raise TypeError(f"{name} must be a number, got {value!r:.40}; False would not turn it off")
-    return value
 
 
 def setting(
@@ -175,11 +174,14 @@ def setting(
     *,
     positive: bool = False,
     shape: Shape | None = (),
+    allow_bool: bool = True,
 ) -> Array:
     """Return a hyperparameter, which may be traced, as a scalar array or one of `shape`.
 
     Entries that are out of range and cannot be checked become NaN. A `shape` of None admits any.
     """
+    if not allow_bool:
+        refuse_bool(name, value)
     if isinstance(value, np.bool_):
         value = bool(value)
     if isinstance(value, _PLAIN_NUMBERS):

@@ -152,8 +152,9 @@ class Parameters:
         first_with: dict[int, int] = {}
         for i in among:
             be = adapter_of(self.leaves[i])
-            storage = be and be.tied_storage(self.leaves[i])
-            if not be or not storage or _args.kind(be, self.leaves[i]) != "float":
+            if be is None or (storage := be.tied_storage(self.leaves[i])) is None:
+                continue
+            if _args.kind(be, self.leaves[i]) != "float":
                 continue
             if (first := first_with.setdefault(storage, i)) != i:
                 warnings.warn(

@@ -134,7 +134,7 @@ class ERLMutation:
 
     def __post_init__(self) -> None:
         _args.number("num_mutation_frac", self.num_mutation_frac, 0, 1)
-        _args.not_a_flag("weight_max_magnitude", self.weight_max_magnitude)
+        _args.refuse_bool("weight_max_magnitude", self.weight_max_magnitude)
         for name in _PROBABILITIES + _MAGNITUDES:
             if adapter_of(value := getattr(self, name)) is None:  # a call checks arrays
                 _args.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)

@@ -218,8 +218,8 @@ def _n_step_returns(
     # span, which bootstraps only if the episode `ends` within it.
     sums, span, missing = be.xp.where(ends, returns, rewards), 1, min(n, rewards.shape[0]) - 1
     while missing > 0:
-        # JAX takes an int power by squaring, which loses digits if it is large. A float power's
-        # higher derivatives at 0 are NaN if it is small.
+        # In JAX a large int exponent loses digits, since it is applied by repeated squaring, and a
+        # small float exponent makes higher derivatives NaN at a gamma of 0.
         discount = gamma ** (span if span < 16 else float(span))
         if missing % 2:
             returns = _backup(be, sums, discount, _following(be, returns, 0, span), ends)
@@ -262,7 +262,7 @@ def vtrace(
     named = {"log_ratios": log_ratios, "gamma": gamma, "lam": lam}
     clips = {"rho_clip": rho_clip, "c_clip": c_clip}
     for name, clip in clips.items():
-        _args.not_a_flag(name, clip)
+        _args.refuse_bool(name, clip)
     return _vtrace(*_read(stop_target_gradients, terminated, truncated, **series, **named, **clips))
 
 

@@ -39,9 +39,11 @@ def refuse_lossy_conversion(x: Any) -> None:
     if isinstance(x, list | tuple | deque):
         if _LOSSLESS.issuperset(map(type, x)):
             return
-        # Short rows are joined, since a call for each would take longer than the conversion.
-        for item in [list(chain(*x))] if _SEQUENCES.issuperset(map(type, x)) else x:
-            refuse_lossy_conversion(item)
+        if _SEQUENCES.issuperset(map(type, x)):  # one call for all rows: much faster than one each
+            refuse_lossy_conversion(list(chain.from_iterable(x)))
+        else:
+            for item in x:
+                refuse_lossy_conversion(item)
     elif isinstance(x, np.ndarray):
         if hasattr(x, "mask") and np.ma.is_masked(x):
             raise TypeError(

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ._base import Array, Callback
 
 
-def _sharding_groups(module: Any) -> list[Any]:
+def _fsdp_groups(module: Any) -> list[Any]:
     """Return the process groups that each call of an FSDP unit waits for, or none."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
@@ -79,7 +79,7 @@ class _DistributedCallback(Callback):
             )
         if isinstance(module, DistributedDataParallel):
             self._replicated.append(module)
-        self._sharding_groups = self._sharding_groups or _sharding_groups(module)
+        self._sharding_groups = self._sharding_groups or _fsdp_groups(module)
 
     def _first_call(self, *arguments: Array) -> Array:
         if isinstance(self.function, torch.nn.Module):
@@ -104,7 +104,8 @@ def callback(function: Callable[..., Array]) -> Callback:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return Callback(function)
-    # Watching the calls would break the compiler's graph, as only a DDP module does anyway.
+    # `_DistributedCallback` cannot be compiled. So under the compiler it serves only a DDP module,
+    # which breaks the graph in any case.
     traced = torch.compiler.is_compiling() and not isinstance(function, DistributedDataParallel)
     if traced or distributed.get_world_size() == 1:
         return Callback(function)

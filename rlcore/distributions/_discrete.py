@@ -51,7 +51,7 @@ class Discrete(Distribution[ArrayT]):
         epsilon: ArrayLike = None,
     ) -> None:
         batch = tuple(logits.shape[: logits.ndim - 1 - self._factors])
-        _args.not_a_flag("temperature", temperature)
+        _args.refuse_bool("temperature", temperature)
         plain = isinstance(temperature, int | float) and temperature in (0, 1)
         greedy = plain and temperature == 0
         if plain:
@@ -135,9 +135,7 @@ class Discrete(Distribution[ArrayT]):
         entropy = self._joint(be, _entropy(be, table))
         if clip is None:
             return entropy
-        clip = _args.setting(
-            be, "clip", _args.not_a_flag("clip", clip), table.dtype, shape=entropy.shape
-        )
+        clip = _args.setting(be, "clip", clip, table.dtype, shape=entropy.shape, allow_bool=False)
         with be.scope():
             legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
             most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))

@@ -149,7 +149,8 @@ def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
 def _squash(be: Backend, u: Array, low: Array, high: Array, *, result: str) -> tuple[Array, Array]:
     xp, dtype = be.xp, be.dtype(result)
     centre, radius = _centre_and_radius(low, high)
-    # Halving and doubling fixes which product XLA fuses with the sum, and so a seed's last bits.
+    # This is `centre + radius * tanh(u)`. In that plain form XLA fuses the multiply and the add
+    # differently, which would change the last bit of a seed's draws.
     x = clamp(be, 2 * (centre / 2 + radius / 2 * xp.tanh(u)), low, high)
     if x.dtype != dtype:  # rounding to half precision must not cross a bound
         rounded, step = xp.astype(xp.astype(x, dtype), x.dtype), xp.abs(x) * xp.finfo(dtype).eps

@@ -147,7 +147,6 @@ def grpo_loss(
     )
     kl_coef = _args.setting(be, "kl_coef", kl_coef, new.dtype)
     if denominator is not None:
-        _args.not_a_flag("denominator", denominator)
-        denominator = _args.setting(be, "denominator", denominator, new.dtype)
+        denominator = _args.setting(be, "denominator", denominator, new.dtype, allow_bool=False)
     settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
     return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)

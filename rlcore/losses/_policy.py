@@ -100,7 +100,7 @@ def clip_pair(name: str, clip: Any) -> tuple[Any, Any]:
 
 
 def read_clips(be: Backend, name: str, clips: tuple[Any, Any], dtype: DType) -> tuple[Array, Array]:
-    lower, upper = (_args.setting(be, name, _args.not_a_flag(name, x), dtype) for x in clips)
+    lower, upper = (_args.setting(be, name, x, dtype, allow_bool=False) for x in clips)
     return lower, upper
 
 
@@ -184,7 +184,7 @@ def clipped_value_loss(
     be, reduction = resolve(values, old_values, targets, epsilon, valid), read_reduction(reduction)
     arrays = _args.floats(be, values=values, old_values=old_values, targets=targets)
     _args.same_shape(values=arrays[0], old_values=arrays[1], targets=arrays[2])
-    epsilon = _args.setting(be, "epsilon", _args.not_a_flag("epsilon", epsilon), arrays[0].dtype)
+    epsilon = _args.setting(be, "epsilon", epsilon, arrays[0].dtype, allow_bool=False)
     return _value_loss(
         be, read_valid(be, valid, arrays[0].shape), epsilon, *arrays, reduction=reduction
     )

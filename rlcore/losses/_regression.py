@@ -23,9 +23,7 @@ def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
     """
     be = resolve(x, delta)
     (errors,) = _args.floats(be, x=x)
-    return _huber(
-        be, errors, _args.setting(be, "delta", _args.not_a_flag("delta", delta), errors.dtype)
-    )
+    return _huber(be, errors, _args.setting(be, "delta", delta, errors.dtype, allow_bool=False))
 
 
 def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:

@@ -34,9 +34,8 @@ def _read(
     be: Backend, logits: ArrayLike, valid: ArrayLike, temperature: ArrayLike
 ) -> tuple[Array, ...]:
     logits = _args.classes("logits", _args.stored_floats(be, "logits", logits))
-    _args.not_a_flag("temperature", temperature)
     temperature = _args.setting(
-        be, "temperature", temperature, widened(be, logits.dtype), positive=True
+        be, "temperature", temperature, widened(be, logits.dtype), positive=True, allow_bool=False
     )
     with be.scope():  # an infinite scale would turn the peak's difference of 0 into NaN
         coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
