@@ -3,6 +3,7 @@
 from rlcore_backends import use_backend, use_kernels
 
 from . import (
+    _moved,
     compat,
     distributed,
     distributions,
@@ -14,6 +15,8 @@ from . import (
     returns,
 )
 from ._convert import asarray, describe, namespace, to_numpy
+
+_moved.register()
 
 __version__ = "0.1.0"
 

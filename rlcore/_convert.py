@@ -4,8 +4,8 @@ from typing import Any
 
 import rlcore_backends
 
-from . import _args
-from ._ops import ArrayLike
+from . import _checks
+from ._array_ops import ArrayLike
 
 
 def namespace(*arrays: ArrayLike) -> Any:
@@ -32,7 +32,7 @@ def asarray(x: ArrayLike, dtype: Any = None, *, backend: Any = None, device: Any
     array([0.5, 1. ], dtype=float32)
     """
     be = rlcore_backends.choose(backend, device)
-    name = None if dtype is None else _args.dtype_name(dtype)
+    name = None if dtype is None else _checks.dtype_name(dtype)
     if not be.owns(x):
         is_array = rlcore_backends.adapter_of(x) is not None
         x = to_numpy(x)

@@ -10,8 +10,9 @@ import rlcore_backends
 from rlcore_backends import HOST, Array, Backend, Shape
 from rlcore_kernels.shared import WORDS
 
-from . import _args
-from ._ops import as_rows, fused
+from . import _checks
+from ._array_ops import as_rows
+from ._compile import fused
 from ._primitives.threefry import scale_words, threefry
 
 _BLOCK = 256  # keys that a generator derives at once
@@ -39,7 +40,7 @@ def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:
 
 def seed_words(name: str, seed: Any) -> Array:
     """Return the key of an int seed, on the host."""
-    if _args.count(name, seed, 0) >= 1 << 64:
+    if _checks.count(name, seed, 0) >= 1 << 64:
         raise ValueError(f"{name} must be below 2**64, got {seed}")
     return np.asarray(divmod(int(seed), 1 << 32), dtype=np.uint32)
 
@@ -75,7 +76,7 @@ class Generator:
 
     def key(self) -> Any:
         """Return the next key, on the current backend."""
-        _refuse_staging()
+        _refuse_tracing()
         return rlcore_backends.current().from_host(self._next().copy())
 
     def _next(self) -> Array:
@@ -92,13 +93,13 @@ class Generator:
         return {"root": self._root.tolist(), "used": self._used}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        root = _args.has_shape("root", _args.integers(HOST, "root", state["root"]), (2,))
-        self._root, self._used = root.astype(np.uint32), _args.count("used", state["used"], 0)
+        root = _checks.has_shape("root", _checks.integers(HOST, "root", state["root"]), (2,))
+        self._root, self._used = root.astype(np.uint32), _checks.count("used", state["used"], 0)
         self._block, self._lock = -1, threading.Lock()
 
 
-def _refuse_staging() -> None:
-    if rlcore_backends.staging():
+def _refuse_tracing() -> None:
+    if rlcore_backends.is_tracing():
         raise TypeError(
             "rng must be a key under a compiler or vmap, got a generator or None, whose one draw "
             "would be repeated; pass rlcore.random.key(seed) as an argument"
@@ -106,7 +107,7 @@ def _refuse_staging() -> None:
 
 
 def _from_source(be: Backend, rng: Any) -> Array:
-    _refuse_staging()
+    _refuse_tracing()
     if rng is None:
         return be.global_key()
     if isinstance(rng, Generator):

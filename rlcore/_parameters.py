@@ -1,17 +1,15 @@
 """Trees of parameters: their leaves, dotted paths, and which leaves evolution may change."""
 
-import copy
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, adapter_of, open_node, resolve, staging
+from rlcore_backends import Array, Backend, adapter_of, resolve, trees
 from rlcore_kernels.shared import WORDS
 
-from . import _args
+from . import _checks
 from ._keys import as_keys, draw
 
 TreeT = TypeVar("TreeT")
@@ -20,42 +18,13 @@ Skip = Callable[[str], bool] | str | Iterable[str] | None
 _SKIPPED_BY_DEFAULT = ("LayerNorm", "running_mean", "running_var", "batch_stats")
 
 
-def _refilled(node: Any, children: Sequence[Any]) -> Any:
-    """Copy a dict with its attributes, such as the version numbers on a `state_dict`."""
-    if type(node) is OrderedDict and staging():  # Torch 2.11 cannot compile `copy.copy`
-        return OrderedDict(zip(node, children, strict=True))
-    twin = copy.copy(node)
-    twin.update(zip(node, children, strict=True))
-    return twin
-
-
-def _open(node: Any) -> Any:
-    """Return a container's keys, children and rebuilder, or None for a leaf."""
-    if type(node) is dict:
-        return list(node), list(node.values()), lambda new: dict(zip(node, new, strict=True))
-    if isinstance(node, dict):
-        return list(node), list(node.values()), lambda new: _refilled(node, new)
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return node._fields, node, lambda new: type(node)(*new)
-    if isinstance(node, list | tuple):
-        return range(len(node)), node, type(node)
-    if node is None or adapter_of(node) is not None:
-        return None
-    opened = open_node(node)
-    if opened is None and isinstance(node, Mapping):
-        build: Any = type(node)
-        return list(node), list(node.values()), lambda new: build(dict(zip(node, new, strict=True)))
-    return opened
-
-
 class Parameters:
     """A flattened tree."""
 
     def __init__(self, name: str, tree: Any) -> None:
         self.name = name
-        self.paths: list[str] = []
-        self.leaves: list[Any] = []
-        self._build = self._walk(tree, ())
+        paths, self.leaves, self._rebuild = trees.flatten(tree, is_leaf=lambda x: x is None)
+        self.paths = [".".join([str(key) for key in path]) for path in paths]
         self.arrays = [i for i, leaf in enumerate(self.leaves) if adapter_of(leaf) is not None]
         if not self.arrays:
             raise TypeError(
@@ -63,19 +32,9 @@ class Parameters:
                 "for a Torch module, pass dict(module.named_parameters()) or its state_dict()"
             )
 
-    def _walk(self, node: Any, path: tuple[str, ...]) -> Callable[[Iterator[Any]], Any]:
-        opened = _open(node)
-        if opened is None:
-            self.paths.append(".".join(path))
-            self.leaves.append(node)
-            return next
-        keys, children, rebuild = opened
-        builders = [self._walk(c, (*path, str(k))) for k, c in zip(keys, children, strict=True)]
-        return lambda leaves: rebuild([build(leaves) for build in builders])
-
     def replace(self, changed: Mapping[int, Any]) -> Any:
         """Return the tree with some of its leaves replaced."""
-        return self._build(iter([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)]))
+        return self._rebuild([changed.get(i, leaf) for i, leaf in enumerate(self.leaves)])
 
     def describe(self, i: int) -> str:
         return f"{self.name}'s leaf {self.paths[i]!r}" if self.paths[i] else self.name
@@ -124,7 +83,7 @@ class Parameters:
         skipped = self._predicate(skip)
         adapters = {i: adapter_of(self.leaves[i]) for i in self._by_path()}
         floats = [
-            i for i, be in adapters.items() if be and _args.kind(be, self.leaves[i]) == "float"
+            i for i, be in adapters.items() if be and _checks.kind(be, self.leaves[i]) == "float"
         ]
         floats = [i for i in floats if self.leaves[i].ndim >= lead]
         return {
@@ -154,7 +113,7 @@ class Parameters:
             be = adapter_of(self.leaves[i])
             if be is None or (storage := be.tied_storage(self.leaves[i])) is None:
                 continue
-            if _args.kind(be, self.leaves[i]) != "float":
+            if _checks.kind(be, self.leaves[i]) != "float":
                 continue
             if (first := first_with.setdefault(storage, i)) != i:
                 warnings.warn(

@@ -5,21 +5,21 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, Shape
 
-from . import _args
-from ._ops import ArrayLike, along, count_true
+from . import _checks
+from ._array_ops import ArrayLike, along, count_true
 
 # A sum may overflow where the mean does not. Scaling its terms by a power of two rounds nothing.
 _SHRINK = 2.0**-24
 
 
 def read_reduction(reduction: Any) -> str:
-    return _args.choice("reduction", reduction, ("mean", "sum", "none", None)) or "none"
+    return _checks.choice("reduction", reduction, ("mean", "sum", "none", None)) or "none"
 
 
 def read_valid(be: Backend, valid: ArrayLike, shape: Shape) -> Array:
     if valid is None:
         return None
-    return _args.has_shape("valid", _args.flags(be, "valid", valid), shape)
+    return _checks.has_shape("valid", _checks.flags(be, "valid", valid), shape)
 
 
 def only(be: Backend, valid: Array, x: Array) -> Array:

@@ -21,9 +21,10 @@ from typing import Any
 from rlcore_backends import Array, Backend, adapter_of
 from rlcore_kernels.shared import NORMAL, WORDS
 
-from . import _args
+from . import _checks
+from ._array_ops import ArrayLike, cast_to, widened
+from ._compile import fused
 from ._keys import draw
-from ._ops import ArrayLike, cast_to, fused, widened
 from ._parameters import Parameters, Skip, TreeT, is_under, read_prefixes
 from ._primitives.perturb import MAX_SIZE, SETTINGS, perturb
 
@@ -133,11 +134,11 @@ class ERLMutation:
     skip: Skip = None
 
     def __post_init__(self) -> None:
-        _args.number("num_mutation_frac", self.num_mutation_frac, 0, 1)
-        _args.refuse_bool("weight_max_magnitude", self.weight_max_magnitude)
+        _checks.number("num_mutation_frac", self.num_mutation_frac, 0, 1)
+        _checks.refuse_bool("weight_max_magnitude", self.weight_max_magnitude)
         for name in _PROBABILITIES + _MAGNITUDES:
             if adapter_of(value := getattr(self, name)) is None:  # a call checks arrays
-                _args.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)
+                _checks.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)
         if isinstance(self.super_mut_prob, int | float) and isinstance(
             self.reset_prob, int | float
         ):
@@ -151,9 +152,9 @@ class ERLMutation:
     def _apply(self, tree: Parameters, rng: Any, population: bool) -> Any:
         given = {name: getattr(self, name) for name in _PROBABILITIES + _MAGNITUDES}
         be = tree.backend(rng, *given.values())
-        dtype = _args.working_dtype(be, *tree.leaves)
+        dtype = _checks.working_dtype(be, *tree.leaves)
         values = {
-            name: _args.setting(
+            name: _checks.setting(
                 be, name, value, dtype, 0, 1 if name in _PROBABILITIES else math.inf
             )
             for name, value in given.items()
@@ -252,11 +253,14 @@ def gaussian_mutate(
     >>> int((child != 0).sum())
     4
     """
-    tree, fraction = Parameters("x", x), _args.number("num_mutation_frac", num_mutation_frac, 0, 1)
+    tree, fraction = (
+        Parameters("x", x),
+        _checks.number("num_mutation_frac", num_mutation_frac, 0, 1),
+    )
     be = tree.backend(rng, std)
-    dtype = _args.working_dtype(be, *tree.leaves)
+    dtype = _checks.working_dtype(be, *tree.leaves)
     always, unbounded = be.full((), 1, dtype), be.full((), math.inf, dtype)
-    std = _args.setting(be, "std", std, dtype)
+    std = _checks.setting(be, "std", std, dtype)
     row = _settings(be, {"gate": always, "limit": unbounded, "flat_scale": std})
     keys, lead = tree.member_keys(be, rng)
     plan = {i: (stream, row) for i, stream in tree.changeable(skip, lead).items()}

@@ -15,9 +15,10 @@ import numpy as np
 from rlcore_backends import Array, Backend, DType, Shape, current, resolve
 from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 
-from . import _args
+from . import _checks
+from ._array_ops import ArrayLike, ArrayT, cast_to
+from ._compile import fused
 from ._keys import Generator, as_keys, below, draw, seed_words
-from ._ops import ArrayLike, ArrayT, cast_to, fused
 from ._primitives.threefry import shift_right
 
 __all__ = [
@@ -63,9 +64,9 @@ def _word(be: Backend, name: str, x: Any) -> Array:
         if not 0 <= x < 2 * _INT32:
             raise ValueError(f"{name} must be in [0, 2**32), got {x}")
         return be.full((), x if x < _INT32 else x - 2 * _INT32, be.xp.int32)
-    x = _args.integers(be, name, x)
+    x = _checks.integers(be, name, x)
     if (values := be.known(x)) is not None:
-        _args.require(name, values, (values >= 0) & (values < 2 * _INT32), "in [0, 2**32)")
+        _checks.require(name, values, (values >= 0) & (values < 2 * _INT32), "in [0, 2**32)")
     return be.asarray(x, be.xp.int32)
 
 
@@ -80,7 +81,7 @@ def split(key: ArrayT, n: int = 2) -> ArrayT:
     """
     be = resolve(key)
     keys = as_keys(be, key, "key", stateful=False)
-    return draw(be, keys, shape=(_args.count("n", n, 0),), form=WORDS)
+    return draw(be, keys, shape=(_checks.count("n", n, 0),), form=WORDS)
 
 
 def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
@@ -91,7 +92,7 @@ def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
     be = resolve(key, data)
     keys, data = as_keys(be, key, "key", stateful=False), _word(be, "data", data)
     if keys.ndim > 1:
-        _args.scalar_or_shape("data", data, keys.shape[:-1])
+        _checks.scalar_or_shape("data", data, keys.shape[:-1])
     shape = tuple(keys.shape[:-1] if keys.ndim > 1 else data.shape)
     keys, data = be.xp.broadcast_to(keys, (*shape, 2)), be.xp.broadcast_to(data, shape)
     return draw(be, keys, data, shape=(), form=WORDS)
@@ -99,12 +100,12 @@ def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
 
 def bits(rng: Any, shape: int | Shape = ()) -> Any:
     """Return uniform uint32 values."""
-    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    be, shape = resolve(rng), _checks.dimensions("shape", shape)
     return draw(be, as_keys(be, rng), shape=shape, form=BITS)
 
 
 def _float_dtype(be: Backend, dtype: Any) -> DType:
-    name = "float32" if dtype is None else _args.dtype_name(dtype)
+    name = "float32" if dtype is None else _checks.dtype_name(dtype)
     if "float" not in name:
         raise TypeError(f"dtype must be a float type, got {dtype}")
     return be.dtype(name)
@@ -143,12 +144,12 @@ def uniform(
     >>> rlcore.random.uniform(rlcore.random.key(0), 2)
     array([0.947667 , 0.9785799], dtype=float32)
     """
-    be, shape = resolve(rng, low, high), _args.dimensions("shape", shape)
+    be, shape = resolve(rng, low, high), _checks.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
     standard = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
     if standard:
         return _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
-    low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
+    low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)
     _check_bounds(be, shape, low, high, empty=True)
     u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
     unit, start, width, largest = _scaling(be, low, high)
@@ -183,20 +184,20 @@ def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: 
     if low is not None and high is not None:
         low, high = np.broadcast_arrays(low, high)
         for name, bound in (("low", low), ("high", high)):
-            _args.require(name, bound, np.isfinite(bound), "finite in the dtype of the result")
-        _args.require("high", high, high >= low if empty else high > low, "above low")
+            _checks.require(name, bound, np.isfinite(bound), "finite in the dtype of the result")
+        _checks.require("high", high, high >= low if empty else high > low, "above low")
 
 
 def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
     """Return standard normal values. They have float32's resolution whatever the dtype."""
-    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    be, shape = resolve(rng), _checks.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
     return be.asarray(draw(be, as_keys(be, rng), shape=shape, form=NORMAL), dtype)
 
 
 def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
     """Return standard Gumbel values, all finite, with float32's resolution."""
-    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    be, shape = resolve(rng), _checks.dimensions("shape", shape)
     dtype = _float_dtype(be, dtype)
     with be.scope():
         u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
@@ -204,9 +205,9 @@ def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
 
 
 def _integer_bound(be: Backend, name: str, value: Any) -> Array:
-    value = _args.integers(be, name, value)
+    value = _checks.integers(be, name, value)
     if (known := be.known(value)) is not None:
-        _args.require(name, known, (known >= -_INT32) & (known < _INT32), "in [-2**31, 2**31)")
+        _checks.require(name, known, (known >= -_INT32) & (known < _INT32), "in [-2**31, 2**31)")
     return value
 
 
@@ -221,7 +222,7 @@ def randint(rng: Any, shape: int | Shape, low: ArrayLike, high: ArrayLike) -> An
     >>> rlcore.random.randint(rlcore.random.key(0), 4, 0, 10)
     array([4, 2, 9, 5])
     """
-    be, shape = resolve(rng, low, high), _args.dimensions("shape", shape)
+    be, shape = resolve(rng, low, high), _checks.dimensions("shape", shape)
     low, high = _integer_bound(be, "low", low), _integer_bound(be, "high", high)
     _check_bounds(be, shape, low, high, empty=False)
     return _between(be, as_keys(be, rng), low, high, shape=shape)
@@ -242,7 +243,7 @@ def permutation(rng: Any, shape: int | Shape) -> Any:
     >>> rlcore.random.permutation(rlcore.random.key(0), 4)
     array([3, 2, 1, 0])
     """
-    be, shape = resolve(rng), _args.dimensions("shape", shape)
+    be, shape = resolve(rng), _checks.dimensions("shape", shape)
     if not shape:
         raise ValueError("shape must have an axis to permute, got ()")
     return _shuffled(be, as_keys(be, rng), shape=shape)

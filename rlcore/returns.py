@@ -13,8 +13,9 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, resolve
 
-from . import _args
-from ._ops import ArrayLike, ArrayT, clamp, delayed, frozen, fused, shaped, weighted
+from . import _checks
+from ._array_ops import ArrayLike, ArrayT, clamp, delayed, frozen, shaped, weighted
+from ._compile import fused
 from ._primitives.recurrence import recurrence
 
 __all__ = [
@@ -34,15 +35,15 @@ def _read(stop: bool, terminated: Any, truncated: Any, **named: Any) -> tuple[An
     """Return the backend, the two flags, and then the series and settings in the order given."""
     be = resolve(terminated, truncated, *named.values())
     series = {name: x for name, x in named.items() if name not in _LIMITS}
-    series = dict(zip(series, _args.floats(be, **series), strict=True))
-    terminated = _args.flags(be, "terminated", terminated)
-    truncated = None if truncated is None else _args.flags(be, "truncated", truncated)
-    _args.same_shape(**series, terminated=terminated, truncated=truncated)
+    series = dict(zip(series, _checks.floats(be, **series), strict=True))
+    terminated = _checks.flags(be, "terminated", terminated)
+    truncated = None if truncated is None else _checks.flags(be, "truncated", truncated)
+    _checks.same_shape(**series, terminated=terminated, truncated=truncated)
     if terminated.ndim == 0:
         raise ValueError("rewards must have a leading time axis, got a scalar")
-    dtype, stop = series["rewards"].dtype, _args.switch("stop_target_gradients", stop)
+    dtype, stop = series["rewards"].dtype, _checks.switch("stop_target_gradients", stop)
     values = (
-        series[name] if name in series else _args.setting(be, name, x, dtype, 0, _LIMITS[name])
+        series[name] if name in series else _checks.setting(be, name, x, dtype, 0, _LIMITS[name])
         for name, x in named.items()
     )
     return be, terminated, truncated, *(frozen(be, x, stop) for x in values)
@@ -179,7 +180,7 @@ def discounted_returns(
     if next_values is None:
         be = resolve(rewards, terminated, truncated, gamma)
         with be.scope():
-            next_values = be.xp.zeros_like(*_args.floats(be, rewards=rewards))
+            next_values = be.xp.zeros_like(*_checks.floats(be, rewards=rewards))
     named = {"rewards": rewards, "next_values": next_values, "gamma": gamma, "lam": 1.0}
     return _lambda_returns(*_read(stop_target_gradients, terminated, truncated, **named))
 
@@ -203,7 +204,7 @@ def n_step_returns(
     """
     named = {"rewards": rewards, "next_values": next_values, "gamma": gamma}
     arrays = _read(stop_target_gradients, terminated, truncated, **named)
-    return _n_step_returns(*arrays, n=_args.count("n", n))
+    return _n_step_returns(*arrays, n=_checks.count("n", n))
 
 
 @fused
@@ -262,7 +263,7 @@ def vtrace(
     named = {"log_ratios": log_ratios, "gamma": gamma, "lam": lam}
     clips = {"rho_clip": rho_clip, "c_clip": c_clip}
     for name, clip in clips.items():
-        _args.refuse_bool(name, clip)
+        _checks.refuse_bool(name, clip)
     return _vtrace(*_read(stop_target_gradients, terminated, truncated, **series, **named, **clips))
 
 
@@ -329,12 +330,12 @@ def valid_steps(terminated: ArrayT, truncated: ArrayLike, previous_done: ArrayLi
     array([ True,  True, False,  True])
     """
     be = resolve(terminated, truncated, previous_done)
-    ended = _args.flags(be, "terminated", terminated)
-    cut = None if truncated is None else _args.flags(be, "truncated", truncated)
-    _args.same_shape(terminated=ended, truncated=cut)
+    ended = _checks.flags(be, "terminated", terminated)
+    cut = None if truncated is None else _checks.flags(be, "truncated", truncated)
+    _checks.same_shape(terminated=ended, truncated=cut)
     if ended.ndim == 0:
         raise ValueError("terminated must have a leading time axis, got a scalar")
-    previous = _args.flags(be, "previous_done", previous_done)
-    _args.scalar_or_shape("previous_done", previous, ended.shape[1:])
+    previous = _checks.flags(be, "previous_done", previous_done)
+    _checks.scalar_or_shape("previous_done", previous, ended.shape[1:])
     with be.scope():
         return ~delayed(be, _ends(ended, cut), previous)

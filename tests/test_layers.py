@@ -13,7 +13,7 @@ LIBRARIES = {"numpy", "torch", "jax", "cupy"}
 #: What the mathematics may read of a backend, besides calling it. Each says what it can do or where
 #: it runs. Any other attribute, such as a new flag for one library, counts as asking who it is.
 CAPABILITIES = {"xp", "index", "device", "platform", "kernels"}
-CAPABILITIES |= {"compiles", "enters_compilers", "wraps_host_memory"}
+CAPABILITIES |= {"compiles", "donates", "enters_compilers", "wraps_host_memory"}
 #: Replay keeps and checks steps in NumPy where it can, and saves the name of their library.
 EXCEPTION = ROOT / "rlcore" / "replay" / "_place.py"
 BACKEND_NAMES = {"be", "reader", "holder", "owner", "adapter", "HOST"}

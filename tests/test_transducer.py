@@ -255,7 +255,7 @@ def test_torchaudio_defaults_and_clamp(lib):
 
 @differentiable
 def test_no_gradient_work_without_a_gradient(lib, monkeypatch):
-    from rlcore._transducer import rules
+    from rlcore.losses._transducer import rules
 
     asked, lattice = [], rules.lattice
     monkeypatch.setattr(

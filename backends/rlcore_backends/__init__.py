@@ -4,8 +4,9 @@ An adapter supplies what the Array API lacks, and one generic way to launch any 
 loaded only after its library has been imported or asked for.
 """
 
+from . import trees
 from ._base import Array, Backend, DType, Shape
-from ._nodes import open_node, tree_node
+from ._nodes import tree_node
 from ._numpy import HOST
 from ._primitive import FirstOrder, Primitive, primitive
 from ._report import report, runs_as_kernel, with_kernels
@@ -15,10 +16,10 @@ from ._select import (
     current,
     host,
     imported,
-    is_guest,
+    is_host_data,
+    is_tracing,
     kernels_enabled,
     resolve,
-    staging,
     to_host,
     use_backend,
     use_kernels,
@@ -37,16 +38,16 @@ __all__ = [
     "current",
     "host",
     "imported",
-    "is_guest",
+    "is_host_data",
+    "is_tracing",
     "kernels_enabled",
-    "open_node",
     "primitive",
     "report",
     "resolve",
     "runs_as_kernel",
-    "staging",
     "to_host",
     "tree_node",
+    "trees",
     "use_backend",
     "use_kernels",
     "with_kernels",

@@ -98,6 +98,8 @@ class Backend:
 
     #: Whether `run` compiles afresh for each new shape.
     compiles = False
+    #: Whether `update` deletes the arrays that it consumes, so that only its result holds the data.
+    donates = False
     #: Whether `jax.jit` and `torch.compile` take its arrays as arguments, as they do NumPy's.
     enters_compilers = False
 
@@ -197,7 +199,7 @@ class Backend:
         """Return a number that tied parameters share, in a library that ties them by storage."""
         return None
 
-    def traces_guests(self) -> bool:
+    def traces_numpy(self) -> bool:
         """Say whether a compiler is tracing NumPy's calls too, so that NumPy can check nothing."""
         return False
 
@@ -369,7 +371,11 @@ class Backend:
         """
         return nullcontext()
 
-    def staging(self) -> bool:
+    def with_settings(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """Return `function` for another thread to call, under this one's library settings."""
+        return function
+
+    def is_tracing(self) -> bool:
         """Say whether this code runs once on behalf of many: under a compiler or `vmap`."""
         return False
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import _jax_launch
 from ._base import Array, Arrays, Backend, Callback, DType, Options, Shape, narrowed, read_numbers
-from ._nodes import Node, add_registry
+from ._nodes import add_registry
 from ._numpy import dtype_name
 from ._primitive import FirstOrder, Primitive
 
@@ -60,7 +60,7 @@ class JaxBackend(Backend):
     __slots__ = ()
 
     name = "jax"
-    compiles = True
+    compiles = donates = True
 
     def device_of(self, x: Array) -> Any:
         # JAX itself places what is traced, sharded or not committed to a device.
@@ -206,7 +206,16 @@ class JaxBackend(Backend):
     def scope(self) -> AbstractContextManager[Any]:
         return _jax_launch.default_promotion()
 
-    def staging(self) -> bool:
+    def with_settings(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        x64, device = jax.enable_x64.value, jax.default_device.value
+
+        def run() -> Any:
+            with jax.enable_x64(x64), jax.default_device(device):
+                return function()
+
+        return run
+
+    def is_tracing(self) -> bool:
         trace = jax.extend.core.find_top_trace(())
         while trace is not None and type(trace).__name__ in _EAGER_TRACES:
             trace = getattr(trace, "parent_trace", None)
@@ -225,14 +234,6 @@ class JaxBackend(Backend):
         # Under shard_map, a hand-written gradient varies wherever any input does.
         inputs = tuple(_jax_launch.varying_like(x, inputs) for x in inputs)
         return _with_gradient(self, rule, tuple(options.items()))(*inputs)
-
-
-def open_registered(node: Any) -> Node | None:
-    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
-    if len(pairs) == 1 and pairs[0][1] is node:
-        return None
-    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
-    return keys, [child for _, child in pairs], structure.unflatten
 
 
 ADAPTER = JaxBackend(jnp)

@@ -71,7 +71,7 @@ def adapter_of(x: Any) -> Backend | None:
     if type(x) in _adapters:
         return _adapters[type(x)]
     adapter = _identify(x)
-    if adapter is not None and not adapter.staging():  # a compiler would record the write
+    if adapter is not None and not adapter.is_tracing():  # a compiler would record the write
         _adapters[type(x)] = adapter
     return adapter
 
@@ -162,7 +162,7 @@ def to_host(x: Any) -> Array:
     return read_numbers(x) if adapter is None or adapter is HOST else adapter.to_host(x)
 
 
-def is_guest(x: Any) -> bool:
+def is_host_data(x: Any) -> bool:
     """Say whether every backend's `asarray` takes `x`, as it does lists and NumPy arrays."""
     adapter = adapter_of(x)
     return adapter is None or adapter is HOST
@@ -173,12 +173,12 @@ def imported() -> list[Backend]:
     return [_load(name) for name in ("torch", "jax") if sys.modules.get(name) is not None]
 
 
-def staging() -> bool:
+def is_tracing() -> bool:
     """Say whether any framework is compiling or vectorising the calling code."""
     for name in ("torch", "jax"):
         if sys.modules.get(name) is not None:
             adapter = _frameworks.get(name) or _load(name)
-            if adapter.staging():
+            if adapter.is_tracing():
                 return True
             _frameworks[name] = adapter
     return False

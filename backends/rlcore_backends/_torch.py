@@ -9,7 +9,14 @@ import numpy as np
 import torch
 import torch.utils._pytree
 
-from . import _torch_autograd, _torch_distributed, _torch_host, _torch_launch, _torch_recompute
+from . import (
+    _torch_autograd,
+    _torch_distributed,
+    _torch_host,
+    _torch_launch,
+    _torch_recompute,
+    trees,
+)
 from ._base import (
     DTYPE_NAMES,
     Array,
@@ -82,7 +89,7 @@ class TorchBackend(EagerCudaBackend):
     def tied_storage(self, x: Array) -> int | None:
         return (x.data_ptr() or None) if not transformed() and is_plain(x) else None
 
-    def traces_guests(self) -> bool:
+    def traces_numpy(self) -> bool:
         return torch.compiler.is_compiling()
 
     def owns(self, x: Any) -> bool:
@@ -193,7 +200,7 @@ class TorchBackend(EagerCudaBackend):
         words = torch.randint(1 << 32, (2,), generator=generator, device=generator.device)
         return self.to_host(words).astype("uint32")
 
-    def staging(self) -> bool:
+    def is_tracing(self) -> bool:
         if torch.compiler.is_compiling() or torch._C._is_tracing():
             return True
         levels = torch._C._functorch.get_interpreter_stack()
@@ -209,8 +216,7 @@ class TorchBackend(EagerCudaBackend):
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         if self.kernels and self.wraps_host_memory and not transformed():
             # Autograd does not see writes through NumPy.
-            consumed = [x for x in torch.utils._pytree.tree_leaves(args[0]) if x is not None]
-            torch.autograd.graph.increment_version(consumed)
+            torch.autograd.graph.increment_version(trees.leaves(args[0]))
         return self.run(function, args, static)
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:

@@ -13,7 +13,7 @@ import numpy as np
 from rlcore_backends import HOST, Array, Backend, Primitive
 from rlcore_kernels.shared import tree_levels
 
-from .._ops import widened
+from .._array_ops import widened
 from . import lattice, perturb, recurrence, scores, softmax, take, threefry, tree
 
 Arguments = tuple[tuple[Array, ...], dict[str, int]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._ops import select
+from .._array_ops import select
 
 
 def _outputs(be: Backend, blank: Array, label: Array, samples: Array, **options: int) -> Any:

@@ -13,7 +13,7 @@ from rlcore_kernels.shared import (
     feistel_domain,
 )
 
-from .._ops import cast_to, clamp, weighted
+from .._array_ops import cast_to, clamp, weighted
 from .threefry import shift_right, to_normal, to_uniform, words
 
 MAX_SIZE = 1 << 30

@@ -5,7 +5,7 @@ Its terms are formed inside it, because forming them outside takes several times
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._ops import weighted
+from .._array_ops import weighted
 
 # Each squaring of a factor near 1 doubles its rounding error. Beyond this many steps that would
 # show, so such factors are formed from their shortfalls from 1, which keep their precision.

@@ -9,7 +9,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import SKIP_ROW
 
-from .._ops import cast_to, select
+from .._array_ops import cast_to, select
 from .softmax import row_statistics
 
 

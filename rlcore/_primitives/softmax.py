@@ -5,7 +5,7 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
+from .._array_ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
 
 VANISHING = -1e4  # a log-probability whose exp is 0, and whose multiples do not yet overflow
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities

@@ -9,7 +9,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import FANOUT, HIGHEST, ROOT, SPARE, tree_levels
 
-from .._ops import select
+from .._array_ops import select
 from .threefry import to_uniform, words
 
 

@@ -9,7 +9,7 @@ array([0.25, 0.75], dtype=float32)
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._ops import ArrayLike
+from .._array_ops import ArrayLike
 from ..distributions import Categorical, EpsilonGreedy, EpsilonSoftmax, Greedy
 
 __all__ = [

@@ -4,9 +4,9 @@ import math
 
 from rlcore_backends import resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT
-from .._transducer.losses import Options, read_scores, transducer_loss
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT
+from ..losses._transducer.losses import Options, read_scores, transducer_loss
 
 __all__ = ["rnnt_loss"]
 
@@ -33,9 +33,9 @@ def rnnt_loss(
     """
     lengths = (logit_lengths, target_lengths)
     x = read_scores(resolve(logits, targets, *lengths), logits, compact=False)
-    if (blank := _args.count("blank", blank, -x.shape[-1])) < 0:
+    if (blank := _checks.count("blank", blank, -x.shape[-1])) < 0:
         blank += x.shape[-1]
-    limit = clamp if _args.number("clamp", clamp, -math.inf) > 0 else math.inf
-    from_logits = _args.switch("fused_log_softmax", fused_log_softmax)
+    limit = clamp if _checks.number("clamp", clamp, -math.inf) > 0 else math.inf
+    from_logits = _checks.switch("fused_log_softmax", fused_log_softmax)
     options = Options(1, from_logits, False, False, reduction, limit=float(limit))
     return transducer_loss(x, targets, lengths, blank, False, (0.0, 0.0), options)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from .. import _args, replay
-from .._ops import ArrayLike
+from .. import _checks, replay
+from .._array_ops import ArrayLike
 from ..replay._archive import reading
 from ..replay._place import Place, revive
 from ..replay._spec import Spec
@@ -71,8 +71,8 @@ class ReplayBuffer(replay.ReplayBuffer):
         actor_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        count, prefetch = _args.count("shards", shards), _args.count("prefetch", prefetch, 0)
-        timeout = _args.number("timeout", timeout, 0, 1e6, positive=True)
+        count, prefetch = _checks.count("shards", shards), _checks.count("prefetch", prefetch, 0)
+        timeout = _checks.number("timeout", timeout, 0, 1e6, positive=True)
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f"actor_options must be a dict or None, got {actor_options!r:.60}")
         super().__init__(capacity, **options)
@@ -98,7 +98,10 @@ class ReplayBuffer(replay.ReplayBuffer):
     ) -> None:
         if device is not None:
             raise TypeError("device is not for shards, which are on the host; use sample_device")
-        self._opened = spec, None if directory is None else str(_args.path("directory", directory))
+        self._opened = (
+            spec,
+            None if directory is None else str(_checks.path("directory", directory)),
+        )
         self._draws, self._destination = 0, None
         if backend is not None or sample_device is not None:
             self._destination = Place(backend, None, sample_device, on_host=True).arguments()
@@ -222,7 +225,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         return getattr(self, "beta", 0.0)
 
     def _draw(self, read: Any, **sizes: int) -> Any:
-        self._refuse_staging()
+        self._refuse_tracing()
         where = revive(self._destination) if self._destination else {}
         place = Place(where.get("backend"), None, where.get("sample_device"), on_host=True)
         with self._lock:

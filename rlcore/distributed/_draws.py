@@ -12,7 +12,7 @@ import numpy as np
 
 from rlcore_backends import HOST, Array
 
-from .. import _args
+from .. import _checks
 from ..replay import _intake
 from ..replay._fields import apply, local
 from ..replay._state import Step
@@ -124,7 +124,7 @@ class Draws:
         return apply(np.ascontiguousarray, batch._replace(weights=weights))
 
     def update(self, ids: Any, td_errors: Any) -> None:
-        ids = _args.integers(HOST, "ids", local(HOST, ids))
+        ids = _checks.integers(HOST, "ids", local(HOST, ids))
         if ids.shape[-1:] != (2,):
             raise ValueError(f"ids must be rows of a batch's ids, (..., 2), got shape {ids.shape}")
         spec = self._shards.plan.spec

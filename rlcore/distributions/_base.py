@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Generic, Self
 
 from rlcore_backends import Array, Backend, imported
 
-from .. import _args
-from .._ops import ArrayT
+from .. import _checks
+from .._array_ops import ArrayT
 
 
 class Distribution(Generic[ArrayT]):
@@ -18,7 +18,7 @@ class Distribution(Generic[ArrayT]):
     def _note_dtype(self, be: Backend, *parameters: Any) -> None:
         if be.enters_compilers:  # loading a framework's adapter registers this class as a pytree
             imported()
-        self._dtype = be.dtype_name(_args.result_dtype(be, *parameters))
+        self._dtype = be.dtype_name(_checks.result_dtype(be, *parameters))
 
     def _as_given(self, be: Backend, x: Array) -> Array:
         return be.asarray(x, be.dtype(self._dtype))

@@ -2,8 +2,8 @@
 
 from rlcore_backends import resolve, tree_node
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT
 from . import _tables
 from ._discrete import Discrete, read_logits, read_mask
 
@@ -40,11 +40,11 @@ class Categorical(Discrete[ArrayT]):
     ) -> None:
         be = resolve(logits, probs, mask, temperature)
         name, values = read_logits(be, logits, probs)
-        mask = read_mask(be, mask, _args.classes(name, values))
+        mask = read_mask(be, mask, _checks.classes(name, values))
         if probs is not None:
             known, legal = be.known(values), True if mask is None else be.known(mask)
             if known is not None and legal is not None:
-                _args.require("probs", known, (known >= 0) | (legal ^ True), "at least 0")
+                _checks.require("probs", known, (known >= 0) | (legal ^ True), "at least 0")
             values, mask = _tables.logits_of(be, values, mask), None
         self._note_dtype(be, logits, probs)
         self._fill(be, name, values, mask, temperature)
@@ -108,7 +108,7 @@ def _explore(
     if epsilon is None:
         raise TypeError("epsilon must be a number in [0, 1], got None")
     be = resolve(scores, mask, temperature, epsilon)
-    values = _args.classes(name, *_args.floats(be, **{name: scores}))
+    values = _checks.classes(name, *_checks.floats(be, **{name: scores}))
     self._note_dtype(be, scores)
     self._fill(be, name, values, read_mask(be, mask, values), temperature, epsilon)
 
@@ -126,6 +126,6 @@ def categorical_kl_divergence(
     99.3...
     """
     be = resolve(p_logits, q_logits, temperature)
-    p, q = _args.floats(be, p_logits=p_logits, q_logits=q_logits)
-    _args.same_shape(p_logits=_args.classes("p_logits", p), q_logits=q)
+    p, q = _checks.floats(be, p_logits=p_logits, q_logits=q_logits)
+    _checks.same_shape(p_logits=_checks.classes("p_logits", p), q_logits=q)
     return Categorical(p, temperature=temperature).kl(Categorical(q, temperature=temperature))

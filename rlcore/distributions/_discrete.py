@@ -7,9 +7,10 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, Shape, resolve
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp, pick, select
+from .._compile import fused
 from .._keys import single_key
-from .._ops import ArrayLike, ArrayT, clamp, fused, pick, select
 from .._reduce import count_valid
 from . import _tables
 from ._base import Distribution
@@ -21,8 +22,8 @@ def read_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
     """Return a mask, or None. It has the shape of `like`, or is one row that serves all."""
     if mask is None:
         return None
-    mask = _args.flags(be, "mask", mask)
-    return _args.has_shape("mask", mask, like.shape[-1:] if mask.ndim == 1 else like.shape)
+    mask = _checks.flags(be, "mask", mask)
+    return _checks.has_shape("mask", mask, like.shape[-1:] if mask.ndim == 1 else like.shape)
 
 
 def read_logits(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, Array]:
@@ -31,7 +32,7 @@ def read_logits(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, 
         given = "neither" if logits is None else "both"
         raise ValueError(f"exactly one of logits and probs must be given, got {given}")
     name, value = ("logits", logits) if probs is None else ("probs", probs)
-    return name, _args.floats(be, **{name: value})[0]
+    return name, _checks.floats(be, **{name: value})[0]
 
 
 class Discrete(Distribution[ArrayT]):
@@ -51,15 +52,15 @@ class Discrete(Distribution[ArrayT]):
         epsilon: ArrayLike = None,
     ) -> None:
         batch = tuple(logits.shape[: logits.ndim - 1 - self._factors])
-        _args.refuse_bool("temperature", temperature)
+        _checks.refuse_bool("temperature", temperature)
         plain = isinstance(temperature, int | float) and temperature in (0, 1)
         greedy = plain and temperature == 0
         if plain:
             temperature = None
         else:
-            temperature = _args.setting(be, "temperature", temperature, logits.dtype, shape=batch)
+            temperature = _checks.setting(be, "temperature", temperature, logits.dtype, shape=batch)
         if epsilon is not None:
-            epsilon = _args.setting(be, "epsilon", epsilon, logits.dtype, 0, 1, shape=batch)
+            epsilon = _checks.setting(be, "epsilon", epsilon, logits.dtype, 0, 1, shape=batch)
         self._table, self._legal = _tables.from_logits(
             be, logits, mask, temperature, epsilon, greedy=greedy
         )
@@ -89,7 +90,7 @@ class Discrete(Distribution[ArrayT]):
 
         A row with no legal action raises, or gives -1 where values cannot be checked.
         """
-        be, shape = resolve(self._table, rng), _args.dimensions("shape", shape)
+        be, shape = resolve(self._table, rng), _checks.dimensions("shape", shape)
         key, table = single_key(be, rng), be.asarray(self._table)
         return self._chosen(be, _tables.sample(be, key, table, shape=shape), len(shape))
 
@@ -115,12 +116,12 @@ class Discrete(Distribution[ArrayT]):
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-probability of the actions `x`, which may have extra leading axes."""
         be = resolve(self._table, x)
-        x = _args.ends_with("x", self._actions(be, x), self._table.shape[:-1], "like a sample")
+        x = _checks.ends_with("x", self._actions(be, x), self._table.shape[:-1], "like a sample")
         read = _pick if be.known(x) is None else _select  # what is known has been checked
         return self._joint(be, read(be, be.asarray(self._table), x))
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
-        return _args.indices(be, "x", x, self._table.shape[-1])
+        return _checks.indices(be, "x", x, self._table.shape[-1])
 
     def _joint(self, be: Backend, x: Array) -> Array:
         if not self._factors:
@@ -135,7 +136,7 @@ class Discrete(Distribution[ArrayT]):
         entropy = self._joint(be, _entropy(be, table))
         if clip is None:
             return entropy
-        clip = _args.setting(be, "clip", clip, table.dtype, shape=entropy.shape, allow_bool=False)
+        clip = _checks.setting(be, "clip", clip, table.dtype, shape=entropy.shape, allow_bool=False)
         with be.scope():
             legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
             most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))
@@ -153,8 +154,8 @@ class Discrete(Distribution[ArrayT]):
             raise ValueError(
                 f"other must have the same actions, {self._space()} of them, got {other._space()}"
             )
-        p, q = _args.floats(be, self=self._table, other=other._table)
-        _args.has_shape("other's log_probs", q, p.shape)
+        p, q = _checks.floats(be, self=self._table, other=other._table)
+        _checks.has_shape("other's log_probs", q, p.shape)
         return self._joint(be, _tables.kl(be, p, q))
 
     def _space(self) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, resolve, tree_node
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, fused
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT
+from .._compile import fused
 from . import _tables
 from ._discrete import Discrete, read_logits, read_mask
 
@@ -45,11 +46,11 @@ class MultiCategorical(Discrete[ArrayT]):
 
     def __init__(self, logits: ArrayT, sizes: Sequence[int], *, mask: ArrayLike = None) -> None:
         be = resolve(logits, mask)
-        self._sizes = _args.dimensions("sizes", sizes)
+        self._sizes = _checks.dimensions("sizes", sizes)
         if min(self._sizes, default=0) < 1:
             raise ValueError(f"sizes must be one or more positive ints, got {sizes}")
-        (values,) = _args.floats(be, logits=logits)
-        _args.ends_with("logits", values, (sum(self._sizes),), "the sum of sizes")
+        (values,) = _checks.floats(be, logits=logits)
+        _checks.ends_with("logits", values, (sum(self._sizes),), "the sum of sizes")
         self._note_dtype(be, logits)
         mask = read_mask(be, mask, values)
         self._fill(be, "logits", _padded(be, values, mask, sizes=self._sizes), None)
@@ -63,10 +64,12 @@ class MultiCategorical(Discrete[ArrayT]):
             return be.xp.concat(pieces, axis=-1)
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
-        x = _args.integers(be, "x", x)
-        _args.ends_with("x", x, (len(self._sizes),), "one for each of sizes")
+        x = _checks.integers(be, "x", x)
+        _checks.ends_with("x", x, (len(self._sizes),), "one for each of sizes")
         if (known := be.known(x)) is not None:
-            _args.require("x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}")
+            _checks.require(
+                "x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}"
+            )
         x = be.asarray(x, be.index)
         with be.scope():
             return be.xp.where(x < be.asarray(list(self._sizes), be.index), x, -1)
@@ -99,7 +102,7 @@ class Bernoulli(Discrete[ArrayT]):
         be = resolve(logits, probs)
         name, values = read_logits(be, logits, probs)
         if probs is not None:
-            values = _args.setting(be, "probs", values, values.dtype, 0, 1, shape=None)
+            values = _checks.setting(be, "probs", values, values.dtype, 0, 1, shape=None)
         self._note_dtype(be, logits, probs)
         self._fill(be, name, _two_scores(be, values, are_probs=probs is not None), None)
 
@@ -109,9 +112,9 @@ class Bernoulli(Discrete[ArrayT]):
         return self._table[..., 1]
 
     def _actions(self, be: Backend, x: ArrayLike) -> Array:
-        ones = be.asarray(_args.flags(be, "x", x), be.index)
-        holder, x = _args.unmoved(be, "x", x)
-        if _args.kind(holder, x) == "bool" or holder.known(x) is not None:  # checked by `flags`
+        ones = be.asarray(_checks.flags(be, "x", x), be.index)
+        holder, x = _checks.array_without_moving(be, "x", x)
+        if _checks.kind(holder, x) == "bool" or holder.known(x) is not None:  # checked by `flags`
             return ones
         with be.scope():
             return be.xp.where((x == 0) | (x == 1), ones, -1)

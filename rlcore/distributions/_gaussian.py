@@ -8,9 +8,10 @@ import numpy as np
 from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import NORMAL
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, magnitude, never_negative
+from .._compile import fused
 from .._keys import draw, single_key
-from .._ops import ArrayLike, ArrayT, cast_to, clamp, fused, magnitude, never_negative
 from ._base import Distribution
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
@@ -44,7 +45,9 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
     """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
     if x.ndim:
         row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
-        _args.has_shape(name, x, row if x.ndim == 1 or x.shape == row else mean.shape, " like mean")
+        _checks.has_shape(
+            name, x, row if x.ndim == 1 or x.shape == row else mean.shape, " like mean"
+        )
     with be.scope():
         return be.xp.broadcast_to(x, mean.shape)
 
@@ -52,21 +55,21 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
 class _Gaussian(Distribution[ArrayT]):
     def _fill(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
         self._note_dtype(be, mean, std)
-        dtype = _args.working_dtype(be, mean, std)
-        self._mean = _args.classes("mean", _args.array(be, "mean", mean, dtype))
-        std = _args.setting(be, "std", std, dtype, positive=True, shape=None)
+        dtype = _checks.working_dtype(be, mean, std)
+        self._mean = _checks.classes("mean", _checks.array(be, "mean", mean, dtype))
+        std = _checks.setting(be, "std", std, dtype, positive=True, shape=None)
         self._std = _per_dimension(be, "std", std, self._mean)
 
     def _parameters(self, be: Backend) -> tuple[Array, Array]:
         return be.asarray(self._mean), be.asarray(self._std)
 
     def _draw(self, rng: Any, shape: int | Shape) -> tuple[Backend, Array, Array]:
-        be, shape = resolve(self._mean, rng), _args.dimensions("shape", shape)
+        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
         return be, *_sample(be, single_key(be, rng), *self._parameters(be), shape=shape)
 
     def _point(self, be: Backend, x: ArrayLike) -> Array:
-        x = _args.array(be, "x", x, be.asarray(self._mean).dtype)
-        return _args.ends_with("x", x, self._mean.shape, "like mean")
+        x = _checks.array(be, "x", x, be.asarray(self._mean).dtype)
+        return _checks.ends_with("x", x, self._mean.shape, "like mean")
 
     def _divergence(self, other: Any) -> tuple[Backend, Array]:
         if not isinstance(other, _Gaussian) or hasattr(self, "_low") != hasattr(other, "_low"):
@@ -75,8 +78,8 @@ class _Gaussian(Distribution[ArrayT]):
                 f"{type(other).__name__}; average the difference of log_prob over samples instead"
             )
         be = resolve(self._mean, other._mean)
-        _args.has_shape("other's mean", other._mean, self._mean.shape)
-        arrays = _args.floats(be, a=self._mean, b=self._std, c=other._mean, d=other._std)
+        _checks.has_shape("other's mean", other._mean, self._mean.shape)
+        arrays = _checks.floats(be, a=self._mean, b=self._std, c=other._mean, d=other._std)
         return be, _kl(be, *arrays)
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
@@ -190,7 +193,7 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         be = resolve(mean, std, low, high)
         self._fill(be, mean, std)
         xp, dtype = be.xp, self._mean.dtype
-        low, high = _args.array(be, "low", low, dtype), _args.array(be, "high", high, dtype)
+        low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)
         self._low = _per_dimension(be, "low", low, self._mean)
         self._high = _per_dimension(be, "high", high, self._mean)
         lows, highs = be.known(low), be.known(high)
@@ -200,8 +203,8 @@ class SquashedGaussian(_Gaussian[ArrayT]):
                 self._high = xp.where(sound, self._high, math.nan)
         else:
             lows, highs = np.broadcast_arrays(lows, highs)
-            _args.require("low", lows, np.isfinite(lows), "finite")
-            _args.require(
+            _checks.require("low", lows, np.isfinite(lows), "finite")
+            _checks.require(
                 "high", highs, np.isfinite(highs) & (highs > lows), "finite and above low"
             )
 

@@ -5,8 +5,9 @@ import math
 from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
+from .._array_ops import as_rows, clamp, never_negative, shaped
+from .._compile import fused
 from .._keys import draw
-from .._ops import as_rows, clamp, fused, never_negative, shaped
 from .._primitives import softmax
 from .._reduce import count_valid
 

@@ -6,9 +6,10 @@ from typing import Any
 from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM, WORDS
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike
+from .._compile import fused
 from .._keys import draw
-from .._ops import ArrayLike, fused
 from .._parameters import Parameters, Skip, TreeT
 
 Coins = tuple[Hashable, Shape]
@@ -44,7 +45,7 @@ def _cross(
     """`coins(path, shape)` gives a leaf's group, which shares its coins, and their shape."""
     one, two = Parameters("first", first), Parameters("second", second)
     be = one.backend(rng, swap_prob, *two.leaves)
-    swap_prob = _args.setting(be, "swap_prob", swap_prob, be.xp.float32, 0, 1)
+    swap_prob = _checks.setting(be, "swap_prob", swap_prob, be.xp.float32, 0, 1)
     partners = one.counterparts(two, one.arrays)
     keys, lead = one.member_keys(be, rng)
     streams: dict[Hashable, int] = {}
@@ -89,7 +90,7 @@ def erl_crossover(
     >>> bool((child["w"] == child["b"][:, None]).all())
     True
     """
-    unit_axis = _args.count("unit_axis", unit_axis, -64)
+    unit_axis = _checks.count("unit_axis", unit_axis, -64)
 
     def coins(path: str, shape: Shape) -> Coins:
         rank = len(shape)

@@ -5,9 +5,9 @@ from typing import Any
 
 from rlcore_kernels.shared import WORDS
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike
 from .._keys import draw, single_key
-from .._ops import ArrayLike
 from .._parameters import Parameters, TreeT
 from ..mutation import erl_mutate
 from ._population import overwrite, stacked, take_members
@@ -54,15 +54,15 @@ def next_generation(
     tree = Parameters("population", population)
     newcomer = None if actor is None else Parameters("actor", actor)
     be, size = tree.backend(fitness, rng, *(newcomer.leaves if newcomer else ())), tree.members()
-    fitness = _args.has_shape("fitness", read_fitness(be, fitness), (size,), ", one per member")
+    fitness = _checks.has_shape("fitness", read_fitness(be, fitness), (size,), ", one per member")
     places = size if newcomer is None else size - 1
-    if (num_elites := _args.count("num_elites", num_elites, 0)) > places:
+    if (num_elites := _checks.count("num_elites", num_elites, 0)) > places:
         raise ValueError(
             f"num_elites must be at most {places} in this population, got {num_elites}"
         )
     for name, operator in (("crossover", crossover), ("mutation", mutation)):
         if operator is not None:
-            _args.function(name, operator)
+            _checks.function(name, operator)
     leaves = stacked(tree)
     tree.warn_of_ties(leaves)
     trained = None if newcomer is None else tree.counterparts(newcomer, leaves, lead=1)

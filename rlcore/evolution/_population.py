@@ -6,8 +6,8 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, along
+from .. import _checks
+from .._array_ops import ArrayLike, along
 from .._parameters import Parameters, TreeT
 
 
@@ -32,7 +32,7 @@ def stack(members: Iterable[TreeT]) -> TreeT:
 
 def _stacked_leaf(be: Backend, leaves: list[Any]) -> Array:
     """Stack one leaf of every member. NumPy's floats never widen those of another library."""
-    dtype = next((x.dtype for x in leaves if be.owns(x) and _args.kind(be, x) == "float"), None)
+    dtype = next((x.dtype for x in leaves if be.owns(x) and _checks.kind(be, x) == "float"), None)
     with be.scope():
         return be.xp.stack([be.asarray(x, None if be.owns(x) else dtype) for x in leaves])
 
@@ -68,13 +68,13 @@ def get_member(population: TreeT, index: ArrayLike) -> TreeT:
     """
     tree = Parameters("population", population)
     be, size = tree.backend(index), tree.members()
-    index = _args.indices(be, "index", index, size)
+    index = _checks.indices(be, "index", index, size)
     with be.scope():
         inside = (index >= 0) & (index < size)
         leaves = take_members(be, tree, be.xp.where(inside, index, 0))
         if be.known(index) is None:
             for i, x in leaves.items():
-                if _args.kind(be, x) == "float":
+                if _checks.kind(be, x) == "float":
                     leaves[i] = be.xp.where(along(be, inside, x), x, math.nan)
     return tree.replace({i: be.asarray(x) for i, x in leaves.items()})
 
@@ -86,7 +86,7 @@ def replace_member(population: TreeT, index: ArrayLike, member: TreeT) -> TreeT:
     """
     tree, newcomer = Parameters("population", population), Parameters("member", member)
     be, size = tree.backend(index, *newcomer.leaves), tree.members()
-    index = _args.has_shape("index", _args.indices(be, "index", index, size), ())
+    index = _checks.has_shape("index", _checks.indices(be, "index", index, size), ())
     new = tree.counterparts(newcomer, stacked(tree), lead=1)
     with be.scope():
         old = {i: tree.leaves[i] for i in new}

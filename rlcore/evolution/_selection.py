@@ -7,15 +7,16 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayT, cast_to, select
+from .._compile import fused
 from .._keys import below, single_key
-from .._ops import ArrayT, cast_to, fused, select
 
 
 def read_fitness(be: Backend, fitness: Any) -> Array:
     """Return floats or signed integers on `be` that have the order and the ties of `fitness`."""
-    holder, values = _args.unmoved(be, "fitness", fitness)
-    name = holder.dtype_name(_args.classes("fitness", values).dtype)
+    holder, values = _checks.array_without_moving(be, "fitness", fitness)
+    name = holder.dtype_name(_checks.classes("fitness", values).dtype)
     if holder is not be:  # ranks lose nothing on a device without float64 or int64
         ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
         return be.asarray(np.where(np.isnan(values), -1, ranks), be.index)
@@ -25,14 +26,16 @@ def read_fitness(be: Backend, fitness: Any) -> Array:
         signed = be.dtype(name.removeprefix("u"))
         with be.scope():
             return be.xp.astype(values, signed) ^ be.xp.iinfo(signed).min
-    return be.stop_gradient(*_args.floats(be, fitness=values))
+    return be.stop_gradient(*_checks.floats(be, fitness=values))
 
 
 def _scores(be: Backend, fitness: Array) -> tuple[Array, Array]:
     """Return the fitness with -inf for NaN, and 1 where it was a number and else 0."""
     numbers = fitness == fitness
     scores = (
-        be.xp.where(numbers, fitness, -math.inf) if _args.kind(be, fitness) == "float" else fitness
+        be.xp.where(numbers, fitness, -math.inf)
+        if _checks.kind(be, fitness) == "float"
+        else fitness
     )
     return scores, be.xp.astype(numbers, be.xp.int32)
 
@@ -41,7 +44,7 @@ def _scores(be: Backend, fitness: Array) -> tuple[Array, Array]:
 def _ranking(be: Backend, fitness: Array) -> Array:
     xp, (scores, numbers) = be.xp, _scores(be, fitness)
     # The lowest integer has no negative, but every integer has a complement.
-    reversed_scores = -scores if _args.kind(be, scores) == "float" else ~scores
+    reversed_scores = -scores if _checks.kind(be, scores) == "float" else ~scores
     order = xp.argsort(reversed_scores, axis=-1, stable=True)
     last = xp.argsort(-be.take_along(numbers, order, axis=-1), axis=-1, stable=True)
     return be.take_along(order, last, axis=-1)
@@ -57,7 +60,7 @@ def elite_select(fitness: ArrayT, n: int) -> ArrayT:
     """
     be = resolve(fitness)
     values = read_fitness(be, fitness)
-    if (n := _args.count("n", n, 0)) > values.shape[-1]:
+    if (n := _checks.count("n", n, 0)) > values.shape[-1]:
         raise ValueError(f"n must be at most the {values.shape[-1]} members, got {n}")
     return _ranking(be, values)[..., :n]
 
@@ -84,6 +87,6 @@ def tournament_select(fitness: ArrayT, rng: Any, n: int, *, tournament_size: int
     >>> rlcore.evolution.tournament_select([0.0, 9.0], rlcore.random.key(0), 3, tournament_size=20)
     array([1, 1, 1])
     """
-    be, n = resolve(fitness, rng), _args.count("n", n, 0)
-    values, size = read_fitness(be, fitness), _args.count("tournament_size", tournament_size)
+    be, n = resolve(fitness, rng), _checks.count("n", n, 0)
+    values, size = read_fitness(be, fitness), _checks.count("tournament_size", tournament_size)
     return _tournaments(be, single_key(be, rng), values, n=n, size=size)

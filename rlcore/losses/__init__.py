@@ -5,11 +5,6 @@ Value losses are not reduced. `mask` marks legal actions, and `valid` the steps 
 count.
 """
 
-from .._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
-from .._transducer.paths import transducer_align, transducer_lattice
-from .._transducer.pruned import gather_band, pruned_transducer_loss, transducer_band
-from .._transducer.simple import simple_transducer_loss
-from .._transducer.tiled import tiled_transducer_loss
 from ._advantages import group_advantages, normalize_advantages
 from ._distributional import (
     categorical_double_q_learning,
@@ -26,6 +21,11 @@ from ._policy import (
 )
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
 from ._tokens import token_entropy, token_log_probs
+from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
+from ._transducer.paths import transducer_align, transducer_lattice
+from ._transducer.pruned import gather_band, pruned_transducer_loss, transducer_band
+from ._transducer.simple import simple_transducer_loss
+from ._transducer.tiled import tiled_transducer_loss
 from ._transforms import (
     signed_expm1,
     signed_hyperbolic,

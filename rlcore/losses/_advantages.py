@@ -6,8 +6,9 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, fused
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp
+from .._compile import fused
 from .._reduce import only, read_valid
 
 # Values are divided by this power of two, which is exact. A factor of 2 keeps the difference of two
@@ -17,12 +18,12 @@ _HEADROOM = 16
 
 def _read(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
     """Return the values and `valid`. One NaN would spread to every entry that shares its mean."""
-    (x,) = _args.floats(be, **{name: x})
+    (x,) = _checks.floats(be, **{name: x})
     valid = read_valid(be, valid, x.shape)
     values, counted = be.known(x), np.True_ if valid is None else be.known(valid)
     if values is not None and counted is not None:
         good = np.isfinite(values) | ~counted
-        _args.require(name, values, good, "finite, or left out with valid=")
+        _checks.require(name, values, good, "finite, or left out with valid=")
     return x, valid
 
 
@@ -90,9 +91,9 @@ def normalize_advantages(
     >>> rlcore.losses.normalize_advantages([1.0, 3.0, 99.0], valid=[1, 1, 0], ddof=0)
     array([-1.,  1.,  0.], dtype=float32)
     """
-    be, ddof = resolve(advantages, valid), _args.count("ddof", ddof, 0)
+    be, ddof = resolve(advantages, valid), _checks.count("ddof", ddof, 0)
     x, valid = _read(be, "advantages", advantages, valid)
-    epsilon = _args.setting(be, "eps", _args.number("eps", eps), x.dtype)
+    epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in x.shape:
         return x
     with be.scope():
@@ -132,13 +133,13 @@ def group_advantages(
     array([[-0.5,  0.5],
            [ 0. ,  0. ]], dtype=float32)
     """
-    be, ddof = resolve(rewards, valid), _args.count("ddof", ddof, 0)
+    be, ddof = resolve(rewards, valid), _checks.count("ddof", ddof, 0)
     if isinstance(scale, str):
-        _args.choice("scale", scale, ("group", "batch", "none"))
+        _checks.choice("scale", scale, ("group", "batch", "none"))
     else:
-        scale = "group" if _args.switch("scale", scale) else "none"
+        scale = "group" if _checks.switch("scale", scale) else "none"
     x, valid = _read(be, "rewards", rewards, valid)
-    epsilon = _args.setting(be, "eps", _args.number("eps", eps), x.dtype)
-    if 0 in _args.classes("rewards", x).shape:
+    epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
+    if 0 in _checks.classes("rewards", x).shape:
         return x
     return _standardize(be, x, valid, epsilon, scale=scale, ddof=ddof)

@@ -7,8 +7,9 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, frozen, fused, pick, weighted
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick, weighted
+from .._compile import fused
 from .._primitives.softmax import normalized
 from ..distributions._discrete import read_mask
 from ._regression import pinball, read_taus
@@ -19,7 +20,7 @@ def _support(be: Backend, name: str, atoms: Array) -> Array:
     if atoms.ndim != 1 or atoms.shape[0] == 0:
         raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
     if (known := be.known(atoms)) is not None:
-        _args.require(name, known, np.diff(known, prepend=-np.inf) > 0, "strictly increasing")
+        _checks.require(name, known, np.diff(known, prepend=-np.inf) > 0, "strictly increasing")
     return atoms
 
 
@@ -52,11 +53,11 @@ def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> Arr
     array([0.375, 0.125, 0.5  ], dtype=float32)
     """
     be = resolve(z_p, probs, z_q)
-    places, masses, support = _args.floats(be, z_p=z_p, probs=probs, z_q=z_q)
-    shape = _args.classes("probs", masses).shape
-    _args.has_shape("z_p", places, shape[-1:] if places.ndim == 1 else shape, " like probs")
+    places, masses, support = _checks.floats(be, z_p=z_p, probs=probs, z_q=z_q)
+    shape = _checks.classes("probs", masses).shape
+    _checks.has_shape("z_p", places, shape[-1:] if places.ndim == 1 else shape, " like probs")
     projected = _project(be, places, masses, _support(be, "z_q", support))
-    return be.asarray(projected, _args.result_dtype(be, probs))
+    return be.asarray(projected, _checks.result_dtype(be, probs))
 
 
 def _of_action(be: Backend, table: Array, action: Array) -> Array:
@@ -84,15 +85,15 @@ def _cross_entropy(be: Backend, mask: Array, a_tm1: Array, *arrays: Array, stop:
 
 def _categorical_loss(a_tm1: ArrayLike, mask: ArrayLike, stop: bool, **named: Any) -> Array:
     be = resolve(a_tm1, mask, *named.values())
-    arrays = _args.floats(be, **named)
+    arrays = _checks.floats(be, **named)
     atoms_tm1, logits_tm1, r_t, discount_t, atoms_t, logits_t, *selector = arrays
-    *batch, count, _ = _args.classes("q_logits_tm1", logits_tm1, 2).shape
-    _args.has_shape("q_atoms_tm1", _support(be, "q_atoms_tm1", atoms_tm1), logits_tm1.shape[-1:])
-    _args.has_shape(
+    *batch, count, _ = _checks.classes("q_logits_tm1", logits_tm1, 2).shape
+    _checks.has_shape("q_atoms_tm1", _support(be, "q_atoms_tm1", atoms_tm1), logits_tm1.shape[-1:])
+    _checks.has_shape(
         "q_logits_t", logits_t, (*batch, count, *_support(be, "q_atoms_t", atoms_t).shape)
     )
     for values in selector:
-        _args.has_shape("q_t_selector", values, (*batch, count))
+        _checks.has_shape("q_t_selector", values, (*batch, count))
     read_step(r_t, discount_t, tuple(batch))
     a_tm1 = read_actions(be, "a_tm1", a_tm1, tuple(batch), count)
     return _cross_entropy(be, read_mask(be, mask, logits_t[..., 0]), a_tm1, *arrays, stop=stop)
@@ -122,7 +123,7 @@ def categorical_q_learning(
     """
     before = {"q_atoms_tm1": q_atoms_tm1, "q_logits_tm1": q_logits_tm1}
     after = {"r_t": r_t, "discount_t": discount_t, "q_atoms_t": q_atoms_t, "q_logits_t": q_logits_t}
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _categorical_loss(a_tm1, mask, stop, **before, **after)
 
 
@@ -142,7 +143,7 @@ def categorical_double_q_learning(
     """Like `categorical_q_learning`, with the best action of a ``(..., A)`` `q_t_selector`."""
     before = {"q_atoms_tm1": q_atoms_tm1, "q_logits_tm1": q_logits_tm1}
     after = {"r_t": r_t, "discount_t": discount_t, "q_atoms_t": q_atoms_t, "q_logits_t": q_logits_t}
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _categorical_loss(a_tm1, mask, stop, **before, **after, q_t_selector=q_t_selector)
 
 
@@ -181,15 +182,15 @@ def quantile_q_learning(
     """
     tables = {"dist_q_t_selector": dist_q_t_selector, "dist_q_t": dist_q_t}
     be = resolve(dist_q_tm1, tau_q_tm1, a_tm1, r_t, discount_t, huber_param, mask, *tables.values())
-    arrays = _args.floats(be, dist_q_tm1=dist_q_tm1, r_t=r_t, discount_t=discount_t, **tables)
+    arrays = _checks.floats(be, dist_q_tm1=dist_q_tm1, r_t=r_t, discount_t=discount_t, **tables)
     source, r_t, discount_t, *after = arrays
-    *batch, _, count = _args.classes("dist_q_tm1", source, 2).shape
+    *batch, _, count = _checks.classes("dist_q_tm1", source, 2).shape
     for name, table in zip(tables, after, strict=True):
-        _args.has_shape(name, table, (*batch, _args.classes(name, table, 2).shape[-2], count))
+        _checks.has_shape(name, table, (*batch, _checks.classes(name, table, 2).shape[-2], count))
     read_step(r_t, discount_t, tuple(batch))
     a_tm1 = read_actions(be, "a_tm1", a_tm1, tuple(batch), count)
     taus = read_taus(be, "tau_q_tm1", tau_q_tm1, source, source.shape[:-1])
-    kappa = _args.setting(be, "huber_param", huber_param, source.dtype)
+    kappa = _checks.setting(be, "huber_param", huber_param, source.dtype)
     mask = read_mask(be, mask, source[..., 0, :])
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _quantile_loss(be, mask, a_tm1, taus, kappa, *arrays, stop=stop)

@@ -4,8 +4,9 @@ import math
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, along, clamp, fused, weighted
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
+from .._compile import fused
 from .._reduce import count_valid, only, read_reduction, read_valid, reduce
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
 from ._policy import clip_pair, read_clips, surrogate
@@ -59,9 +60,9 @@ def kl_estimate(
     2.0
     """
     be, reduction = resolve(log_probs, ref_log_probs, valid), read_reduction(reduction)
-    _args.choice("estimator", estimator, ("k1", "k2", "k3"))
-    new, ref = _args.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
-    _args.same_shape(log_probs=new, ref_log_probs=ref)
+    _checks.choice("estimator", estimator, ("k1", "k2", "k3"))
+    new, ref = _checks.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
+    _checks.same_shape(log_probs=new, ref_log_probs=ref)
     valid = read_valid(be, valid, new.shape)
     return _estimate(be, new, ref, valid, estimator=estimator, reduction=reduction)
 
@@ -127,26 +128,26 @@ def grpo_loss(
     >>> float(rlcore.losses.grpo_loss(log_probs, log_probs, [1, -1], valid, normalize="token"))
     -0.5
     """
-    _args.choice("normalize", normalize, ("sequence", "token", "fixed"))
+    _checks.choice("normalize", normalize, ("sequence", "token", "fixed"))
     clips = clip_pair("clip", clip)
     be = resolve(
         log_probs, old_log_probs, advantages, valid, denominator, ref_log_probs, kl_coef, *clips
     )
-    new, old, advantages = _args.floats(
+    new, old, advantages = _checks.floats(
         be, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
     )
     if ref_log_probs is not None:
-        ref_log_probs = _args.array(be, "ref_log_probs", ref_log_probs, new.dtype)
+        ref_log_probs = _checks.array(be, "ref_log_probs", ref_log_probs, new.dtype)
     elif not isinstance(kl_coef, int | float) or kl_coef != 0:
         raise ValueError("ref_log_probs must be given with a kl_coef other than 0, got None")
-    valid = _args.flags(be, "valid", valid)
-    _args.classes("log_probs", new)
-    _args.same_shape(log_probs=new, old_log_probs=old, valid=valid, ref_log_probs=ref_log_probs)
-    _args.has_shape(
+    valid = _checks.flags(be, "valid", valid)
+    _checks.classes("log_probs", new)
+    _checks.same_shape(log_probs=new, old_log_probs=old, valid=valid, ref_log_probs=ref_log_probs)
+    _checks.has_shape(
         "advantages", advantages, new.shape if advantages.ndim == new.ndim else new.shape[:-1]
     )
-    kl_coef = _args.setting(be, "kl_coef", kl_coef, new.dtype)
+    kl_coef = _checks.setting(be, "kl_coef", kl_coef, new.dtype)
     if denominator is not None:
-        denominator = _args.setting(be, "denominator", denominator, new.dtype, allow_bool=False)
+        denominator = _checks.setting(be, "denominator", denominator, new.dtype, allow_bool=False)
     settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
     return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)

@@ -9,8 +9,9 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, DType, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, frozen, fused, pick
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick
+from .._compile import fused
 from .._reduce import only, read_reduction, read_valid, reduce
 from ..distributions import Categorical
 from ..distributions._discrete import read_mask
@@ -18,7 +19,7 @@ from ._advantages import normalize_advantages  # noqa: F401  (released pickles l
 
 
 def _policy(be: Backend, logits: Array, mask: ArrayLike, valid: ArrayLike) -> tuple[Any, Array]:
-    valid = read_valid(be, valid, _args.classes("logits_t", logits).shape[:-1])
+    valid = read_valid(be, valid, _checks.classes("logits_t", logits).shape[:-1])
     with be.scope():
         return Categorical(only(be, valid, logits), mask=read_mask(be, mask, logits)), valid
 
@@ -45,13 +46,13 @@ def policy_gradient_loss(
     1.386...
     """
     be, reduction = resolve(logits_t, a_t, adv_t, w_t, mask, valid), read_reduction(reduction)
-    logits, adv_t, w_t = _args.floats(be, logits_t=logits_t, adv_t=adv_t, w_t=w_t)
+    logits, adv_t, w_t = _checks.floats(be, logits_t=logits_t, adv_t=adv_t, w_t=w_t)
     policy, valid = _policy(be, logits, mask, valid)
-    a_t = _args.has_shape("a_t", _args.integers(be, "a_t", a_t), logits.shape[:-1])
-    a_t = _args.indices(be, "a_t", a_t, logits.shape[-1], valid)
-    _args.same_shape(a_t=a_t, adv_t=adv_t)
-    _args.scalar_or_shape("w_t", w_t, a_t.shape)
-    adv_t = frozen(be, adv_t, _args.switch("use_stop_gradient", use_stop_gradient))
+    a_t = _checks.has_shape("a_t", _checks.integers(be, "a_t", a_t), logits.shape[:-1])
+    a_t = _checks.indices(be, "a_t", a_t, logits.shape[-1], valid)
+    _checks.same_shape(a_t=a_t, adv_t=adv_t)
+    _checks.scalar_or_shape("w_t", w_t, a_t.shape)
+    adv_t = frozen(be, adv_t, _checks.switch("use_stop_gradient", use_stop_gradient))
     return _reinforce(be, policy.log_probs, a_t, adv_t, w_t, valid, reduction=reduction)
 
 
@@ -80,9 +81,9 @@ def entropy_loss(
     -0.693...
     """
     be, reduction = resolve(logits_t, w_t, mask, valid), read_reduction(reduction)
-    logits, w_t = _args.floats(be, logits_t=logits_t, w_t=w_t)
+    logits, w_t = _checks.floats(be, logits_t=logits_t, w_t=w_t)
     policy, valid = _policy(be, logits, mask, valid)
-    _args.scalar_or_shape("w_t", w_t, logits.shape[:-1])
+    _checks.scalar_or_shape("w_t", w_t, logits.shape[:-1])
     with be.scope():
         w_t = only(be, valid, be.xp.broadcast_to(w_t, logits.shape[:-1]))
         return reduce(be, -w_t * policy.entropy(), valid, reduction)
@@ -100,7 +101,7 @@ def clip_pair(name: str, clip: Any) -> tuple[Any, Any]:
 
 
 def read_clips(be: Backend, name: str, clips: tuple[Any, Any], dtype: DType) -> tuple[Array, Array]:
-    lower, upper = (_args.setting(be, name, x, dtype, allow_bool=False) for x in clips)
+    lower, upper = (_checks.setting(be, name, x, dtype, allow_bool=False) for x in clips)
     return lower, upper
 
 
@@ -142,13 +143,13 @@ def clipped_surrogate_pg_loss(
     """
     clips, reduction = clip_pair("epsilon", epsilon), read_reduction(reduction)
     be = resolve(prob_ratios_t, adv_t, valid, *clips)
-    ratios, adv_t = _args.floats(be, prob_ratios_t=prob_ratios_t, adv_t=adv_t)
-    _args.same_shape(prob_ratios_t=ratios, adv_t=adv_t)
+    ratios, adv_t = _checks.floats(be, prob_ratios_t=prob_ratios_t, adv_t=adv_t)
+    _checks.same_shape(prob_ratios_t=ratios, adv_t=adv_t)
     valid, clips = (
         read_valid(be, valid, ratios.shape),
         read_clips(be, "epsilon", clips, ratios.dtype),
     )
-    adv_t = frozen(be, adv_t, _args.switch("use_stop_gradient", use_stop_gradient))
+    adv_t = frozen(be, adv_t, _checks.switch("use_stop_gradient", use_stop_gradient))
     return _surrogate_loss(be, ratios, adv_t, valid, *clips, reduction=reduction)
 
 
@@ -182,9 +183,9 @@ def clipped_value_loss(
     2.0
     """
     be, reduction = resolve(values, old_values, targets, epsilon, valid), read_reduction(reduction)
-    arrays = _args.floats(be, values=values, old_values=old_values, targets=targets)
-    _args.same_shape(values=arrays[0], old_values=arrays[1], targets=arrays[2])
-    epsilon = _args.setting(be, "epsilon", epsilon, arrays[0].dtype, allow_bool=False)
+    arrays = _checks.floats(be, values=values, old_values=old_values, targets=targets)
+    _checks.same_shape(values=arrays[0], old_values=arrays[1], targets=arrays[2])
+    epsilon = _checks.setting(be, "epsilon", epsilon, arrays[0].dtype, allow_bool=False)
     return _value_loss(
         be, read_valid(be, valid, arrays[0].shape), epsilon, *arrays, reduction=reduction
     )

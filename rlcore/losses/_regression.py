@@ -2,8 +2,9 @@
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, frozen, fused, magnitude
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, frozen, magnitude
+from .._compile import fused
 
 
 @fused
@@ -22,8 +23,8 @@ def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
     array([2.5  , 0.125], dtype=float32)
     """
     be = resolve(x, delta)
-    (errors,) = _args.floats(be, x=x)
-    return _huber(be, errors, _args.setting(be, "delta", delta, errors.dtype, allow_bool=False))
+    (errors,) = _checks.floats(be, x=x)
+    return _huber(be, errors, _checks.setting(be, "delta", delta, errors.dtype, allow_bool=False))
 
 
 def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
@@ -37,15 +38,15 @@ def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
     be = resolve(predictions, targets)
     with be.scope():
         if targets is None:
-            (errors,) = _args.floats(be, predictions=predictions)
+            (errors,) = _checks.floats(be, predictions=predictions)
         else:
             errors = _errors(be, predictions, targets)
         return 0.5 * errors * errors
 
 
 def _errors(be: Backend, predictions: ArrayLike, targets: ArrayLike) -> Array:
-    predictions, targets = _args.floats(be, predictions=predictions, targets=targets)
-    _args.same_shape(predictions=predictions, targets=targets)
+    predictions, targets = _checks.floats(be, predictions=predictions, targets=targets)
+    _checks.same_shape(predictions=predictions, targets=targets)
     return targets - predictions
 
 
@@ -62,7 +63,7 @@ def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike
     be = resolve(predictions, targets, expectile)
     with be.scope():
         errors = _errors(be, predictions, targets)
-        expectile = _args.setting(be, "expectile", expectile, errors.dtype, 0, 1)
+        expectile = _checks.setting(be, "expectile", expectile, errors.dtype, 0, 1)
         return be.xp.where(errors > 0, expectile, 1 - expectile) * errors * errors
 
 
@@ -80,8 +81,8 @@ def read_taus(
     be: Backend, name: str, taus: ArrayLike, like: Array, shape: tuple[int, ...]
 ) -> Array:
     """Return quantile levels of `shape`, or of its last axis alone."""
-    taus = _args.setting(be, name, taus, like.dtype, 0, 1, shape=None)
-    return _args.has_shape(name, taus, shape[-1:] if taus.ndim == 1 else shape)
+    taus = _checks.setting(be, name, taus, like.dtype, 0, 1, shape=None)
+    return _checks.has_shape(name, taus, shape[-1:] if taus.ndim == 1 else shape)
 
 
 def quantile_regression_loss(
@@ -110,10 +111,10 @@ def quantile_regression_loss(
     0.75
     """
     be = resolve(dist_src, tau_src, dist_target, huber_param)
-    source, target = _args.floats(be, dist_src=dist_src, dist_target=dist_target)
-    taus = read_taus(be, "tau_src", tau_src, source, _args.classes("dist_src", source).shape)
-    samples = _args.classes("dist_target", target).shape[-1]
-    _args.has_shape("dist_target", target, (*source.shape[:-1], samples))
-    kappa = _args.setting(be, "huber_param", huber_param, source.dtype)
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    source, target = _checks.floats(be, dist_src=dist_src, dist_target=dist_target)
+    taus = read_taus(be, "tau_src", tau_src, source, _checks.classes("dist_src", source).shape)
+    samples = _checks.classes("dist_target", target).shape[-1]
+    _checks.has_shape("dist_target", target, (*source.shape[:-1], samples))
+    kappa = _checks.setting(be, "huber_param", huber_param, source.dtype)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return pinball(be, source, taus, frozen(be, target, stop), kappa)

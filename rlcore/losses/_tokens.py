@@ -6,8 +6,9 @@ from typing import Any
 from rlcore_backends import Array, Backend, FirstOrder, resolve
 from rlcore_kernels.shared import SKIP_ROW
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, as_rows, clamp, fused, widened
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, as_rows, clamp, widened
+from .._compile import fused
 from .._primitives.scores import gather_scores, scatter_scores
 from .._primitives.softmax import logit_entropy
 from .._reduce import read_valid
@@ -33,8 +34,8 @@ _picked_log_probs = FirstOrder("token_log_probs", _forward, _backward)
 def _read(
     be: Backend, logits: ArrayLike, valid: ArrayLike, temperature: ArrayLike
 ) -> tuple[Array, ...]:
-    logits = _args.classes("logits", _args.stored_floats(be, "logits", logits))
-    temperature = _args.setting(
+    logits = _checks.classes("logits", _checks.stored_floats(be, "logits", logits))
+    temperature = _checks.setting(
         be, "temperature", temperature, widened(be, logits.dtype), positive=True, allow_bool=False
     )
     with be.scope():  # an infinite scale would turn the peak's difference of 0 into NaN
@@ -81,9 +82,9 @@ def token_log_probs(
     """
     be = resolve(logits, tokens, valid, temperature)
     scores, valid, scale = _read(be, logits, valid, temperature)
-    tokens = _args.has_shape("tokens", _args.integers(be, "tokens", tokens), scores.shape[:-1])
+    tokens = _checks.has_shape("tokens", _checks.integers(be, "tokens", tokens), scores.shape[:-1])
     return _log_probs(
-        be, scores, _args.indices(be, "tokens", tokens, scores.shape[-1], valid), valid, scale
+        be, scores, _checks.indices(be, "tokens", tokens, scores.shape[-1], valid), valid, scale
     )
 
 

@@ -4,24 +4,25 @@ import math
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, clamp, fused, magnitude
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
+from .._compile import fused
 
 
 def _range(
     min_value: float, max_value: float, num_bins: int, least: int
 ) -> tuple[float, float, int]:
-    low = _args.number("min_value", min_value, -math.inf)
-    high = _args.number("max_value", max_value, -math.inf)
+    low = _checks.number("min_value", min_value, -math.inf)
+    high = _checks.number("max_value", max_value, -math.inf)
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"max_value must be finite and above min_value, got {low} and {high}")
-    return low, high, _args.count("num_bins", num_bins, least)
+    return low, high, _checks.count("num_bins", num_bins, least)
 
 
 def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Array:
     be = resolve(probs)
-    (probs,) = _args.floats(be, probs=probs)
-    _args.ends_with("probs", probs, (bins,), "which is num_bins")
+    (probs,) = _checks.floats(be, probs=probs)
+    _checks.ends_with("probs", probs, (bins,), "which is num_bins")
     with be.scope():
         return be.xp.sum(probs * (first + step * be.arange(bins, probs.dtype)), axis=-1)
 
@@ -47,11 +48,11 @@ def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bi
     array([0.  , 0.75, 0.25], dtype=float32)
     """
     be, (low, high, bins) = resolve(scalar), _range(min_value, max_value, num_bins, 2)
-    (x,) = _args.floats(be, scalar=scalar)
+    (x,) = _checks.floats(be, scalar=scalar)
     # As arrays, so that a range that moves during training compiles nothing anew.
     start, bins_per_unit = (be.full((), y, x.dtype) for y in (low, (bins - 1) / (high - low)))
     probs = _two_hot(be, x, start, bins_per_unit, bins=bins)
-    return be.asarray(probs, _args.result_dtype(be, scalar))
+    return be.asarray(probs, _checks.result_dtype(be, scalar))
 
 
 def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:
@@ -81,12 +82,12 @@ def transform_to_hl_gauss(
     array([0.5, 0.5], dtype=float32)
     """
     be, (low, high, bins) = resolve(scalar, sigma), _range(min_value, max_value, num_bins, 1)
-    (x,) = _args.floats(be, scalar=scalar)
+    (x,) = _checks.floats(be, scalar=scalar)
     sigma = 0.75 * (high - low) / bins if sigma is None else sigma
-    sigma = _args.setting(be, "sigma", sigma, x.dtype, positive=True)
+    sigma = _checks.setting(be, "sigma", sigma, x.dtype, positive=True)
     with be.scope():
         probs = _histogram(be, x, sigma, low=low, high=high, bins=bins)
-    return be.asarray(probs, _args.result_dtype(be, scalar))
+    return be.asarray(probs, _checks.result_dtype(be, scalar))
 
 
 def transform_from_hl_gauss(
@@ -110,7 +111,7 @@ def signed_logp1(x: ArrayT) -> ArrayT:
     array([-3.,  0.], dtype=float32)
     """
     be = resolve(x)
-    (values,) = _args.floats(be, x=x)
+    (values,) = _checks.floats(be, x=x)
     with be.scope():
         return _signed(be, be.xp.log1p(magnitude(be, values)), values)
 
@@ -118,7 +119,7 @@ def signed_logp1(x: ArrayT) -> ArrayT:
 def signed_expm1(x: ArrayT) -> ArrayT:
     """Return symexp, ``sign(x) * (exp(abs(x)) - 1)``, the inverse of `signed_logp1`."""
     be = resolve(x)
-    (values,) = _args.floats(be, x=x)
+    (values,) = _checks.floats(be, x=x)
     with be.scope():
         return _signed(be, be.xp.expm1(magnitude(be, values)), values)
 
@@ -131,16 +132,16 @@ def signed_hyperbolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
     >>> rlcore.losses.signed_hyperbolic([-8.0, 3.0], eps=0)
     array([-2.,  1.], dtype=float32)
     """
-    be, eps = resolve(x), _args.number("eps", eps)
-    (values,) = _args.floats(be, x=x)
+    be, eps = resolve(x), _checks.number("eps", eps)
+    (values,) = _checks.floats(be, x=x)
     with be.scope():
         return values / (be.xp.sqrt(magnitude(be, values) + 1) + 1) + eps * values
 
 
 def signed_parabolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
     """Return the inverse of `signed_hyperbolic`."""
-    be, eps = resolve(x), _args.number("eps", eps)
-    (values,) = _args.floats(be, x=x)
+    be, eps = resolve(x), _checks.number("eps", eps)
+    (values,) = _checks.floats(be, x=x)
     # s = sqrt(abs(result) + 1) - 1 solves eps * s**2 + b * s = abs(x). This root cancels nothing.
     with be.scope():
         size, b = magnitude(be, values), 1 + 2 * eps

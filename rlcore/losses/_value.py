@@ -9,27 +9,28 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, Shape, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, frozen, fused, pick, select, weighted
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, frozen, pick, select, weighted
+from .._compile import fused
 from ..distributions._discrete import read_mask
 from ..distributions._tables import masked
 
 
 def read_step(r_t: Array, discount_t: Array, batch: Shape) -> None:
-    _args.scalar_or_shape("r_t", r_t, batch)
-    _args.scalar_or_shape("discount_t", discount_t, batch)
+    _checks.scalar_or_shape("r_t", r_t, batch)
+    _checks.scalar_or_shape("discount_t", discount_t, batch)
 
 
 def read_actions(be: Backend, name: str, actions: ArrayLike, batch: Shape, count: int) -> Array:
-    return _args.has_shape(name, _args.indices(be, name, actions, count), batch)
+    return _checks.has_shape(name, _checks.indices(be, name, actions, count), batch)
 
 
 def _read(a_tm1: ArrayLike, *others: Any, **named: Any) -> tuple[Any, ...]:
     """Return the backend, the actions, `q_tm1`, `r_t`, `discount_t` and the other tables."""
     be = resolve(a_tm1, *others, *named.values())
-    q_tm1, r_t, discount_t, *tables = _args.floats(be, **named)
-    *batch, count = _args.classes("q_tm1", q_tm1).shape
-    _args.same_shape(q_tm1=q_tm1, **dict(zip(list(named)[3:], tables, strict=True)))
+    q_tm1, r_t, discount_t, *tables = _checks.floats(be, **named)
+    *batch, count = _checks.classes("q_tm1", q_tm1).shape
+    _checks.same_shape(q_tm1=q_tm1, **dict(zip(list(named)[3:], tables, strict=True)))
     read_step(r_t, discount_t, tuple(batch))
     return (
         be,
@@ -63,12 +64,12 @@ def td_learning(
     array([2., 0.], dtype=float32)
     """
     be = resolve(v_tm1, r_t, discount_t, v_t)
-    before, r_t, discount_t, v_t = _args.floats(
+    before, r_t, discount_t, v_t = _checks.floats(
         be, v_tm1=v_tm1, r_t=r_t, discount_t=discount_t, v_t=v_t
     )
-    _args.same_shape(v_tm1=before, v_t=v_t)
+    _checks.same_shape(v_tm1=before, v_t=v_t)
     read_step(r_t, discount_t, before.shape)
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _error(be, before, r_t, discount_t, v_t, stop=stop)
 
 
@@ -92,7 +93,7 @@ def sarsa(
         a_tm1, a_t, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
     )
     a_t = read_actions(be, "a_t", a_t, a_tm1.shape, q_t.shape[-1])
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
         return _error(be, pick(be, q, a_tm1), r_t, discount_t, pick(be, q_t, a_t), stop=stop)
 
@@ -118,7 +119,7 @@ def expected_sarsa(
     be, a_tm1, q, r_t, discount_t, q_t, probs = _read(
         a_tm1, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t, probs_a_t=probs_a_t
     )
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
         v_t = be.xp.sum(weighted(be, probs, q_t), axis=-1)
         return _error(be, pick(be, q, a_tm1), r_t, discount_t, v_t, stop=stop)
@@ -161,7 +162,7 @@ def q_learning(
     array([3.], dtype=float32)
     """
     be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t)
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)
 
 
@@ -185,5 +186,5 @@ def double_q_learning(
     """
     tables = {"q_t_value": q_t_value, "q_t_selector": q_t_selector}
     be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, **tables)
-    stop = _args.switch("stop_target_gradients", stop_target_gradients)
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)

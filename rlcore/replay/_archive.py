@@ -18,8 +18,8 @@ import numpy as np
 from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import HIGHEST
 
-from .. import _args
-from .._ops import consuming
+from .. import _checks
+from .._compile import consuming
 from .._primitives import tree
 from . import _soundness
 from ._fields import Field, apply, leaves, storable
@@ -75,8 +75,8 @@ def _decode(node: Any) -> Any:
     if "tuple" in node:
         values = tuple(_decode(value) for value in node["tuple"])
         return _named_tuple(node["name"], *node["names"])(*values) if "name" in node else values
-    dtype = np.dtype(_args.dtype_name(node["dtype"])).name
-    return Field(_args.dimensions("a field's shape", list(node["shape"])), dtype)
+    dtype = np.dtype(_checks.dtype_name(node["dtype"])).name
+    return Field(_checks.dimensions("a field's shape", list(node["shape"])), dtype)
 
 
 def _spans(rows: int, row_bytes: int) -> Iterator[slice]:

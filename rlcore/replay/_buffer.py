@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlcore_backends import HOST, staging
+from rlcore_backends import HOST, is_tracing
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike
 from .._keys import Generator
-from .._ops import ArrayLike
 from . import _archive, _intake, _read
 from ._atomic import replacing
 from ._place import Place, revive
@@ -100,7 +100,7 @@ class ReplayBuffer:
     ) -> None:
         place = Place(backend, device, sample_device, on_host=directory is not None)
         if directory is not None:
-            directory = _args.path("directory", directory)
+            directory = _checks.path("directory", directory)
             directory.mkdir(parents=True, exist_ok=True)
         self._store, self._lock = Store(spec, place, directory), threading.RLock()
         self._draws = 0
@@ -233,7 +233,7 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> Batch:
         """Draw a `Batch` of transitions."""
-        return self._draw(_read.sample, count=_args.count("batch_size", batch_size))
+        return self._draw(_read.sample, count=_checks.count("batch_size", batch_size))
 
     def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> Sequences:
         """Draw `Sequences`: `length` steps from any step on, and the `burn_in` before it."""
@@ -242,12 +242,12 @@ class ReplayBuffer:
         )
 
     @staticmethod
-    def _refuse_staging() -> None:
-        if staging():
+    def _refuse_tracing() -> None:
+        if is_tracing():
             raise TypeError("a buffer cannot be sampled under a compiler or vmap; use replay.pure")
 
     def _draw(self, read: Any, **sizes: Any) -> Any:
-        self._refuse_staging()
+        self._refuse_tracing()
         with self._lock:
             store, be = self._store, self._store.flush()
             if store.state is None:
@@ -283,7 +283,7 @@ class ReplayBuffer:
         """The inverse of `_settings`, with every check."""
         self._rng = Generator.__new__(Generator)
         self._rng.__setstate__(settings["rng"])
-        self._draws = _args.count("draws", settings["draws"], 0)
+        self._draws = _checks.count("draws", settings["draws"], 0)
 
     def _location(self) -> dict[str, Any]:
         directory = self._store.directory

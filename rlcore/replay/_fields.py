@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, Shape, is_guest, to_host
+from rlcore_backends import Array, Backend, Shape, is_host_data, to_host
 
-from .. import _args
+from .. import _checks
 from .._primitives.take import take_rows
 
 _MANY_ROWS = 256  # fewer do not repay an eager launch on the host
@@ -86,10 +86,10 @@ def columns(value: Any) -> Any:
 def local(be: Backend, value: Any) -> Any:
     """Detach a leaf, and bring it from any other library or device."""
     if not be.owns(value):
-        if type(value) is list and value and not is_guest(value[0]):
+        if type(value) is list and value and not is_host_data(value[0]):
             items = [local(be, x) for x in value]
             return be.xp.stack([be.asarray(x) for x in items]) if be.owns(value[0]) else items
-        return value if is_guest(value) else to_host(value)
+        return value if is_host_data(value) else to_host(value)
     value = be.stop_gradient(value)
     return value if be.device is None else be.move(value)
 
@@ -105,7 +105,7 @@ def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) 
         if not all(isinstance(key, str | int) for key in value):
             raise TypeError(f"{path} must have str or int keys, got {list(value)}")
         return {k: describe(be, f"{path}[{k!r}]", value[k], lead, float_dtype) for k in value}
-    owner, x = _args.unmoved(be, path, local(be, value))
+    owner, x = _checks.array_without_moving(be, path, local(be, value))
     if tuple(x.shape[: len(lead)]) != lead:
         raise ValueError(f"{path} must have the leading axes {lead}, got shape {tuple(x.shape)}")
     dtype = owner.dtype_name(x.dtype)
@@ -115,18 +115,18 @@ def describe(be: Backend, path: str, value: Any, lead: Shape, float_dtype: str) 
 def _conform_leaf(be: Backend, path: str, field: Field, value: Any, lead: Shape) -> Array:
     value, dtype = local(be, value), be.dtype(field.dtype)
     if "float" in field.dtype:
-        return _args.has_shape(path, _args.array(be, path, value, dtype), (*lead, *field.shape))
-    holder, x = _args.unmoved(be, path, value)
-    _args.has_shape(path, x, (*lead, *field.shape))
+        return _checks.has_shape(path, _checks.array(be, path, value, dtype), (*lead, *field.shape))
+    holder, x = _checks.array_without_moving(be, path, value)
+    _checks.has_shape(path, x, (*lead, *field.shape))
     if holder is be and x.dtype == dtype:
         return x
-    if _args.kind(holder, x) == "float" and 0 not in x.shape:
+    if _checks.kind(holder, x) == "float" and 0 not in x.shape:
         raise TypeError(
             f"{path} must hold {field.dtype} as in the first step, got {x.dtype}; "
             "cast it, or give the first step as floats"
         )
     if (known := holder.known(x)) is not None:
-        _args.require(
+        _checks.require(
             path, known, known.astype(np.dtype(field.dtype)) == known, f"within {field.dtype}"
         )
     return be.asarray(x, dtype)

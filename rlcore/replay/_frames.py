@@ -13,7 +13,8 @@ import numpy as np
 
 from rlcore_backends import Array, Backend
 
-from .._ops import delayed, fused
+from .._array_ops import delayed
+from .._compile import fused
 from ._fields import apply, leaves, take
 from ._spec import Spec
 from ._state import State, Step

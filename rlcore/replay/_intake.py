@@ -6,8 +6,8 @@ import numpy as np
 
 from rlcore_backends import HOST, Array, Backend, Shape
 
-from .. import _args
-from .._ops import along
+from .. import _checks
+from .._array_ops import along
 from ._fields import Field, apply, columns, conform, describe, leaves, local
 from ._priorities import usable
 from ._spec import Spec
@@ -47,7 +47,11 @@ def step_of(spec: Spec, obs: Any, action: Any, extras: dict[str, Any]) -> Step:
 def time_axis(be: Backend, name: str, value: Any) -> int:
     """Return the length of the first axis of the first leaf."""
     value = local(be, value if name == "reward" else next(iter(leaves(columns(value))), None))
-    shape = value.shape if hasattr(value, "shape") else _args.unmoved(be, name, value)[1].shape
+    shape = (
+        value.shape
+        if hasattr(value, "shape")
+        else _checks.array_without_moving(be, name, value)[1].shape
+    )
     if not shape:
         raise ValueError(
             f"{name} must have a leading time axis, got a scalar; use add for one step"
@@ -56,7 +60,7 @@ def time_axis(be: Backend, name: str, value: Any) -> int:
 
 
 def _flags(be: Backend, name: str, value: Any, lead: Shape) -> Array:
-    flags = _args.scalar_or_shape(name, _args.flags(be, name, local(be, value)), lead)
+    flags = _checks.scalar_or_shape(name, _checks.flags(be, name, local(be, value)), lead)
     return flags if flags.ndim == len(lead) else be.xp.broadcast_to(flags, lead)
 
 
@@ -100,7 +104,7 @@ def _true_next_obs(be: Backend, fields: Any, step: Step, final_obs: Any, lead: S
         for i, entry in enumerate(entries):  # one for each environment, or for each step
             final_obs[i] = entry
     if _has_objects(final_obs):
-        _args.has_shape("final_obs", final_obs, lead)
+        _checks.has_shape("final_obs", final_obs, lead)
         present = np.array([x is not None for x in final_obs.flat]).reshape(lead)
         if cut is not None and (cut & ~present).any():
             place = np.argwhere(cut & ~present)[0].tolist()
@@ -123,9 +127,11 @@ def _dense(fields: Any, objects: Array, present: Array) -> Any:
 
 def read_errors(be: Backend, spec: Spec, name: str, errors: Any, shape: Shape) -> Array:
     """Return TD errors as float32, checking those that are known."""
-    errors = _args.has_shape(name, _args.array(be, name, local(be, errors), be.xp.float32), shape)
+    errors = _checks.has_shape(
+        name, _checks.array(be, name, local(be, errors), be.xp.float32), shape
+    )
     if (known := be.known(errors)) is not None:
-        _args.require(name, known, usable(spec, known), "finite and of moderate size")
+        _checks.require(name, known, usable(spec, known), "finite and of moderate size")
     return errors
 
 
@@ -144,7 +150,7 @@ def read_update(be: Backend, spec: Spec, ids: Any, td_errors: Any) -> tuple[Arra
     """Return the arguments of `update_priorities` as vectors."""
     ids = local(be, ids)
     if not be.owns(ids) or ids.dtype != be.xp.int32:
-        ids = _args.integers(be, "ids", ids)
+        ids = _checks.integers(be, "ids", ids)
         ids = conform(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
     td_errors = read_errors(be, spec, "td_errors", td_errors, ids.shape)
     if ids.ndim == 1:
@@ -156,11 +162,11 @@ def read_envs(be: Backend, spec: Spec, envs: Any) -> Array:
     """Return a flag per environment, given None for all, flags, or indices."""
     if envs is None:
         return be.full((spec.envs,), True, be.xp.bool)
-    holder, envs = _args.unmoved(be, "envs", local(be, envs))
-    if _args.kind(holder, envs) == "bool":
-        _args.has_shape("envs", envs, spec.env_shape)
+    holder, envs = _checks.array_without_moving(be, "envs", local(be, envs))
+    if _checks.kind(holder, envs) == "bool":
+        _checks.has_shape("envs", envs, spec.env_shape)
         return be.xp.reshape(be.asarray(envs), (spec.envs,))
-    envs = be.xp.reshape(_args.indices(be, "envs", envs, spec.envs), (-1, 1))
+    envs = be.xp.reshape(_checks.indices(be, "envs", envs, spec.envs), (-1, 1))
     if (known := be.known(envs)) is not None and len(np.unique(known)) < len(known):
         raise ValueError(f"envs must be distinct indices, got {known[:, 0]}; cast flags to bool")
     return be.xp.any(envs == be.arange(spec.envs), axis=0)
@@ -179,7 +185,7 @@ def episode_steps(
     def arrays(name: str, tree: Any) -> Any:
         if isinstance(tree := columns(tree), tuple | dict):
             return apply(lambda x: arrays(name, x), tree)
-        return _args.unmoved(be, name, local(be, tree))[1]
+        return _checks.array_without_moving(be, name, local(be, tree))[1]
 
     observations, count = arrays("observations", observations), time_axis(be, "actions", actions)
     lengths = {tuple(x.shape[:1]) for x in leaves(observations)}
@@ -188,13 +194,13 @@ def episode_steps(
             "observations must have one entry more than actions, and actions at least one, got "
             f"{time_axis(be, 'observations', observations)} and {count}"
         )
-    holder, rewards = _args.unmoved(be, "rewards", local(be, rewards))
+    holder, rewards = _checks.array_without_moving(be, "rewards", local(be, rewards))
     if rewards.ndim == 0:
         on_last = holder.arange(count) == count - 1
         rewards = holder.xp.where(on_last, rewards, holder.xp.zeros_like(rewards))
     last = be.arange(count) == count - 1
     ended = _flags(be, "terminated", terminated, ())
-    _args.has_shape("rewards", rewards, (count,), " like actions, or be one final score")
+    _checks.has_shape("rewards", rewards, (count,), " like actions, or be one final score")
     obs, next_obs = (
         apply(lambda x, s=s: x[s, ...], observations) for s in (slice(-1), slice(1, None))
     )
@@ -203,7 +209,7 @@ def episode_steps(
 
 def read_window(batch_size: int, length: int, burn_in: int) -> dict[str, int]:
     return {
-        "count": _args.count("batch_size", batch_size),
-        "length": _args.count("length", length),
-        "burn_in": _args.count("burn_in", burn_in, 0),
+        "count": _checks.count("batch_size", batch_size),
+        "length": _checks.count("length", length),
+        "burn_in": _checks.count("burn_in", burn_in, 0),
     }

@@ -2,7 +2,8 @@
 
 from rlcore_backends import Array, Backend
 
-from .._ops import clamp, consuming, count_true
+from .._array_ops import clamp, count_true
+from .._compile import consuming
 from .._primitives.tree import tree_update, tree_write
 from ._spec import Spec
 from ._state import State

@@ -5,9 +5,9 @@ from typing import Any
 
 from rlcore_backends import HOST
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike
 from .._keys import Generator
-from .._ops import ArrayLike
 from . import _intake
 from ._buffer import ReplayBuffer
 from ._spec import read_spec, with_priorities
@@ -15,9 +15,9 @@ from ._spec import read_spec, with_priorities
 
 def _read_schedule(start: float, end: float, steps: int | None) -> dict[str, Any]:
     return {
-        "start": _args.number("beta", start, 0, 1),
-        "end": _args.number("beta_end", end, 0, 1),
-        "steps": None if steps is None else _args.count("beta_steps", steps),
+        "start": _checks.number("beta", start, 0, 1),
+        "end": _checks.number("beta_end", end, 0, 1),
+        "steps": None if steps is None else _checks.count("beta_steps", steps),
     }
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from rlcore_backends import Array, Backend
 
+from .._array_ops import along, clamp, count_true
+from .._compile import fused
 from .._keys import below
-from .._ops import along, clamp, count_true, fused
 from .._primitives.tree import tree_draw
 from ._fields import apply, take
 from ._frames import observations

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlcore_backends import Array
 
-from .. import _args
+from .. import _checks
 from ._fields import leaves
 from ._intake import step_of
 from ._spec import Spec
@@ -35,11 +35,11 @@ def check_counters(spec: Spec, small: dict[str, Any], rows: int) -> None:
         _require(values.shape == (spec.envs,) and values.dtype.kind in "bi", name)
         _require(((values >= 0) & (values <= most.get(name, 1))).all(), name)
     _require(
-        _args.count("rows", rows, 0) == min(max(small["cursor"]), spec.length) * spec.envs, "rows"
+        _checks.count("rows", rows, 0) == min(max(small["cursor"]), spec.length) * spec.envs, "rows"
     )
-    _require(_args.count("rejected", small["rejected"], -(2**31)) < 2**31, "rejected")
+    _require(_checks.count("rejected", small["rejected"], -(2**31)) < 2**31, "rejected")
     if spec.has_tree:
-        _args.number("max_priority", small["max_priority"], 1, spec.max_priority)
+        _checks.number("max_priority", small["max_priority"], 1, spec.max_priority)
     if not spec.history:
         _require(small["sizes"] == [min(x, spec.length) for x in small["cursor"]], "sizes")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rlcore_backends import Backend
 
-from .. import _args
+from .. import _checks
 
 MAX_CAPACITY = 1 << 29  # ids are int32, and go round the ring at least twice before they repeat
 _PRIORITY_OPTIONS = ("priority", "alpha", "epsilon", "normalize")
@@ -90,7 +90,7 @@ class Spec:
 
 
 def read_capacity(capacity: int) -> int:
-    if _args.count("capacity", capacity) > MAX_CAPACITY:
+    if _checks.count("capacity", capacity) > MAX_CAPACITY:
         raise ValueError(f"capacity must be at most 2**29 = {MAX_CAPACITY}, got {capacity}")
     return int(capacity)
 
@@ -103,7 +103,7 @@ def _autoreset(mode: Any, num_envs: int | None) -> str | None:
             mode, mode
         )
     if num_envs is not None:
-        return _args.choice("autoreset", mode, ("next_step", "same_step", "disabled"))
+        return _checks.choice("autoreset", mode, ("next_step", "same_step", "disabled"))
     if mode is not None:
         raise ValueError(
             f"autoreset needs num_envs, got {mode!r} without it; leave it out for one env"
@@ -121,17 +121,17 @@ def read_spec(
     frame_stack: int | None,
     float_dtype: Any,
 ) -> Spec:
-    num_envs = None if num_envs is None else _args.count("num_envs", num_envs)
-    float_dtype = _args.dtype_name(float_dtype, "float_dtype")
+    num_envs = None if num_envs is None else _checks.count("num_envs", num_envs)
+    float_dtype = _checks.dtype_name(float_dtype, "float_dtype")
     return Spec(
         capacity=read_capacity(capacity),
-        n_step=_args.count("n_step", n_step),
-        gamma=_args.number("gamma", gamma, 0, 1),
+        n_step=_checks.count("n_step", n_step),
+        gamma=_checks.number("gamma", gamma, 0, 1),
         num_envs=num_envs,
         autoreset=_autoreset(autoreset, num_envs),
-        dedup=_args.switch("dedup", dedup),
-        frame_stack=None if frame_stack is None else _args.count("frame_stack", frame_stack),
-        float_dtype=_args.choice("float_dtype", float_dtype, ("float16", "float32", "float64")),
+        dedup=_checks.switch("dedup", dedup),
+        frame_stack=None if frame_stack is None else _checks.count("frame_stack", frame_stack),
+        float_dtype=_checks.choice("float_dtype", float_dtype, ("float16", "float32", "float64")),
     )
 
 
@@ -140,10 +140,10 @@ def with_priorities(
 ) -> Spec:
     return dataclasses.replace(
         spec,
-        priority=_args.choice("priority", priority, ("proportional", "lap")),
-        alpha=_args.number("alpha", alpha, 0, 16),
-        epsilon=_args.number("epsilon", epsilon, 0, 1),
-        normalize=_args.choice("normalize", normalize, ("batch", "buffer")),
+        priority=_checks.choice("priority", priority, ("proportional", "lap")),
+        alpha=_checks.number("alpha", alpha, 0, 16),
+        epsilon=_checks.number("epsilon", epsilon, 0, 1),
+        normalize=_checks.choice("normalize", normalize, ("batch", "buffer")),
     )
 
 

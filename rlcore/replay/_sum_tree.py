@@ -8,8 +8,9 @@ import numpy as np
 
 from rlcore_backends import Array, Backend
 
-from .. import _args
-from .._ops import ArrayLike, cast_to, consuming, fused
+from .. import _checks
+from .._array_ops import ArrayLike, cast_to
+from .._compile import consuming, fused
 from .._primitives.tree import first_leaf, new_tree, tree_find, tree_write
 from ._fields import local
 from ._place import Place, revive
@@ -60,9 +61,9 @@ class SumTree:
     def set(self, indices: ArrayLike, values: ArrayLike) -> None:
         """Set leaves to `values`, a scalar or shaped like `indices`. The last duplicate wins."""
         reader, be = self._place.reader(indices, values), self._place.storage
-        indices = _args.indices(reader, "indices", local(reader, indices), self._capacity)
+        indices = _checks.indices(reader, "indices", local(reader, indices), self._capacity)
         most = float(np.finfo(np.float32).max) / (2 * self._capacity)
-        values = _args.setting(
+        values = _checks.setting(
             reader, "values", local(reader, values), reader.xp.float32, 0, most, shape=indices.shape
         )
         if 0 not in indices.shape:
@@ -78,7 +79,7 @@ class SumTree:
         A leaf of 0 is never found, and a mass from the total on finds the last positive leaf.
         """
         reader, be = self._place.reader(masses), self._place.storage
-        masses = _args.setting(
+        masses = _checks.setting(
             reader, "masses", local(reader, masses), reader.xp.float32, shape=None
         )
         with self._lock:

@@ -5,7 +5,8 @@ from typing import Any
 from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import HIGHEST
 
-from .._ops import consuming, count_true
+from .._array_ops import count_true
+from .._compile import consuming
 from .._primitives.tree import head
 from ._fields import apply
 from ._frames import Links, link, real_steps, tail_of

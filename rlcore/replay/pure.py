@@ -17,9 +17,9 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
+from .. import _checks
+from .._array_ops import ArrayLike
 from .._keys import single_key
-from .._ops import ArrayLike
 from . import _frames, _intake, _priorities, _read, _write
 from ._fields import apply, leaves
 from ._memory import allocate
@@ -134,7 +134,7 @@ class Replay:
     def sample(self, state: State, rng: Any, batch_size: int, *, beta: ArrayLike = None) -> Batch:
         """Draw a `Batch`. `beta` may be traced, and defaults to that of `make`."""
         return self._draw(
-            _read.sample, state, rng, beta, count=_args.count("batch_size", batch_size)
+            _read.sample, state, rng, beta, count=_checks.count("batch_size", batch_size)
         )
 
     def sample_sequences(
@@ -158,7 +158,9 @@ class Replay:
 
     def _draw(self, read: Any, state: State, rng: Any, beta: ArrayLike, **sizes: int) -> Any:
         be, state = _resolve(self._spec, state, rng, beta)
-        beta = _args.setting(be, "beta", self._beta if beta is None else beta, be.xp.float32, 0, 1)
+        beta = _checks.setting(
+            be, "beta", self._beta if beta is None else beta, be.xp.float32, 0, 1
+        )
         batch = read(be, state, single_key(be, rng), beta, spec=self._spec, **sizes)
         weights: Array = be.known(batch.weights)
         if weights is not None and np.isnan(weights[0]):
@@ -209,10 +211,10 @@ def make(
     1
     """
     spec = read_spec(capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype)
-    if _args.switch("prioritized", prioritized):
+    if _checks.switch("prioritized", prioritized):
         spec = with_priorities(spec, priority, alpha, epsilon, normalize)
     elif (priority, alpha, beta, epsilon, normalize) != ("proportional", 0.6, 0.4, 1e-6, "batch"):
         raise ValueError(
             "prioritized must be True to use priority, alpha, beta, epsilon or normalize"
         )
-    return Replay(spec, _args.number("beta", beta, 0, 1))
+    return Replay(spec, _checks.number("beta", beta, 0, 1))

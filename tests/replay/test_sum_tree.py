@@ -34,7 +34,7 @@ def test_edges_of_the_search(lib):
 @pytest.mark.only("numpy", "torch")
 def test_indices_that_cannot_be_checked_are_dropped_and_never_wrap_round(lib, monkeypatch):
     tree = tree_of(4, [1.0, 2.0])
-    monkeypatch.setattr("rlcore._args.require", lambda *_: None)  # as for indices on a GPU
+    monkeypatch.setattr("rlcore._checks.require", lambda *_: None)  # as for indices on a GPU
     tree.set(lib([-(2**32), 2**32 + 1, -1, 4, 2]), 8.0)
     assert float(tree.total) == 11
 

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, DType
 
-from .. import _args
-from .._ops import ArrayLike, fused, never_negative
-from .._reduce import read_reduction
+from ... import _checks
+from ..._array_ops import ArrayLike, never_negative
+from ..._compile import fused
+from ..._reduce import read_reduction
 from . import checks, layout, rules
 from .losses import read_regularizers
 
@@ -33,8 +34,8 @@ def read_options(
     """Return the last two arguments of `grid_loss`."""
     skew, reduction = checks.read_skew(topology), read_reduction(reduction)
     regularizers = read_regularizers(be, fastemit_lambda, delay_penalty, dtype)
-    average_frames = _args.switch("average_frames", average_frames)
-    zero_infinity = _args.switch("zero_infinity", zero_infinity)
+    average_frames = _checks.switch("average_frames", average_frames)
+    zero_infinity = _checks.switch("zero_infinity", zero_infinity)
     return regularizers, Ending(skew, average_frames, zero_infinity, reduction)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, FirstOrder
 
-from .._ops import along, cast_to, clamp, widened
-from .._primitives.lattice import lattice
-from .._primitives.scores import gather_scores, scatter_scores
-from .._reduce import reduce
+from ..._array_ops import along, cast_to, clamp, widened
+from ..._primitives.lattice import lattice
+from ..._primitives.scores import gather_scores, scatter_scores
+from ..._reduce import reduce
 
 
 def sweep(

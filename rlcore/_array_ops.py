@@ -1,39 +1,13 @@
 """Small pieces of array code that several modules share."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from rlcore_backends import Array, Backend, DType, Shape
 
 ArrayT = TypeVar("ArrayT")
 #: An array of the call's library, or a NumPy array, list or scalar to be moved to it.
 ArrayLike = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def fused(function: Function) -> Function:
-    """Run ``function(be, *arrays, **static)`` as one compiled program, where `be` compiles.
-
-    Positional arguments are arrays, trees of arrays or None. Keywords are hashable constants.
-    """
-
-    @functools.wraps(function)
-    def run(be: Backend, *arrays: Any, **static: Any) -> Any:
-        return be.run(function, arrays, static)
-
-    return cast(Function, run)
-
-
-def consuming(function: Function) -> Function:
-    """Like `fused`, for a function whose result takes over the memory of its first operand."""
-
-    @functools.wraps(function)
-    def update(be: Backend, *arrays: Any, **static: Any) -> Any:
-        return be.update(function, arrays, static)
-
-    return cast(Function, update)
 
 
 def widened(be: Backend, dtype: DType) -> DType:

@@ -5,9 +5,10 @@ from typing import Any
 from rlcore_backends import Array, Backend, resolve
 from rlcore_kernels.shared import SKIP_ROW
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, cast_to, clamp, fused, weighted
-from .._primitives.softmax import normalized
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, cast_to, clamp, weighted
+from ..._compile import fused
+from ..._primitives.softmax import normalized
 from . import checks, layout
 from .grid import Ending, grid_loss, read_options
 
@@ -17,13 +18,13 @@ _FLOORS = {"float32": 1e-30, "float64": 1e-300}
 
 def _read_scales(be: Backend, dtype: Any, **scales: ArrayLike) -> tuple[Array, ...] | None:
     """Return the weights of the sum and of each side alone, or None if there is no smoothing."""
-    lm, am = (_args.setting(be, name, x, dtype, 0, 1) for name, x in scales.items())
+    lm, am = (_checks.setting(be, name, x, dtype, 0, 1) for name, x in scales.items())
     if all(isinstance(x, int | float) and x == 0 for x in scales.values()):
         return None
     name = " + ".join(scales)
     with be.scope():
         both = sum(scales.values()) if all(type(x) is float for x in scales.values()) else lm + am
-        rest = 1 - _args.setting(be, name, both, dtype, 0, 1)
+        rest = 1 - _checks.setting(be, name, both, dtype, 0, 1)
     return tuple(map(be.stop_gradient, (rest, lm, am)))
 
 
@@ -134,7 +135,7 @@ def simple_transducer_loss(
     settings = lm_only_scale, am_only_scale, fastemit_lambda, delay_penalty
     be = resolve(encoder_logits, predictor_logits, labels, *lengths, *settings)
     am, lm = checks.read_pair(be, encoder_logits=encoder_logits, predictor_logits=predictor_logits)
-    _args.ends_with("predictor_logits", lm, am.shape[2:], "the classes of encoder_logits")
+    _checks.ends_with("predictor_logits", lm, am.shape[2:], "the classes of encoder_logits")
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
     regularizers, ending = read_options(be, am.dtype, *options)
     scales = _read_scales(be, am.dtype, lm_only_scale=lm_only_scale, am_only_scale=am_only_scale)

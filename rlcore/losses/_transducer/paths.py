@@ -5,8 +5,9 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, as_rows, fused
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, as_rows
+from ..._compile import fused
 from . import checks, layout, rules
 from .grid import grid_loss, read_options
 from .losses import read_scores
@@ -47,9 +48,9 @@ def transducer_lattice(
     be = resolve(
         blank_scores, label_scores, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty
     )
-    blank, label = _args.floats(be, blank_scores=blank_scores, label_scores=label_scores)
+    blank, label = _checks.floats(be, blank_scores=blank_scores, label_scores=label_scores)
     batch, steps, width = checks.has_axes("blank_scores", blank, "N, T, U")
-    _args.same_shape(blank_scores=blank, label_scores=label)
+    _checks.same_shape(blank_scores=blank, label_scores=label)
     lengths = checks.read_lengths(be, frames_lengths, labels_lengths, batch, (steps, width - 1))
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
     regularizers, ending = read_options(be, blank.dtype, *options)
@@ -107,7 +108,7 @@ def transducer_align(
         checks.read_skew(topology),
     )
     x = read_scores(be, log_probs, compact=False)
-    from_logits = _args.switch("from_logits", from_logits)
+    from_logits = _checks.switch("from_logits", from_logits)
     blank, lengths = checks.read_blank(blank, x.shape[-1]), (frames_lengths, labels_lengths)
     cells, grid = layout.read_padded(be, x, labels, lengths, None, blank, not from_logits)
     return _align(be, x, cells, skew=skew, grid=grid, blank=blank, from_logits=from_logits)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, DType, resolve
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, as_rows, fused, widened
-from .._reduce import read_reduction
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, as_rows, widened
+from ..._compile import fused
+from ..._reduce import read_reduction
 from . import checks, layout, rules
 
 
@@ -24,7 +25,7 @@ class Options(NamedTuple):
 
 
 def read_scores(be: Backend, log_probs: ArrayLike, compact: bool) -> Array:
-    x = _args.stored_floats(be, "log_probs", log_probs)
+    x = _checks.stored_floats(be, "log_probs", log_probs)
     if x.ndim != (2 if compact else 4) or 0 in x.shape[1:]:
         expected = "(rows, V) with compact=True" if compact else "(N, T, U, V)"
         raise ValueError(f"log_probs must have shape {expected}, got {tuple(x.shape)}")
@@ -36,11 +37,11 @@ def read_regularizers(
 ) -> tuple[Array, Array]:
     """Return the factor on the label arcs' gradient, and the penalty or None."""
     with be.scope():
-        emit = 1 + _args.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
+        emit = 1 + _checks.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
     if isinstance(delay_penalty, int | float) and delay_penalty == 0:
         return emit, None
     return emit, be.stop_gradient(
-        _args.setting(be, "delay_penalty", delay_penalty, dtype, -math.inf)
+        _checks.setting(be, "delay_penalty", delay_penalty, dtype, -math.inf)
     )
 
 
@@ -56,14 +57,14 @@ def transducer_loss(
 ) -> Any:
     be = resolve(log_probs, labels, *lengths, *regularizers)
     options = options._replace(
-        from_logits=_args.switch("from_logits", options.from_logits),
-        average_frames=_args.switch("average_frames", options.average_frames),
-        zero_infinity=_args.switch("zero_infinity", options.zero_infinity),
+        from_logits=_checks.switch("from_logits", options.from_logits),
+        average_frames=_checks.switch("average_frames", options.average_frames),
+        zero_infinity=_checks.switch("zero_infinity", options.zero_infinity),
         reduction=read_reduction(options.reduction),
     )
     if not (be.owns(gather) and gather.ndim == 0):  # it changes nothing, so it may be traced
-        _args.switch("gather", gather)
-    compact = _args.switch("compact", compact)
+        _checks.switch("gather", gather)
+    compact = _checks.switch("compact", compact)
     x = read_scores(be, log_probs, compact)
     blank = checks.read_blank(blank, x.shape[-1])
     emit, penalty = read_regularizers(be, *regularizers, widened(be, x.dtype))

@@ -7,19 +7,19 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, DType, Shape
 
-from .. import _args
-from .._ops import ArrayLike
+from ... import _checks
+from ..._array_ops import ArrayLike
 
 SKEWS = {"rnnt": 1, "rna": 0}
 _NORMALIZED_WITHIN = 0.1  # bfloat16 log-probabilities are off by less
 
 
 def read_skew(topology: str) -> int:
-    return SKEWS[_args.choice("topology", topology, SKEWS)]
+    return SKEWS[_checks.choice("topology", topology, SKEWS)]
 
 
 def read_blank(blank: Any, vocabulary: int) -> int:
-    blank = _args.count("blank", blank, -vocabulary)
+    blank = _checks.count("blank", blank, -vocabulary)
     if blank >= vocabulary:
         raise ValueError(f"blank must be below the {vocabulary} classes, got {blank}")
     if blank < 0 and vocabulary == 2:
@@ -41,17 +41,19 @@ def read_pair(be: Backend, widen: bool = True, **named: ArrayLike) -> tuple[Arra
     """Return the encoder's and the predictor's output, in their common working dtype or as is."""
     (first, a), (second, b) = named.items()
     if widen:
-        a, b = _args.floats(be, **named)
+        a, b = _checks.floats(be, **named)
     else:
-        a, b = (_args.array(be, n, x, own_dtype(be, x, a, b)) for n, x in named.items())
+        a, b = (_checks.array(be, n, x, own_dtype(be, x, a, b)) for n, x in named.items())
     batch = has_axes(first, a, "N, T, features")[0]
-    _args.has_shape(second, b, (batch, *has_axes(second, b, "N, U, features")[1:]), f" for {first}")
+    _checks.has_shape(
+        second, b, (batch, *has_axes(second, b, "N, U, features")[1:]), f" for {first}"
+    )
     return a, b
 
 
 def own_dtype(be: Backend, x: ArrayLike, *pair: ArrayLike) -> DType:
     """Return the float dtype of `x`, or if it is only a guest, that of the `pair` that it is in."""
-    return _args.result_dtype(be, x) if be.owns(x) else _args.result_dtype(be, *pair)
+    return _checks.result_dtype(be, x) if be.owns(x) else _checks.result_dtype(be, *pair)
 
 
 def _require(name: str, values: Array, good: Array, expected: str, samples: Array = None) -> None:
@@ -72,10 +74,10 @@ def read_lengths(
         ("frames_lengths", frames, 1, limits[0]),
         ("labels_lengths", labels, 0, limits[1]),
     ):
-        value = _args.integers(be, name, value)
+        value = _checks.integers(be, name, value)
         if batch is None:
             batch = value.shape[0] if value.ndim else 1
-        _args.has_shape(name, value, (batch,), ", one per sample")
+        _checks.has_shape(name, value, (batch,), ", one per sample")
         if (known := be.known(value)) is not None:
             _require(name, known, (known >= least) & (known <= most), f"from {least} to {most}")
         lengths.append(value)
@@ -88,7 +90,7 @@ def check_labels(labels: Array, lengths: Array, vocabulary: int, blank: int) -> 
     if labels.ndim == 2:
         good |= np.arange(labels.shape[1]) >= lengths[:, None]
     else:
-        _args.has_shape("labels", labels, (int(lengths.sum()),), ", the sum of labels_lengths")
+        _checks.has_shape("labels", labels, (int(lengths.sum()),), ", the sum of labels_lengths")
         owners = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
     _require("labels", labels, good, f"in [0, {vocabulary}) and not the blank, {blank}", owners)
 

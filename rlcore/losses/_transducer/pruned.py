@@ -8,8 +8,9 @@ import numpy as np
 from rlcore_backends import Array, Backend, resolve
 from rlcore_kernels.shared import SKIP_ROW
 
-from .. import _args
-from .._ops import ArrayLike, ArrayT, boundaries, cast_to, clamp, fused, widened
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, boundaries, cast_to, clamp, widened
+from ..._compile import fused
 from . import checks, layout
 from .grid import Ending, arcs_of, grid_loss, read_options
 
@@ -94,19 +95,19 @@ def transducer_band(
            [1, 1, 2, 3]])
     """
     be, skew = resolve(occupancy, frames_lengths, labels_lengths), checks.read_skew(topology)
-    (occupancy,) = _args.floats(be, occupancy=occupancy)
+    (occupancy,) = _checks.floats(be, occupancy=occupancy)
     batch, steps, positions = checks.has_axes("occupancy", occupancy, "N, T, U")
     lengths = checks.read_lengths(be, frames_lengths, labels_lengths, batch, (steps, positions - 1))
-    width = min(_args.count("width", width), positions)
+    width = min(_checks.count("width", width), positions)
     if skew:
         _require_width(be, "width", width, *lengths)
     return _band(be, occupancy, *lengths, width=width, skew=skew)
 
 
 def _read_band(be: Backend, band: ArrayLike, lead: tuple[int, ...], positions: int) -> Array:
-    band = _args.indices(be, "band", band, positions)
+    band = _checks.indices(be, "band", band, positions)
     width = checks.has_axes("band", band, "N, T, width")[2]
-    return _args.has_shape("band", band, (*lead, width), ", with a row for each frame")
+    return _checks.has_shape("band", band, (*lead, width), ", with a row for each frame")
 
 
 @fused
@@ -208,7 +209,10 @@ def pruned_transducer_loss(
     """
     lengths = frames_lengths, labels_lengths
     be = resolve(logits, band, labels, *lengths, fastemit_lambda, delay_penalty)
-    logits, labels = _args.stored_floats(be, "logits", logits), _args.integers(be, "labels", labels)
+    logits, labels = (
+        _checks.stored_floats(be, "logits", logits),
+        _checks.integers(be, "labels", labels),
+    )
     batch, steps, width, vocabulary = checks.has_axes("logits", logits, "N, T, width, V")
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
     regularizers, ending = read_options(be, widened(be, logits.dtype), *options)
@@ -219,9 +223,9 @@ def pruned_transducer_loss(
     shape = batch, steps, positions, vocabulary
     samples, classes = layout.read_cells(be, shape, labels, lengths, blank)
     band = _read_band(be, band, (batch, steps), positions)
-    _args.has_shape("band", band, (batch, steps, width), " like logits")
+    _checks.has_shape("band", band, (batch, steps, width), " like logits")
     if (known := be.known(band)) is not None:
-        _args.require("band", known, known == known[..., :1] + np.arange(width), "consecutive")
+        _checks.require("band", known, known == known[..., :1] + np.arange(width), "consecutive")
     if ending.skew:
         _require_width(be, "the band's width", width, samples[:, 2], samples[:, 3])
     return _loss(be, logits, band, samples, classes, regularizers, blank=blank, ending=ending)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from rlcore_backends import Array, Backend, Shape, runs_as_kernel, staging
+from rlcore_backends import Array, Backend, Shape, is_tracing, runs_as_kernel
 from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
 
-from .. import _args
-from .._ops import ArrayLike, boundaries, cast_to, clamp, fused, widened
-from .._primitives.lattice import lattice
+from ... import _checks
+from ..._array_ops import ArrayLike, boundaries, cast_to, clamp, widened
+from ..._compile import fused
+from ..._primitives.lattice import lattice
 from . import checks
 
 Lengths = tuple[ArrayLike, ArrayLike]  # frames and labels
@@ -115,8 +116,8 @@ def _read_labels(
     be: Backend, shape: Shape, labels: ArrayLike, lengths: Lengths, penalty: Array, blank: int
 ) -> Layout:
     batch, steps, width, vocabulary = shape
-    labels = _args.integers(be, "labels", labels)
-    _args.has_shape("labels", labels, (batch, width - 1), ", which is (N, U - 1)")
+    labels = _checks.integers(be, "labels", labels)
+    _checks.has_shape("labels", labels, (batch, width - 1), ", which is (N, U - 1)")
     frames, counts = checks.read_lengths(be, *lengths, batch, (steps, width - 1))
     known_labels, known_counts = be.known(labels), be.known(counts)
     if known_labels is not None and known_counts is not None:
@@ -163,7 +164,7 @@ def read_compact(
 ) -> tuple[Layout, tuple[int, int]]:
     """Like `read_padded`, for `(rows, V)` scores and flat labels."""
     rows, vocabulary = x.shape
-    labels = _args.integers(be, "labels", labels)
+    labels = _checks.integers(be, "labels", labels)
     if labels.ndim != 1:
         raise ValueError(f"labels must be flat with compact=True, got shape {tuple(labels.shape)}")
     frames, counts = checks.read_lengths(be, *lengths, None, (rows, labels.shape[0]))
@@ -190,7 +191,7 @@ def _compact_bounds(be: Backend, x: Array, samples: Array, label_count: int) -> 
     """
     rows = x.shape[0]
     loose = max(rows, 1), label_count + 1
-    if rows == 0 or staging():
+    if rows == 0 or is_tracing():
         return loose
     arcs, costs = (((size,), widened(be, x.dtype)) for size in (rows, samples.shape[0]))
     arrays = [arcs, arcs, (tuple(samples.shape), samples.dtype), costs]

@@ -51,12 +51,12 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def unmoved(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
+def array_without_moving(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
     """Return the backend that holds `x`, which is NumPy for a guest, and `x` as its array.
 
     `x` keeps its dtype. That may be float64, which must not reach a device that lacks it.
     """
-    holder = be if be.owns(x) or be.traces_guests() else HOST
+    holder = be if be.owns(x) or be.traces_numpy() else HOST
     return holder, array(holder, name, x)
 
 
@@ -96,7 +96,7 @@ def stored_floats(be: Backend, name: str, x: Any) -> Array:
 
 
 def integers(be: Backend, name: str, x: Any) -> Array:
-    holder, x = unmoved(be, name, x)
+    holder, x = array_without_moving(be, name, x)
     if kind(holder, x) == "integer":
         return x if holder is be else array(be, name, x)
     if 0 in x.shape:  # an empty list has no dtype of its own
@@ -117,7 +117,7 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
 
 def flags(be: Backend, name: str, x: Any) -> Array:
     """Return booleans, given booleans or zeros and ones."""
-    holder, x = unmoved(be, name, x)
+    holder, x = array_without_moving(be, name, x)
     if kind(holder, x) != "bool":
         if (values := holder.known(x)) is not None:
             require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")

@@ -6,12 +6,12 @@ A tile is several short samples, or some frames of a long one, with all their la
 from collections.abc import Callable
 from typing import Any
 
-from rlcore_backends import Array, Backend, resolve, staging, to_host
+from rlcore_backends import Array, Backend, is_tracing, resolve, to_host
 from rlcore_kernels.shared import SKIP_ROW, WORDS
 
-from .. import _args
-from .._keys import draw, single_key
-from .._ops import ArrayLike, ArrayT, along, cast_to, padded
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, along, cast_to, padded
+from ..._keys import draw, single_key
 from . import checks, layout
 from .grid import arcs_of, grid_loss, read_options
 
@@ -89,7 +89,7 @@ def _vocabulary(be: Backend, join: Callable[..., Array], encoded: Array, predict
 
 def _host_lengths(be: Backend, *lengths: Any) -> Any:
     """Return the lengths as NumPy arrays, if that costs no wait and shapes may follow them."""
-    if be.compiles or staging():
+    if be.compiles or is_tracing():
         return None
     known = [be.known(x) if be.owns(x) else to_host(x) for x in lengths]
     return None if any(x is None for x in known) else known
@@ -145,13 +145,13 @@ def tiled_transducer_loss(
     """
     lengths = frames_lengths, labels_lengths
     be = resolve(encoded, predicted, labels, *lengths, rng, fastemit_lambda, delay_penalty)
-    callback = be.callback(_args.function("joiner", joiner))
+    callback = be.callback(_checks.function("joiner", joiner))
     dtypes = [checks.own_dtype(be, x, encoded, predicted) for x in (encoded, predicted)]
     encoded, predicted = checks.read_pair(be, encoded=encoded, predicted=predicted)
     options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
     regularizers, ending = read_options(be, encoded.dtype, *options)
     default = _TILE_ON_CPU if be.platform in ("cpu", None) else _TILE_ELSEWHERE
-    cells = default if tile_size is None else _args.count("tile_size", tile_size)
+    cells = default if tile_size is None else _checks.count("tile_size", tile_size)
     key = be.full((2,), 0, be.xp.uint32) if rng is None else single_key(be, rng)
 
     def join(encoded: Array, predicted: Array, key: Array = key) -> Array:

@@ -1,0 +1,161 @@
+"""The one tree walker.
+
+A tree is any nesting of mappings, tuples, lists and classes registered with JAX. Anything else is
+a leaf, except None, which is a tree without leaves. A mapping is read through its keys, since
+iterating over a TensorDict gives its rows.
+"""
+
+import copy
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Path = tuple[Any, ...]  # the keys that lead from the root to a node
+Rebuild = Callable[[Sequence[Any]], Any]
+
+_COMMON_LEAVES = (np.ndarray, np.generic, int, float, str)
+
+
+class Node(NamedTuple):
+    """A container, taken apart. `rebuild` makes one like it from new children."""
+
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    rebuild: Rebuild
+
+
+class MismatchError(ValueError):
+    """Two trees differ in structure at `path`."""
+
+    def __init__(self, expected: str, found: str) -> None:
+        super().__init__(expected, found)
+        self.expected, self.found = expected, found
+        self.path: Path = ()
+
+
+def _rebuild_dict(node: Any, children: Sequence[Any]) -> Any:
+    """Copy a subclass of dict with its attributes, such as the versions on a `state_dict`."""
+    torch = sys.modules.get("torch")
+    if type(node) is OrderedDict and torch is not None and torch.compiler.is_compiling():
+        return OrderedDict(zip(node, children, strict=True))  # Torch 2.11 cannot compile a copy
+    twin = copy.copy(node)
+    twin.update(zip(node, children, strict=True))
+    return twin
+
+
+def _open_registered(node: Any) -> Node | None:
+    jax = sys.modules.get("jax")
+    if jax is None or not jax.tree_util.is_tree_node(type(node)):
+        return None
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+    return Node(keys, [child for _, child in pairs], structure.unflatten)
+
+
+def open_node(node: Any) -> Node | None:
+    """Take a container apart, or return None for a leaf."""
+    if isinstance(node, _COMMON_LEAVES):
+        return None
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return Node(node._fields, node, lambda new: type(node)(*new))
+    if isinstance(node, tuple | list):
+        return Node(range(len(node)), node, type(node))
+    if type(node) is dict:
+        return Node(list(node), list(node.values()), lambda new: dict(zip(node, new, strict=True)))
+    if isinstance(node, dict):
+        return Node(list(node), list(node.values()), lambda new: _rebuild_dict(node, new))
+    if node is None:
+        return Node((), (), lambda _: None)
+    if hasattr(type(node), "__dlpack__"):  # an array
+        return None
+    registered = _open_registered(node)
+    if registered is None and isinstance(node, Mapping):
+        keys, build = list(node.keys()), type(node)
+        children = [node[key] for key in keys]
+        return Node(keys, children, lambda new: build(dict(zip(keys, new, strict=True))))  # type: ignore[call-arg]
+    return registered
+
+
+def children_like(template: Any, node: Any) -> Sequence[Any]:
+    """Return the children of `node` in the order of those of the container `template`.
+
+    Mappings are matched by key, and named tuples by name.
+    """
+    if isinstance(template, tuple):
+        if not isinstance(node, tuple) or len(node) != len(template):
+            found = f"one of {len(node)}" if isinstance(node, tuple) else f"a {type(node).__name__}"
+            raise MismatchError(f"a tuple of {len(template)}", found)
+        if type(node) is type(template):
+            return node
+        names, given = getattr(template, "_fields", ()), getattr(node, "_fields", ())
+        if all(given[i] == name or name not in given for i, name in enumerate(names) if given):
+            return node  # no name says that a child belongs in another place
+        if set(names) != set(given):
+            raise MismatchError(f"a tuple of the fields {list(names)}", str(list(given)))
+        return [getattr(node, name) for name in names]
+    if isinstance(template, dict | Mapping):
+        keys = list(node.keys()) if isinstance(node, dict | Mapping) else None
+        if keys is None or len(keys) != len(template.keys()) or template.keys() - keys:
+            found = f"a {type(node).__name__}" if keys is None else str(keys)
+            raise MismatchError(f"a dict with the keys {list(template.keys())}", found)
+        return [node[key] for key in template.keys()]  # noqa: SIM118
+    expected, opened = open_node(template), open_node(node)
+    if expected is None or opened is None or list(opened.keys) != list(expected.keys):
+        raise MismatchError(f"a {type(template).__name__} of the same parts", f"{node!r:.60}")
+    return opened.children
+
+
+def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Return a tree of `function` of each leaf, and of whatever `others` hold in its place."""
+    if tree is None:
+        return None
+    if isinstance(tree, np.ndarray) or hasattr(type(tree), "__dlpack__"):
+        return function(tree, *others)
+    # Every small call maps over a few tuples and dicts, so those skip `open_node`.
+    if type(tree) is dict and not others:
+        return {key: map(function, tree[key]) for key in tree} if tree else {}
+    if isinstance(tree, tuple) and not others:
+        children = [function(x) if isinstance(x, np.ndarray) else map(function, x) for x in tree]
+        return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
+    node = open_node(tree)
+    if node is None:
+        return function(tree, *others)
+    columns = [node.children, *[children_like(tree, other) for other in others]]
+    return node.rebuild([map(function, *nodes) for nodes in zip(*columns, strict=True)])
+
+
+def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """Return the leaves in order. `is_leaf` may say that a container counts as one."""
+    node = None if is_leaf is not None and is_leaf(tree) else open_node(tree)
+    if node is None:
+        return [tree]
+    return [leaf for child in node.children for leaf in leaves(child, is_leaf)]
+
+
+def flatten(
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None, *, plain_dicts: bool = False
+) -> tuple[list[Path], list[Any], Rebuild]:
+    """Return each leaf's path, the leaves, and a function that makes such a tree of new leaves.
+
+    With `plain_dicts`, that function makes a dict for any kind of mapping.
+    """
+    paths: list[Path] = []
+    found: list[Any] = []
+
+    def walk(child: Any, path: Path) -> Callable[[Iterator[Any]], Any]:
+        if plain_dicts and isinstance(child, Mapping):
+            child = {key: child[key] for key in child.keys()}  # noqa: SIM118
+        node = None if is_leaf is not None and is_leaf(child) else open_node(child)
+        if node is None:
+            paths.append(path)
+            found.append(child)
+            return next
+        keys, children, rebuild = node
+        builders = [walk(x, (*path, key)) for key, x in zip(keys, children, strict=True)]
+        return lambda new: rebuild([build(new) for build in builders])
+
+    build = walk(tree, ())
+    return paths, found, lambda new: build(iter(new))
