@@ -14,8 +14,20 @@ from . import _checks
 from ._array_ops import as_rows
 from ._compile import fused
 from ._primitives.threefry import scale_words, threefry
+from ._threads import after_fork
 
 _BLOCK = 256  # keys that a generator derives at once
+
+
+class _Counting:
+    """The lock under which any generator counts a key. Handlers and forked children may take it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+
+_counting = _Counting()
+after_fork(_counting, _Counting.__init__)
 
 
 @fused
@@ -62,9 +74,8 @@ class Generator:
     True
     """
 
-    _block: int
     _used: int
-    _lock: threading.Lock
+    _cached: tuple[int, Array]  # the number of a block of keys, and its keys
 
     def __init__(self, seed: Any) -> None:
         if isinstance(seed, int | np.integer):
@@ -79,15 +90,21 @@ class Generator:
         _refuse_tracing()
         return rlcore_backends.current().from_host(self._next().copy())
 
+    def _at(self, index: int) -> Array:
+        """Return the stream's key of that number, on the host, and leave the stream as it is."""
+        block, place = divmod(index, _BLOCK)
+        cached_block, keys = self._cached
+        if block != cached_block:
+            be, counter = rlcore_backends.host(), np.array(block).astype(np.int32)
+            parent = draw(be, self._root, counter, shape=(), form=WORDS)
+            keys = draw(be, parent, shape=(_BLOCK,), form=WORDS)
+            self._cached = block, keys
+        return keys[place]
+
     def _next(self) -> Array:
-        with self._lock:
-            block, place = divmod(self._used, _BLOCK)
-            if block != self._block:
-                be, first = rlcore_backends.host(), np.array(block).astype(np.int32)
-                parent = draw(be, self._root, first, shape=(), form=WORDS)
-                self._keys, self._block = draw(be, parent, shape=(_BLOCK,), form=WORDS), block
-            self._used += 1
-            return self._keys[place]
+        with _counting.lock:
+            index = self._used = self._used + 1
+        return self._at(index - 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"root": self._root.tolist(), "used": self._used}
@@ -95,7 +112,7 @@ class Generator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         root = _checks.has_shape("root", _checks.integers(HOST, "root", state["root"]), (2,))
         self._root, self._used = root.astype(np.uint32), _checks.count("used", state["used"], 0)
-        self._block, self._lock = -1, threading.Lock()
+        self._cached = -1, None
 
 
 def _refuse_tracing() -> None:

@@ -1,21 +1,27 @@
 """Modules that pickles of earlier releases name, and whose contents have since moved."""
 
-import pkgutil
 import sys
 import types
 
-#: By its released name, the module that now holds a module's classes and functions.
+from . import distributed, losses
+from ._replay import ring
+
+#: By a module's released name, something that has its classes and functions as attributes.
 _NEW_HOMES = {
-    "rlcore._transducer.losses": "rlcore.losses",
-    "rlcore._transducer.paths": "rlcore.losses",
-    "rlcore._transducer.pruned": "rlcore.losses",
-    "rlcore._transducer.simple": "rlcore.losses",
-    "rlcore._transducer.tiled": "rlcore.losses",
+    "rlcore._transducer": losses,
+    "rlcore._transducer.losses": losses,
+    "rlcore._transducer.paths": losses,
+    "rlcore._transducer.pruned": losses,
+    "rlcore._transducer.simple": losses,
+    "rlcore._transducer.tiled": losses,
+    "rlcore.distributed._shards": distributed,
+    "rlcore.replay._spec": types.SimpleNamespace(Spec=ring.Options),
+    "rlcore.replay._state": ring,
 }
 
 
 def register() -> None:
     """Make the released names importable. Unpickling imports `rlcore` first, which calls this."""
-    sys.modules["rlcore._transducer"] = types.ModuleType("rlcore._transducer")
-    for released, home in _NEW_HOMES.items():
-        sys.modules[released] = pkgutil.resolve_name(home)
+    for name, home in _NEW_HOMES.items():
+        sys.modules[name] = module = types.ModuleType(name)
+        vars(module).update({key: x for key, x in vars(home).items() if not key.startswith("_")})

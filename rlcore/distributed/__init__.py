@@ -4,6 +4,6 @@ It needs the `ray` extra. A Ray cluster runs whatever code it is sent: keep it o
 """
 
 from ._buffer import PrioritizedReplayBuffer, ReplayBuffer, load
-from ._shards import ShardWarning
+from ._client import ShardWarning
 
 __all__ = ["PrioritizedReplayBuffer", "ReplayBuffer", "ShardWarning", "load"]

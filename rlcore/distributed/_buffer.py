@@ -1,27 +1,20 @@
-"""The handles. They take the local buffers' writers and checks as they are."""
+"""The handles: the local buffers' classes, on a `ShardedReplay` in place of a local ring."""
 
-import contextlib
 import copy
 import os
-import threading
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from .. import _checks, replay
 from .._array_ops import ArrayLike
-from ..replay._archive import reading
-from ..replay._place import Place, revive
-from ..replay._spec import Spec
+from .._replay import DrawStream, Placement, files, ring
 from . import _saving
+from ._actor import Blueprint, Shard
+from ._client import Client
 from ._cluster import Notes, connect, ray
-from ._draws import Draws
-from ._outbox import Outbox
-from ._shard import Plan, Shard
-from ._shards import Shards
+from ._sharded import ShardedReplay
 
-_LINGER_SECONDS = 0.25  # the longest that a step or an update waits for company
 _ACTOR_DEFAULTS = {
     "num_cpus": 0,
     "scheduling_strategy": "SPREAD",
@@ -58,8 +51,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         drawn.
     """
 
-    _ARCHIVED = ("_store", "_lock", "_shards", "_sampler", "_courier")
-    _store: Any
+    _OWN_ATTRIBUTES = ("_store",)
 
     def __init__(
         self,
@@ -76,130 +68,60 @@ class ReplayBuffer(replay.ReplayBuffer):
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f"actor_options must be a dict or None, got {actor_options!r:.60}")
         super().__init__(capacity, **options)
-        spec, directory = vars(self).pop("_opened")
-        if spec.capacity // count < (least := spec.history + spec.n_step):
+        checked, directory, destination = vars(self).pop("_store")
+        if checked.capacity // count < (needed := checked.history + checked.n_step):
             raise ValueError(
-                f"capacity must be at least {least * count}, to hold n_step steps and the frames "
+                f"capacity must be at least {needed * count}, to hold n_step steps and the frames "
                 f"before them in each of {count} shards, got {capacity}"
             )
         connect()
-        plan = Plan(spec, count, directory, Notes())
-        actor_settings = {**_ACTOR_DEFAULTS, **(actor_options or {}), **_ACTOR_RULES}
-        actor, seeds = ray().remote(**actor_settings)(Shard), [self._seed() for _ in range(count)]
-        actors = [actor.remote(plan, i, seed) for i, seed in enumerate(seeds)]
-        self._attach(plan, actors, timeout, set(), prefetch, self._seed())
-        self._await_shards()
-
-    def _seed(self) -> int:
-        return int.from_bytes(self._rng._next().tobytes(), "little")
-
-    def _open(
-        self, spec: Spec, *, directory: Any, backend: Any, device: Any, sample_device: Any
-    ) -> None:
-        if device is not None:
-            raise TypeError("device is not for shards, which are on the host; use sample_device")
-        self._opened = (
-            spec,
-            None if directory is None else str(_checks.path("directory", directory)),
-        )
-        self._draws, self._destination = 0, None
-        if backend is not None or sample_device is not None:
-            self._destination = Place(backend, None, sample_device, on_host=True).arguments()
-
-    def _attach(
-        self,
-        plan: Plan,
-        actors: list[Any],
-        timeout: float,
-        lives: set[int],
-        prefetch: int,
-        seed: int | None = None,
-    ) -> None:
-        self._shards, self._lock = Shards(plan, actors, timeout, lives), threading.RLock()
-        self._store, self._sampler = (
-            Outbox(self._shards, self._wake),
-            Draws(self._shards, prefetch, seed),
-        )
-        self._courier: threading.Thread | None = None
-
-    def _await_shards(self) -> None:
-        calls = [actor.reply.remote() for actor in self._shards.actors]
+        blueprint = Blueprint(checked, count, directory, Notes())
+        actor = ray().remote(**{**_ACTOR_DEFAULTS, **(actor_options or {}), **_ACTOR_RULES})(Shard)
+        actors = [actor.remote(blueprint, i, self._draw_stream.new_seed()) for i in range(count)]
+        client = Client(blueprint, actors, timeout, set())
+        self._store = ShardedReplay(client, prefetch, destination, self._draw_stream.new_seed())
         try:
-            ray().get(calls, timeout=max(self._shards.timeout, 60))
-            self._shards.ask("reply")
+            ray().get([actor.reply.remote() for actor in actors], timeout=max(timeout, 60))
+            client.ask("reply")
         except BaseException:
             self.close()
             raise
 
-    def _wake(self) -> None:
-        """See that what waits gets sent, even if no call follows. Python waits for it at exit."""
-        if self._courier is None:
-            self._courier = threading.Thread(target=self._deliver, name="rlcore", daemon=False)
-            self._courier.start()
-
-    def _deliver(self) -> None:
-        while True:
-            time.sleep(_LINGER_SECONDS)
-            with self._lock:
-                self._courier = None
-                if self._shards.closed:  # what waits goes the way of all other steps
-                    return
-                try:
-                    self._shards.check_open()
-                    self._send()
-                    settled = self._shards.settle(wait=False)
-                except (ConnectionError, SystemExit):  # the latter if Ray ends during a wait
-                    self._store.abandon()
-                    self._shards.abandon()
-                    settled = True
-                self._shards.announce()
-                if settled:
-                    return
-                self._courier = threading.current_thread()
-
-    def _send(self) -> None:
-        self._store.send()
-        self._sampler.send()
-
-    def _settle(self) -> None:
-        self._shards.check_open()
-        self._send()
-        self._shards.settle(wait=True)
-        self._shards.report()
+    def _open(
+        self, options: ring.Options, directory: Any, backend: Any, device: Any, sample_device: Any
+    ) -> None:
+        """Only check the arguments: `__init__` starts the shards once all checks have passed."""
+        if device is not None:
+            raise TypeError("device is not for shards, which are on the host; use sample_device")
+        directory = None if directory is None else str(_checks.path("directory", directory))
+        destination = None
+        if backend is not None or sample_device is not None:
+            destination = Placement(backend, None, sample_device, on_host=True).to_dict()
+        self._store = options, directory, destination
 
     def flush(self) -> None:
         """Wait until the shards have this handle's steps and updates.
 
         Raises a `ConnectionError` if any steps since the last flush were not confirmed.
         """
-        with self._lock:
-            try:
-                self._settle()
-            finally:
-                lost, self._shards.lost_steps = self._shards.lost_steps, 0
-        if lost:
-            raise ConnectionError(f"{lost} steps since the last flush may not have reached a shard")
+        self._store.flush()
 
     def close(self) -> None:
-        """End the shards, for every handle. Otherwise they end with the last, or their maker."""
-        with self._lock:
-            if not self._shards.closed and ray().is_initialized():
-                for actor in self._shards.actors:
-                    with contextlib.suppress(ray().exceptions.ActorHandleNotFoundError):
-                        ray().kill(actor)
-                self._shards.plan.notes.clear()
-            self._shards.closed, self._store.staging = True, None
-            self._shards.announce()
+        """End the shards, for every handle.
+
+        Otherwise they end with the last handle, or with the process that made the buffer.
+        """
+        self._store.close()
 
     @property
     def shards(self) -> int:
         """The number of shards."""
-        return self._shards.plan.shards
+        return self._store.client.blueprint.shards
 
     @property
     def capacity(self) -> int:
         """The number of slots over all shards."""
-        return self._shards.plan.shard_spec.slots * self.shards
+        return self._store.client.blueprint.shard_options.slots * self.shards
 
     @property
     def rejected(self) -> int:
@@ -213,28 +135,7 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     def __len__(self) -> int:
         """Ask the shards that are up how many steps they can draw."""
-        with self._lock:
-            self._shards.check_open()
-            self._store.send()
-            answers = self._shards.ask("reply")
-            self._shards.settle(wait=False)
-            self._shards.report()
-        return sum(answer.status.size for answer in answers)
-
-    def _checked_beta(self) -> float:
-        return getattr(self, "beta", 0.0)
-
-    def _draw(self, read: Any, **sizes: int) -> Any:
-        self._refuse_tracing()
-        where = revive(self._destination) if self._destination else {}
-        place = Place(where.get("backend"), None, where.get("sample_device"), on_host=True)
-        with self._lock:
-            self._shards.check_open()
-            self._store.send()
-            batch = self._sampler.batch(self._store.known_fields, sizes, self._checked_beta())
-            self._shards.report()
-            self._draws += 1
-        return place.hand_out(batch)
+        return self._store.size()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all shards to a directory that every node can reach, for `load`.
@@ -242,18 +143,19 @@ class ReplayBuffer(replay.ReplayBuffer):
         An earlier save there stays until this one is whole. A shard that is restarted later
         reloads its part.
         """
-        with self._lock:
-            self._settle()
-            _saving.write(Path(path).absolute(), self._shards, self._settings())
+        self._store.save(Path(path).absolute(), self._draw_stream.to_dict())
 
     def __getstate__(self) -> dict[str, Any]:
-        shards = self._shards
-        link = shards.plan, shards.actors, shards.timeout, set(shards.lives), self._sampler.prefetch
-        return {"link": link, "attributes": self._added_attributes()}
+        store, client = self._store, self._store.client
+        return {
+            "client": (client.blueprint, client.actors, client.timeout, set(client.runs)),
+            "sampling": (store.sampler.prefetch, store.destination),
+            "attributes": self._added_attributes() | {"_draw_stream": copy.copy(self._draw_stream)},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self._attach(*state["link"])
+        self._store = ShardedReplay(Client(*state["client"]), *state["sampling"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -270,10 +172,7 @@ class PrioritizedReplayBuffer(ReplayBuffer, replay.PrioritizedReplayBuffer):
 
         An update for a step since overwritten or lost is dropped. Of duplicates, the last wins.
         """
-        with self._lock:
-            self._shards.check_open()
-            self._sampler.update(ids, td_errors)
-            self._wake()
+        self._store.update_priorities(ids, td_errors)
 
 
 def load(
@@ -291,13 +190,13 @@ def load(
     The keywords are those of `ReplayBuffer`. A save that is incomplete, corrupt or of a newer
     format raises a `ValueError`.
     """
-    spec, files, settings = _saving.read(Path(path).absolute())
-    if missing := [file.name for file in files if not file.is_file()]:
+    options, paths, settings = _saving.read(Path(path).absolute())
+    if missing := [file.name for file in paths if not file.is_file()]:
         raise ValueError(f"{os.fspath(path)} is incomplete: it lacks {', '.join(missing)}")
-    kind = PrioritizedReplayBuffer if spec.priority else ReplayBuffer
+    kind = PrioritizedReplayBuffer if options.priority else ReplayBuffer
     buffer = kind(
-        **spec.keywords(),
-        shards=len(files),
+        **options.keywords(),
+        shards=len(paths),
         prefetch=prefetch,
         timeout=timeout,
         actor_options=actor_options,
@@ -306,13 +205,9 @@ def load(
         directory=directory,
     )
     try:
-        with reading(path):
-            buffer._resume(settings)
-        shards, names = buffer._shards, [str(file) for file in files]
-        for answer in shards.ask_each("load", names):
-            if answer.result is not None:
-                shards.plan.notes.put("fields", answer.result)
-        shards.plan.notes.put("files", names)
+        with files.reading(path):
+            buffer._draw_stream = DrawStream.from_dict(settings, bool(options.priority))
+        _saving.load_shards(buffer._store.client, paths)
     except BaseException:
         buffer.close()
         raise

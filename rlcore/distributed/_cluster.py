@@ -4,6 +4,8 @@ import os
 import uuid
 from typing import Any
 
+from . import _private
+
 
 def ray() -> Any:
     """Return the module, which `import rlcore` must not load."""
@@ -23,13 +25,10 @@ def connect() -> None:
         return
     from unittest import mock
 
-    # `ray.init` has no argument for either of these. On Linux it listens on every interface, and
-    # even without a dashboard it starts an API server, which asks cloud metadata addresses where
-    # it is. The variable is for Ray's other processes; this one has already read it.
     with (
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch.dict(os.environ, {_private.LISTENS_EVERYWHERE_VARIABLE: "0"}),
+        _private.patched(_private.LISTENS_EVERYWHERE, False),
+        _private.patched(_private.START_API_SERVER, mock.Mock()),
     ):
         ray().init(address="local", include_dashboard=False)
 
@@ -46,24 +45,17 @@ class Notes:
     def __init__(self) -> None:
         self._prefix = uuid.uuid4().hex
 
-    @property
-    def _store(self) -> Any:
-        from ray.experimental import internal_kv
-
-        return internal_kv
+    def _call(self, function: str, name: str, *arguments: Any, **keywords: Any) -> Any:
+        key = self._prefix + name
+        return _private.find(function)(key, *arguments, namespace=self._NAMESPACE, **keywords)
 
     def get(self, name: str) -> Any:
-        value = self._store._internal_kv_get(self._prefix + name, namespace=self._NAMESPACE)
+        value = self._call(_private.KV_GET, name)
         return None if value is None else ray().cloudpickle.loads(value)
 
     def put(self, name: str, value: Any, *, overwrite: bool = True) -> bool:
         """Store a value, and say whether it is the first."""
-        return not self._store._internal_kv_put(
-            self._prefix + name,
-            ray().cloudpickle.dumps(value),
-            overwrite,
-            namespace=self._NAMESPACE,
-        )
+        return not self._call(_private.KV_PUT, name, ray().cloudpickle.dumps(value), overwrite)
 
     def clear(self) -> None:
-        self._store._internal_kv_del(self._prefix, del_by_prefix=True, namespace=self._NAMESPACE)
+        self._call(_private.KV_DELETE, "", del_by_prefix=True)

@@ -3,36 +3,19 @@
 The shards' files have new names each time, so replacing the manifest commits all of them at once.
 """
 
-import contextlib
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..replay._archive import read_manifest, reading
-from ..replay._atomic import replacing
-from ..replay._spec import Spec
-from ._shards import Shards
+from .._replay import files, ring
+from ._client import Client
 
 FORMAT, VERSION = "rlcore.distributed", 1
 _MANIFEST = "manifest.json"
 _SHARD_FILE = re.compile(r"shard-\d+-[0-9a-f]{8}\.zip")
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Keep out other saves, which would take this one's files for leftovers, if possible."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 def _remove_all_but(folder: Path, names: list[str]) -> None:
@@ -41,38 +24,47 @@ def _remove_all_but(folder: Path, names: list[str]) -> None:
             file.unlink(missing_ok=True)
 
 
-def write(folder: Path, shards: Shards, settings: dict[str, Any]) -> None:
+def write(folder: Path, client: Client, settings: dict[str, Any]) -> None:
     folder.mkdir(exist_ok=True)
-    with _alone_in(folder):
+    with files.locked(folder):  # another save would take these files for leftovers
         earlier = read(folder)[1] if (folder / _MANIFEST).exists() else []
         kept, tag = [file.name for file in earlier], uuid.uuid4().hex[:8]
-        names = [f"shard-{shard}-{tag}.zip" for shard in range(shards.plan.shards)]
-        files = [str(folder / name) for name in names]
+        names = [f"shard-{shard}-{tag}.zip" for shard in range(client.blueprint.shards)]
+        paths = [str(folder / name) for name in names]
         manifest = {
             "format": FORMAT,
             "version": VERSION,
-            "options": shards.plan.spec.options(),
+            "options": client.blueprint.options.options(),
             "settings": settings,
             "files": names,
         }
         try:
-            shards.ask_each("save", files)
-            if not all(map(os.path.isfile, files)):
+            client.ask_each("save", paths)
+            if not all(map(os.path.isfile, paths)):
                 raise OSError(f"{folder} must be on a file system that all nodes share")
-            with replacing(folder / _MANIFEST) as file:
+            with files.replacing(folder / _MANIFEST) as file:
                 file.write(json.dumps(manifest, indent=1).encode())
         except Exception:
             _remove_all_but(folder, kept)
             raise
-        shards.plan.notes.put("files", files)
+        client.blueprint.notes.put("files", paths)
         _remove_all_but(folder, names)
 
 
-def read(folder: Path) -> tuple[Spec, list[Path], dict[str, Any]]:
+def read(folder: Path) -> tuple[ring.Options, list[Path], dict[str, Any]]:
     """Return the options, the shards' files and the handle's settings."""
-    manifest = read_manifest(folder, (folder / _MANIFEST).read_bytes(), FORMAT, VERSION)
-    with reading(folder):
+    manifest = files.read_manifest(folder, (folder / _MANIFEST).read_bytes(), FORMAT, VERSION)
+    with files.reading(folder):
         names = manifest["files"]
         if not names or not all(map(_SHARD_FILE.fullmatch, names)):
             raise ValueError(f"it names the files {names}")
     return manifest["options"], [folder / name for name in names], manifest["settings"]
+
+
+def load_shards(client: Client, paths: list[Path]) -> None:
+    """Have each shard of a new buffer load its file."""
+    names, notes = [str(path) for path in paths], client.blueprint.notes
+    for answer in client.ask_each("load", names):
+        if answer.result is not None:
+            notes.put("fields", answer.result)
+    notes.put("files", names)

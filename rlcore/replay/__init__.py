@@ -4,12 +4,14 @@ The classes serve eager code. `rlcore.replay.pure` has the same arithmetic as fu
 for use inside `jax.jit`, `scan` and `vmap`.
 """
 
+from .._replay import ring as _ring
 from . import pure
 from ._buffer import ReplayBuffer
 from ._load import load
 from ._prioritized import PrioritizedReplayBuffer
-from ._state import Batch, Sequences
 from ._sum_tree import SumTree
+
+Batch, Sequences = _ring.Batch, _ring.Sequences
 
 __all__ = [
     "Batch",

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ._archive import Archive
+from .._replay import files
 from ._buffer import ReplayBuffer
 from ._prioritized import PrioritizedReplayBuffer
 
@@ -22,10 +22,10 @@ def load(
     raises a `ValueError`. Nothing in a file is executed.
     """
     with open(path, "rb") as file:
-        archive = Archive(file, os.fspath(path))
-        buffer = object.__new__(PrioritizedReplayBuffer if archive.spec.priority else ReplayBuffer)
+        saved = files.SavedBuffer(file, os.fspath(path))
+        buffer = object.__new__(PrioritizedReplayBuffer if saved.options.priority else ReplayBuffer)
         buffer._restore(
-            archive,
+            saved,
             backend=backend,
             device=device,
             sample_device=sample_device,

@@ -3,22 +3,10 @@
 import os
 from typing import Any
 
-from rlcore_backends import HOST
-
-from .. import _checks
 from .._array_ops import ArrayLike
-from .._keys import Generator
-from . import _intake
+from .._replay import BetaSchedule, DrawStream, ring
 from ._buffer import ReplayBuffer
-from ._spec import read_spec, with_priorities
-
-
-def _read_schedule(start: float, end: float, steps: int | None) -> dict[str, Any]:
-    return {
-        "start": _checks.number("beta", start, 0, 1),
-        "end": _checks.number("beta_end", end, 0, 1),
-        "steps": None if steps is None else _checks.count("beta_steps", steps),
-    }
+from ._fixed_option import FixedOption
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -51,6 +39,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     array([1, 1, 1, 1])
     """
 
+    priority = FixedOption()
+    alpha = FixedOption()
+    epsilon = FixedOption()
+    normalize = FixedOption()
+    beta_end = FixedOption()
+    beta_steps = FixedOption()
+
     def __init__(
         self,
         capacity: int,
@@ -75,50 +70,33 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         sample_device: Any = None,
         rng: Any = None,
     ) -> None:
-        spec = read_spec(
+        options = ring.Options.check(
             capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype
-        )
-        spec = with_priorities(spec, priority, alpha, epsilon, normalize)
-        self._schedule = _read_schedule(beta, beta_end, beta_steps)
-        self._open(
-            spec, directory=directory, backend=backend, device=device, sample_device=sample_device
-        )
-        self._rng = Generator(HOST.global_key() if rng is None else rng)
+        ).with_priorities(priority, alpha, epsilon, normalize)
+        schedule = BetaSchedule.check(beta, beta_end, beta_steps)
+        self._open(options, directory, backend, device, sample_device)
+        self._draw_stream = DrawStream.from_seed(rng, schedule)
+
+    def _fixed_option(self, name: str) -> Any:
+        if name.startswith("beta_"):
+            return getattr(self._draw_stream.schedule, name.removeprefix("beta_"))
+        return super()._fixed_option(name)
 
     @property
     def beta(self) -> float:
         """The exponent of the next batch's weights. Assigning to it ends the schedule."""
-        schedule = self._schedule
-        if schedule["steps"] is None:
-            return schedule["start"]
-        progress = min(1, self._draws / schedule["steps"])
-        return (1 - progress) * schedule["start"] + progress * schedule["end"]
+        return self._draw_stream.schedule.at(self._draw_stream.draws)
 
     @beta.setter
     def beta(self, value: float) -> None:
-        with self._lock:
-            self._schedule = _read_schedule(value, self._schedule["end"], None)
+        self._draw_stream.schedule = BetaSchedule.check(value, self._draw_stream.schedule.end, None)
 
-    def _checked_beta(self) -> float:
-        store = self._store
-        if store.spec.may_vanish and not store.place.remote and not store.state.tree[0] > 0:
-            raise ValueError("the buffer must hold a positive priority to sample; use epsilon > 0")
-        return self.beta
+    def _next_beta(self) -> float:
+        return self.beta  # which a subclass may override
 
     def update_priorities(self, ids: ArrayLike, td_errors: ArrayLike) -> None:
         """Set priorities from the TD errors of a batch's `ids`, which have the same shape.
 
         An update for a step since overwritten is dropped. Of duplicate ids, the last wins.
         """
-        store = self._store
-        reader = store.place.reader(ids, td_errors)
-        with self._lock, reader.scope():
-            update = _intake.read_update(reader, store.spec, ids, td_errors)
-            store.update_priorities(reader, *update)
-
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "beta": self._schedule}
-
-    def _resume(self, settings: dict[str, Any]) -> None:
-        super()._resume(settings)
-        self._schedule = _read_schedule(**settings["beta"])
+        self._store.update_priorities(ids, td_errors)

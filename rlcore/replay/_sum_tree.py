@@ -1,7 +1,7 @@
 """A sum-tree by itself."""
 
 import math
-import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,7 @@ from .. import _checks
 from .._array_ops import ArrayLike, cast_to
 from .._compile import consuming, fused
 from .._primitives.tree import first_leaf, new_tree, tree_find, tree_write
-from ._fields import local
-from ._place import Place, revive
-from ._spec import read_capacity
+from .._replay import Placement, detach, ring
 
 
 @consuming
@@ -47,56 +45,71 @@ class SumTree:
     """
 
     def __init__(self, capacity: int, *, backend: Any = None, device: Any = None) -> None:
-        self._capacity = read_capacity(capacity)
-        self._place, self._lock = Place(backend, device), threading.Lock()
-        self._tree = new_tree(self._place.storage, self._capacity)
+        self._capacity = ring.Options.check_capacity(capacity)
+        self._placement = Placement(backend, device)
+        self._log = self._placement.new_log()
+        self._tree = new_tree(self._placement.storage, self._capacity)
+
+    def _read(self, function: Callable[[Backend], Any]) -> Any:
+        be = self._placement.storage
+        with self._log.lock, be.scope():
+            return self._log.read(lambda: function(be))
 
     @property
     def total(self) -> Any:
         """The sum of the leaves, as a scalar array."""
-        be = self._place.storage
-        with self._lock, be.scope():
-            return self._place.hand_out(be.asarray(self._tree[0] + 0))
+        return self._placement.to_results(self._read(lambda be: be.asarray(self._tree[0] + 0)))
 
     def set(self, indices: ArrayLike, values: ArrayLike) -> None:
         """Set leaves to `values`, a scalar or shaped like `indices`. The last duplicate wins."""
-        reader, be = self._place.reader(indices, values), self._place.storage
-        indices = _checks.indices(reader, "indices", local(reader, indices), self._capacity)
+        checker, be = self._placement.checker(indices, values), self._placement.storage
+        indices = _checks.indices(checker, "indices", detach(checker, indices), self._capacity)
         most = float(np.finfo(np.float32).max) / (2 * self._capacity)
         values = _checks.setting(
-            reader, "values", local(reader, values), reader.xp.float32, 0, most, shape=indices.shape
+            checker,
+            "values",
+            detach(checker, values),
+            checker.xp.float32,
+            0,
+            most,
+            shape=indices.shape,
         )
-        if 0 not in indices.shape:
-            update = self._place.store(
-                be, reader, (indices, reader.xp.broadcast_to(values, indices.shape))
-            )
-            with self._lock:
-                self._tree = _set(be, self._tree, *update, capacity=self._capacity)
+        if 0 in indices.shape:
+            return
+        leaves = indices, checker.xp.broadcast_to(values, indices.shape)
+        leaves = self._placement.to_storage(be, checker, leaves)
+
+        def apply() -> None:
+            self._tree = _set(be, self._tree, *leaves, capacity=self._capacity)
+
+        with self._log.lock:
+            self._log.commit(lambda: apply)
 
     def find(self, masses: ArrayLike) -> Any:
         """Return the leaves whose half-open intervals, in index order, hold `masses`.
 
         A leaf of 0 is never found, and a mass from the total on finds the last positive leaf.
         """
-        reader, be = self._place.reader(masses), self._place.storage
+        placement = self._placement
+        checker = placement.checker(masses)
         masses = _checks.setting(
-            reader, "masses", local(reader, masses), reader.xp.float32, shape=None
+            checker, "masses", detach(checker, masses), checker.xp.float32, shape=None
         )
-        with self._lock:
-            if not self._place.remote and not self._tree[0] > 0:
+
+        def search(be: Backend) -> Array:
+            if not placement.on_accelerator and not self._tree[0] > 0:
                 raise ValueError("the tree must have a positive leaf to find, but its total is 0")
-            found = _find(
-                be, self._tree, self._place.store(be, reader, masses), capacity=self._capacity
-            )
-        return self._place.hand_out(be.asarray(found))
+            operand = placement.to_storage(be, checker, masses)
+            return be.asarray(_find(be, self._tree, operand, capacity=self._capacity))
+
+        return placement.to_results(self._read(search))
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            start = first_leaf(self._capacity)
-            values = self._place.storage.to_host(self._tree[start : start + self._capacity]).copy()
-        return {"values": values, **self._place.arguments()}
+        leaves = slice(first_leaf(self._capacity), first_leaf(self._capacity) + self._capacity)
+        values = self._read(lambda be: be.to_host(self._tree[leaves]).copy())
+        return {"values": values, **self._placement.to_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        values, state = state["values"], revive(state)
-        SumTree.__init__(self, len(values), backend=state["backend"], device=state["device"])
+        values, where = state["values"], Placement.keywords(state)
+        SumTree.__init__(self, len(values), backend=where["backend"], device=where["device"])
         self.set(np.arange(len(values)), values)

@@ -15,27 +15,28 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, resolve
+from rlcore_backends import Array, Backend, resolve, trees
 
-from .. import _checks
+from .. import _checks, _replay
 from .._array_ops import ArrayLike
 from .._keys import single_key
-from . import _frames, _intake, _priorities, _read, _write
-from ._fields import apply, leaves
-from ._memory import allocate
-from ._spec import Spec, check_float_dtype, read_spec, with_priorities
-from ._state import Batch, Sequences, State, Step, check_state, step_fields
+from .._replay import Schema, ring
 
 __all__ = ["Replay", "State", "make"]
 
+State = ring.State
 
-def _resolve(spec: Spec, state: State, *trees: Any, writes: bool = False) -> tuple[Backend, State]:
-    check_state(spec, state)
-    be = resolve(state.ids, *leaves(trees))
+
+def _resolve(
+    options: ring.Options, state: State, *inputs: Any, writes: bool = False
+) -> tuple[Backend, State]:
+    """Return the backend of a call, and `state` on it."""
+    _replay.check_state(options, state)
+    be = resolve(state.ids, *trees.leaves(inputs, _replay.is_value))
     if not be.owns(state.ids):
-        return be, apply(be.asarray, state)
+        return be, trees.map(be.asarray, state)
     if writes and be.is_frozen(state.ids):  # as from `jax.device_get`
-        return be, apply(lambda x: be.xp.asarray(x, copy=True), state)
+        return be, trees.map(lambda x: be.xp.asarray(x, copy=True), state)
     return be, state
 
 
@@ -43,8 +44,11 @@ def _resolve(spec: Spec, state: State, *trees: Any, writes: bool = False) -> tup
 class Replay:
     """The functions that `make` returns. They work as `ReplayBuffer`'s methods do."""
 
-    _spec: Spec
+    _options: ring.Options
     _beta: float
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_options=state.get("_options") or state["_spec"], _beta=state["_beta"])
 
     def init(self, example: Mapping[str, Any]) -> State:
         """Return an empty state on the backend of `example`.
@@ -52,16 +56,15 @@ class Replay:
         `example` holds the keywords of one `add`, of which only "obs", "action" and the extras are
         needed. It sets their shapes and dtypes, and is not stored.
         """
-        if not isinstance(example, Mapping) or not {"obs", "action"} <= set(example):
+        if not isinstance(example, Mapping) or not {"obs", "action"} <= set(example.keys()):
             raise TypeError(f"example must be a dict with 'obs' and 'action', got {example!r:.60}")
-        others = (*Step._fields[:-1], "final_obs", "td_error")
+        others = (*ring.Step._fields[:-1], "final_obs", "td_error")
         extras = {name: value for name, value in example.items() if name not in others}
-        step = Step(example["obs"], example["action"], None, None, None, None, extras)
-        be = resolve(*leaves(step))
-        check_float_dtype(be, self._spec)
-        return allocate(
-            be, self._spec, _intake.first_fields(be, self._spec, step, self._spec.env_shape)
-        )
+        step = ring.Step(example["obs"], example["action"], None, None, None, None, extras)
+        be, options = resolve(*trees.leaves(step, _replay.is_value)), self._options
+        options.check_backend(be)
+        schema = Schema.of_step(be, options, step, options.env_shape)
+        return _replay.allocate(be, options, schema.fields)
 
     def add(
         self,
@@ -79,7 +82,7 @@ class Replay:
         **extras: Any,
     ) -> State:
         """Return the state with one more step of every environment."""
-        step = Step(obs, action, reward, next_obs, terminated, truncated, extras)
+        step = ring.Step(obs, action, reward, next_obs, terminated, truncated, extras)
         return self._write(state, step, final_obs, td_error, timed=False)
 
     def extend(
@@ -98,44 +101,42 @@ class Replay:
         **extras: Any,
     ) -> State:
         """Like `add`, for consecutive steps along a leading time axis."""
-        step = Step(obs, action, reward, next_obs, terminated, truncated, extras)
+        step = ring.Step(obs, action, reward, next_obs, terminated, truncated, extras)
         return self._write(state, step, final_obs, td_error, timed=True)
 
     def _write(
-        self, state: State, step: Step, final_obs: Any, td_error: Any, *, timed: bool
+        self, state: State, step: ring.Step, final_obs: Any, td_error: Any, *, timed: bool
     ) -> State:
-        (be, state), spec = (
-            _resolve(self._spec, state, step, final_obs, td_error, writes=True),
-            self._spec,
-        )
+        options = self._options
+        be, state = _resolve(options, state, step, final_obs, td_error, writes=True)
         with be.scope():
-            time = (_intake.time_axis(be, "reward", step.reward),) if timed else ()
-            fields, lead = step_fields(be, spec, state), (*time, *spec.env_shape)
-            steps = _intake.read_steps(be, spec, fields, step, final_obs, lead)
-            td_errors = _intake.read_step_errors(be, spec, td_error, lead)
+            time = (_replay.time_axis(be, "reward", step.reward),) if timed else ()
+            schema, lead = Schema.of_state(be, options, state), (*time, *options.env_shape)
+            steps, td_errors = schema.check(be, step, final_obs, td_error, lead)
         if 0 in lead:
             return state
-        if spec.history and be.known(steps.reward) is not None:
-            links = _frames.link(be, _frames.tail_of(be, state, spec=spec), steps, spec=spec)
-            _frames.check_links(be, spec, links)
-        return _write.extend(be, state, steps, td_errors, spec=spec)
+        if (options.history or options.n_step > 1) and be.known(steps.reward) is not None:
+            tail = ring.tail_of(be, state, options=options)
+            if schema.check_breaks(be, ring.find_breaks(be, tail, steps, options=options)):
+                _replay.warn_of_splice()
+        return ring.write(be, state, steps, td_errors, plan=ring.plan_steps, options=options)
 
     def end_episode(self, state: State, envs: ArrayLike = None) -> State:
         """Return the state with the running episodes of `envs`, by default all, truncated."""
-        be, state = _resolve(self._spec, state, envs, writes=True)
+        be, state = _resolve(self._options, state, envs, writes=True)
         with be.scope():
-            chosen = _intake.read_envs(be, self._spec, envs)
-        return _write.end_episode(be, state, chosen, spec=self._spec)
+            chosen = _replay.check_envs(be, self._options, envs)
+        return ring.write(be, state, chosen, plan=ring.plan_truncation, options=self._options)
 
     def size(self, state: State) -> Any:
         """Return the number of steps that can be drawn, as a scalar array."""
-        return _read.size(*_resolve(self._spec, state))
+        return ring.size(*_resolve(self._options, state))
 
-    def sample(self, state: State, rng: Any, batch_size: int, *, beta: ArrayLike = None) -> Batch:
+    def sample(
+        self, state: State, rng: Any, batch_size: int, *, beta: ArrayLike = None
+    ) -> ring.Batch:
         """Draw a `Batch`. `beta` may be traced, and defaults to that of `make`."""
-        return self._draw(
-            _read.sample, state, rng, beta, count=_checks.count("batch_size", batch_size)
-        )
+        return self._draw(state, rng, beta, _replay.check_request(batch_size))
 
     def sample_sequences(
         self,
@@ -146,22 +147,16 @@ class Replay:
         *,
         burn_in: int = 0,
         beta: ArrayLike = None,
-    ) -> Sequences:
+    ) -> ring.Sequences:
         """Draw `Sequences`."""
-        return self._draw(
-            _read.sample_sequences,
-            state,
-            rng,
-            beta,
-            **_intake.read_window(batch_size, length, burn_in),
-        )
+        return self._draw(state, rng, beta, _replay.check_request(batch_size, (length, burn_in)))
 
-    def _draw(self, read: Any, state: State, rng: Any, beta: ArrayLike, **sizes: int) -> Any:
-        be, state = _resolve(self._spec, state, rng, beta)
-        beta = _checks.setting(
-            be, "beta", self._beta if beta is None else beta, be.xp.float32, 0, 1
-        )
-        batch = read(be, state, single_key(be, rng), beta, spec=self._spec, **sizes)
+    def _draw(self, state: State, rng: Any, beta: ArrayLike, request: ring.Request) -> Any:
+        be, state = _resolve(self._options, state, rng, beta)
+        beta = self._beta if beta is None else beta
+        beta = _checks.setting(be, "beta", beta, be.xp.float32, 0, 1)
+        key = single_key(be, rng)
+        batch = ring.sample(be, state, key, beta, options=self._options, request=request)
         weights: Array = be.known(batch.weights)
         if weights is not None and np.isnan(weights[0]):
             raise ValueError(
@@ -171,14 +166,16 @@ class Replay:
 
     def update_priorities(self, state: State, ids: ArrayLike, td_errors: ArrayLike) -> State:
         """Return the state with new priorities for the steps of `ids` that are still there."""
-        if not self._spec.priority:
+        if not self._options.priority:
             raise TypeError("update_priorities needs priorities; pass prioritized=True to make")
-        be, state = _resolve(self._spec, state, ids, td_errors, writes=True)
+        be, state = _resolve(self._options, state, ids, td_errors, writes=True)
         with be.scope():
-            ids, td_errors = _intake.read_update(be, self._spec, ids, td_errors)
+            ids, td_errors = _replay.check_update(be, self._options, ids, td_errors)
         if ids.shape[0] == 0:
             return state
-        return _priorities.update(be, state, ids, td_errors, spec=self._spec, checked=False)
+        return ring.write(
+            be, state, ids, td_errors, plan=ring.plan_update, options=self._options, checked=False
+        )
 
 
 def make(
@@ -210,11 +207,13 @@ def make(
     >>> int(replay.size(state))
     1
     """
-    spec = read_spec(capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype)
+    options = ring.Options.check(
+        capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype
+    )
     if _checks.switch("prioritized", prioritized):
-        spec = with_priorities(spec, priority, alpha, epsilon, normalize)
+        options = options.with_priorities(priority, alpha, epsilon, normalize)
     elif (priority, alpha, beta, epsilon, normalize) != ("proportional", 0.6, 0.4, 1e-6, "batch"):
         raise ValueError(
             "prioritized must be True to use priority, alpha, beta, epsilon or normalize"
         )
-    return Replay(spec, _checks.number("beta", beta, 0, 1))
+    return Replay(options, _checks.number("beta", beta, 0, 1))

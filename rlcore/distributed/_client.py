@@ -5,12 +5,12 @@ import time
 import warnings
 from typing import Any, NamedTuple
 
+from ._actor import Blueprint, Status
 from ._cluster import ray
-from ._shard import Plan, Status
 
 _UNCONFIRMED = 4  # messages from one handle to one shard; one more makes the handle wait
 _PROBE_SECONDS = 0.05
-ATTEMPTS = 3  # at a question whose shards keep failing and coming back
+ATTEMPTS = 3  # to get an answer, from shards that keep failing and restarting
 
 
 class ShardWarning(RuntimeWarning):
@@ -18,10 +18,12 @@ class ShardWarning(RuntimeWarning):
 
 
 class Call(NamedTuple):
+    """A message whose reply has not been read."""
+
     shard: int
     reference: Any
-    sent: float
-    steps: int
+    sent: float  # when, by `time.monotonic`
+    steps: int  # how many are lost if no reply comes
 
 
 class Answer(NamedTuple):
@@ -29,16 +31,21 @@ class Answer(NamedTuple):
     result: Any
 
 
-class Shards:
-    """Trouble is collected here, and `report` passes it on when nothing is half done."""
+class Client:
+    """Sends messages to the shards. Errors and warnings wait for `report`, between messages.
 
-    def __init__(self, plan: Plan, actors: list[Any], timeout: float, lives: set[int]) -> None:
-        self.plan, self.actors, self.timeout, self.lives = plan, actors, timeout, lives
+    `runs` has the `Status.run` of each shard's process that this handle has heard from.
+    """
+
+    def __init__(
+        self, blueprint: Blueprint, actors: list[Any], timeout: float, runs: set[int]
+    ) -> None:
+        self.blueprint, self.actors, self.timeout, self.runs = blueprint, actors, timeout, runs
         self.statuses = [Status(-1, "")] * len(actors)  # the latest heard
         self.highest, self.lost_steps, self.closed = 1.0, 0, False
         self._posted: list[collections.deque[Call]] = [collections.deque() for _ in actors]
-        self._probes: dict[int, Call | None] = {}  # for each shard that is down; None if for good
-        self._news: list[str] = []
+        self._probes: dict[int, Call | None] = {}  # to each shard that is down; None if it is dead
+        self._warnings: list[str] = []
         self._losses: collections.Counter[str] = collections.Counter()  # not yet announced
         self._error: BaseException | None = None
         self._error_announced = False
@@ -57,16 +64,16 @@ class Shards:
             raise ConnectionError(f"shard {shard} cannot be sent to: {error}") from error
         return Call(shard, reference, time.monotonic(), steps)
 
-    def _hear(self, shard: int, reply: list[Any]) -> Answer:
+    def _record(self, shard: int, reply: list[Any]) -> Answer:
         status = self.statuses[shard] = Status(*reply[0])
         self.highest = max(self.highest, status.highest)
-        if status.life not in self.lives:
-            if any(life % len(self.actors) == shard for life in self.lives):
-                self._news.append(
-                    f"shard {shard} died and Ray restarted it (as run {status.life}). Its steps "
+        if status.run not in self.runs:
+            if any(run % len(self.actors) == shard for run in self.runs):
+                self._warnings.append(
+                    f"shard {shard} died and Ray restarted it (as run {status.run}). Its steps "
                     f"since the last save are gone: {status.origin}"
                 )
-            self.lives.add(status.life)
+            self.runs.add(status.run)
         return Answer(status, reply[1])
 
     def answer(self, call: Call) -> Answer | None:
@@ -75,7 +82,7 @@ class Shards:
         timeout = 0 if shard in self._probes else self.timeout
         self.check_open()
         try:
-            return self._hear(shard, ray().get(call.reference, timeout=timeout))
+            return self._record(shard, ray().get(call.reference, timeout=timeout))
         except errors.RayTaskError as error:
             self.lost_steps += call.steps
             raise error.cause from None
@@ -86,7 +93,7 @@ class Shards:
     def _give_up(self, call: Call, reason: str) -> None:
         if call.shard not in self._probes:
             self._probes[call.shard] = self.call(call.shard, "reply")
-            self._news.append(
+            self._warnings.append(
                 f"shard {call.shard} does not answer ({reason}), so the others go on without it. "
                 "If it died, Ray restarts it, and its steps since the last save are gone"
             )
@@ -106,7 +113,7 @@ class Shards:
         if call is None or time.monotonic() - call.sent < _PROBE_SECONDS or not self._ready(call):
             return
         try:
-            self._hear(shard, ray().get(call.reference))
+            self._record(shard, ray().get(call.reference))
             del self._probes[shard]
         except errors.RayError as error:
             for_good = isinstance(error, errors.ActorDiedError) and not error.preempted
@@ -119,8 +126,8 @@ class Shards:
             for shard in list(self._probes):
                 self._probe(shard)
             live = [shard for shard in range(len(self.actors)) if shard not in self._probes]
-            hopeful = len(live) + sum(call is not None for call in self._probes.values())
-            if len(live) >= least or hopeful < least or time.monotonic() > deadline:
+            may_answer = len(live) + sum(call is not None for call in self._probes.values())
+            if len(live) >= least or may_answer < least or time.monotonic() > deadline:
                 return live
             time.sleep(_PROBE_SECONDS)
 
@@ -134,7 +141,7 @@ class Shards:
         self.announce()
         return ConnectionError(
             f"shards {sorted(self._probes)} do not answer within timeout={self.timeout:g}. Ray "
-            "restarts a shard while the process that made the buffer lives and has not closed it"
+            "restarts a shard while the process that made the buffer runs and has not closed it"
         )
 
     def ask(self, method: str, *arguments: Any) -> list[Answer]:
@@ -189,8 +196,10 @@ class Shards:
                     break
         return not any(self._posted)
 
-    def abandon(self) -> None:
-        """Forget what is unconfirmed, now that there is nobody to confirm it."""
+    def abandon(self, unsent: int) -> None:
+        """Count `unsent` and unconfirmed steps as lost, now that the shards are gone."""
+        if unsent:
+            self.lose(unsent, "the buffer ended before they were sent; call flush first")
         if steps := sum(call.steps for posted in self._posted for call in posted):
             self.lose(steps, "the buffer ended before they were confirmed; call flush first")
         for posted in self._posted:
@@ -199,16 +208,16 @@ class Shards:
     def announce(self) -> None:
         """Warn of everything, for a caller that may never call again."""
         if self._error is not None and not self._error_announced:
-            self._news.append(f"a shard failed to store a write: {self._error!r}")
+            self._warnings.append(f"a shard failed to store a write: {self._error!r}")
             self._error_announced = True
         while self._losses:
             reason, steps = self._losses.popitem()
-            self._news.append(f"{steps} steps may be lost ({self.lost_steps} in all): {reason}")
-        while self._news:
-            warnings.warn(self._news.pop(0), ShardWarning, stacklevel=1)
+            self._warnings.append(f"{steps} steps may be lost ({self.lost_steps} in all): {reason}")
+        while self._warnings:
+            warnings.warn(self._warnings.pop(0), ShardWarning, stacklevel=1)
 
     def report(self) -> None:
-        """Raise the error that an earlier write met in a shard, or else warn of any news."""
+        """Raise the error that an earlier write met in a shard, or else give any warnings."""
         error, self._error, self._error_announced = self._error, None, False
         if error is not None:
             error.add_note("A shard raised this for an earlier write, whose steps are lost.")

@@ -1,4 +1,4 @@
-"""Finding room for a buffer, before the system finds out that there is none."""
+"""Allocating an empty ring, after checking that there is room for it."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, DType, Shape
+from rlcore_backends import Array, Backend, DType, Shape, trees
 
-from ._fields import leaves
-from ._spec import Spec
-from ._state import State, Step, new_state, stored_fields
+from .._primitives.tree import new_tree, with_highest
+from .ring.options import Options
+from .ring.state import State, Step, slot_fields
 
 _LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _BYTES_OF_BOOKKEEPING = 13  # for each slot: an id and a leaf of each tree
@@ -33,8 +33,11 @@ def _memory_limit() -> float:
 
 
 def bytes_of(fields: Step) -> int:
-    itemsizes = (2 if f.dtype == "bfloat16" else np.dtype(f.dtype).itemsize for f in leaves(fields))
-    return sum(math.prod(f.shape) * size for f, size in zip(leaves(fields), itemsizes, strict=True))
+    return sum(
+        math.prod(field.shape)
+        * (2 if field.dtype == "bfloat16" else np.dtype(field.dtype).itemsize)
+        for field in trees.leaves(fields)
+    )
 
 
 def _mapped(directory: Path, shape: Shape, dtype: DType) -> Array:
@@ -52,20 +55,32 @@ def _mapped(directory: Path, shape: Shape, dtype: DType) -> Array:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
-def allocate(be: Backend, spec: Spec, fields: Step, directory: Path | None = None) -> State:
+def allocate(be: Backend, options: Options, fields: Step, directory: Path | None = None) -> State:
     """Return an empty state, with its steps in `directory` if there is one."""
-    needed = (bytes_of(stored_fields(spec, fields)) + _BYTES_OF_BOOKKEEPING) * spec.slots
+    fields = slot_fields(options, fields)
+    needed = (bytes_of(fields) + _BYTES_OF_BOOKKEEPING) * options.slots
     if directory is not None:
         room, place = float(shutil.disk_usage(directory).free), f"free in {directory}"
     else:
         room, place = _memory_limit() if be.platform == "cpu" else math.inf, "of memory"
-    problem = f"capacity {spec.capacity} needs {needed / 1e9:,.1f} GB for steps like this one"
+    problem = f"capacity {options.capacity} needs {needed / 1e9:,.1f} GB for steps like this one"
     advice = "lower it, share frames with dedup or frame_stack, or pass a roomy directory"
     if needed > room:
         raise ValueError(f"{problem}, but there are {room / 1e9:,.1f} GB {place}; {advice}")
+
+    xp, rows, envs = be.xp, options.slots + 1, (options.envs,)
+    zeros = functools.partial(_mapped, directory) if directory else be.zeros
     try:
-        return new_state(
-            be, spec, fields, functools.partial(_mapped, directory) if directory else be.zeros
+        return State(
+            steps=trees.map(lambda f: zeros((rows, *f.shape), be.dtype(f.dtype)), fields),
+            ids=be.full((rows,), -1, xp.int32),
+            cursor=be.full(envs, 0, xp.int32),
+            sizes=be.full(envs, 0, xp.int32),
+            running=be.full(envs, False, xp.bool),
+            resetting=be.full(envs, False, xp.bool),
+            tree=with_highest(be, new_tree(be, options.slots), 1.0) if options.has_tree else None,
+            least=new_tree(be, options.slots) if options.has_minima else None,
+            rejected=be.full((), 0, xp.int32),
         )
     except (MemoryError, OSError, RuntimeError) as error:
         raise ValueError(f"{problem}, which cannot be allocated ({error}); {advice}") from error

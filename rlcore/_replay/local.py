@@ -1,0 +1,202 @@
+"""A ring in this process, behind a writer."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rlcore_backends import HOST, Array, Backend, trees
+
+from .._threads import after_fork, before_fork
+from . import ring
+from .arguments import check_update
+from .files import SavedBuffer, write_buffer
+from .log import Apply
+from .memory import allocate, bytes_of
+from .placement import Placement
+from .ring import Options, Request, Step, Tail
+from .ring.write import apply_change
+from .schema import Schema
+from .writer import Writer
+
+_MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
+
+#: One of the ring's ``plan_*`` functions, its operands, and its keywords besides `options`.
+_Part = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class LocalReplay(Writer):
+    """The steps of a buffer. `state` is None until the first, and is whole only in `log.read`."""
+
+    def __init__(self, options: Options, placement: Placement, directory: Path | None) -> None:
+        super().__init__(options, placement, placement.new_log())
+        self.directory = directory
+        self.state: Any = None
+        self._added = 0  # steps of each environment, or at least a ring's worth of them
+        self._shares_files = False  # with the process that forked this one
+        if directory is not None:
+            directory.mkdir(parents=True, exist_ok=True)
+            before_fork(self, type(self)._flush_unless_busy)
+            after_fork(self, type(self)._leave_files_to_parent)
+
+    def _flush_unless_busy(self) -> None:
+        if self.log.lock.acquire(blocking=False):
+            try:
+                self.log.flush()
+            finally:
+                self.log.lock.release()
+
+    def _leave_files_to_parent(self) -> None:
+        self.log.forget_unplanned()
+        if self.state is not None or self.log.writes:
+            self._shares_files, self._most_pending = True, 0
+
+    def _before_writing(self) -> None:
+        if self._shares_files:
+            raise RuntimeError(
+                "a forked process cannot write to a buffer with a directory, as it would overwrite "
+                "its parent's steps; write in the parent, or to a copy.deepcopy of the buffer"
+            )
+        self.log.flush()
+
+    def _plan(self, be: Backend, parts: list[_Part], schema: Schema, added: int) -> Apply:
+        """Plan writes to the ring, of which all but the last must leave ids and priorities alone."""
+        options, start = self.options, self.state
+        if start is None:
+            start = allocate(be, options, schema.fields, self.directory)
+        changes, state = [], start
+        for plan, operands, settings in () if be.donates else parts:
+            if changes:
+                state = state._replace(**changes[-1].counters)
+            changes.append(be.run(plan, (state, *operands), {"options": options, **settings}))
+
+        def apply() -> None:
+            self.state = self.state or start
+            for change in changes:
+                self.state = be.update(apply_change, (self.state, change), {"options": options})
+            while be.donates and parts:  # this runs once, so one program can plan and apply
+                plan, operands, settings = parts[0]
+                self.state = ring.write(
+                    be, self.state, *operands, plan=plan, options=options, **settings
+                )
+                del parts[0]
+            self._added = added
+            if self.schema is None:
+                self._adopt(schema)
+
+        return apply
+
+    def _plan_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> Apply:
+        be, count = self.placement.storage, steps.reward.shape[0]
+        parts: list[_Part] = []
+        if new_episode:
+            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),), {}))
+        runs = [(steps, td_errors)]
+        if be.donates:  # lengths that are powers of two bound the number of compilations
+            most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
+            runs = [_during(span, runs[0]) for span in _powers_of_two(count, most)]
+        parts += [(ring.plan_steps, self.placement.to_storage(be, checker, x), {}) for x in runs]
+        return self._plan(be, parts, schema, self._added + count)
+
+    def _plan_one(self, be: Backend, part: _Part) -> Apply:
+        return self._plan(be, [part], self.schema, self._added) if self.schema else lambda: None
+
+    def _plan_truncation(self, envs: Array) -> Apply:
+        be = self.placement.storage
+        return self._plan_one(be, (ring.plan_truncation, (be.operand(envs),), {}))
+
+    def _stored_tail(self) -> Tail | None:
+        if self.state is None:
+            return None
+        be = self.placement.storage
+        return trees.map(be.to_host, ring.tail_of(be, self.state, options=self.options))
+
+    def start(self, schema: Schema) -> None:
+        """Allocate the ring, for steps that `store` will bring."""
+        self.log.commit(lambda: self._plan(self.placement.storage, [], schema, 0))
+
+    def store(self, steps: Step, td_errors: Array) -> None:
+        """Add steps on the host that another writer has checked."""
+        schema: Any = self.schema
+        self.log.commit(lambda: self._plan_steps(schema, HOST, steps, td_errors, False))
+
+    def update_priorities(self, ids: Any, td_errors: Any) -> None:
+        placement = self.placement
+        be, checker = placement.storage, placement.checker(ids, td_errors)
+        with checker.scope():
+            update = check_update(checker, self.options, ids, td_errors)
+        if update[0].shape[0]:
+            operands = placement.to_storage(be, checker, update)
+            part = ring.plan_update, operands, {"checked": placement.is_numpy(checker)}
+            with self.log.lock:
+                self.log.commit(functools.partial(self._plan_one, be, part))
+
+    def size(self) -> int:
+        """Count the steps that can be drawn, if possible without a flush: loops ask at each step."""
+        options = self.options
+        with self.log.lock:
+            if not options.history and options.autoreset != "next_step":
+                added, waiting = self._added, self.log.waiting()
+                if waiting is not None and added == self._added:
+                    return min((added + waiting) * options.envs, options.slots)
+            return self.read_number(ring.size)
+
+    def read_number(self, function: Callable[[Backend, ring.State], Array]) -> int:
+        """Return the integer that `function` reads from the state, or 0 before the first step."""
+        be = self.placement.storage
+        with self.log.lock:
+            return self.log.read(lambda: int(function(be, self.state)) if self.state else 0)
+
+    def sample(self, key: Array, beta: float, request: Request, **settings: Any) -> Any:
+        """Draw with a key on the host. The caller holds the log's lock."""
+        options, placement = self.options, self.placement
+        be = placement.storage
+
+        def draw() -> Any:
+            state = self.state
+            if state is None:
+                raise ValueError("the buffer must hold a step to sample, but is empty; check len()")
+            if options.priority_can_be_zero and not (placement.on_accelerator or state.tree[0] > 0):
+                raise ValueError(
+                    "the buffer must hold a positive priority to sample; use epsilon > 0"
+                )
+            operands = be.operand(key), be.operand(np.asarray(beta, np.float32))
+            return ring.sample(be, state, *operands, options=options, request=request, **settings)
+
+        return placement.to_results(self.log.read(draw))
+
+    def save(self, file: IO[bytes], settings: dict[str, Any]) -> None:
+        be = self.placement.storage
+
+        def write() -> None:
+            file.seek(0)
+            file.truncate()
+            write_buffer(file, be, self.options, settings, self.schema, self.state)
+
+        with self.log.lock:
+            self.log.read(write)
+
+    def load(self, saved: SavedBuffer) -> None:
+        """Take the steps of a saved buffer, before any other use."""
+        if saved.has_steps:
+            be = self.placement.storage
+            schema, self.state = saved.load(be, self.placement.results, self.directory)
+            self._added = saved.steps_added
+            self._adopt(schema)
+
+
+def _powers_of_two(count: int, most: int) -> list[slice]:
+    """Cover ``range(count)`` with spans whose lengths are powers of two, and at most `most`."""
+    spans, start = [], 0
+    while start < count:
+        spans.append(slice(start, start + (1 << min(count - start, most).bit_length() - 1)))
+        start = spans[-1].stop
+    return spans
+
+
+def _during(span: slice, tree: Any) -> Any:
+    return trees.map(lambda x: x[span, ...], tree)

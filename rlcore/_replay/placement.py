@@ -1,0 +1,92 @@
+"""Where a buffer keeps its arrays, and where it hands them out."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from rlcore_backends import HOST, Backend, choose, host, kernels_enabled, trees, use_kernels
+
+from .log import WorkerLog, WriteLog
+from .schema import is_value
+
+
+class Placement:
+    """A backend and device for storage, and a device for results.
+
+    A library whose arrays can wrap host memory for free leaves the storage to NumPy, whose calls
+    cost a fraction of its own. Input is checked in NumPy too, unless it comes from the storage's
+    own GPU. So this class, alone in `rlcore`, asks whether a backend is NumPy.
+    """
+
+    def __init__(
+        self, backend: Any, device: Any, sample_device: Any = None, *, on_host: bool = False
+    ) -> None:
+        self._asked = self.results = choose(backend, device)
+        if sample_device is not None:
+            try:
+                self.results = self._asked.on(self._asked.find_device(sample_device), True)
+            except ValueError as error:
+                raise ValueError(f"sample_device is not usable: {error}") from None
+        if on_host and device is not None and self._asked.platform != "cpu":
+            raise ValueError(
+                f"directory keeps steps on the host, got device={device!r}; use sample_device"
+            )
+        self._in_numpy = on_host or self._asked.wraps_host_memory
+        self._converts_results = (
+            not self.is_numpy(self.results) if self._in_numpy else sample_device is not None
+        )
+        self.on_accelerator = not self._in_numpy and self._asked.platform not in ("cpu", None)
+
+    @staticmethod
+    def is_numpy(be: Backend) -> bool:
+        return be.xp is HOST.xp
+
+    @property
+    def storage(self) -> Backend:
+        """The storage's backend, with the calling thread's kernel setting."""
+        return host() if self._in_numpy else self._asked.on(self._asked.device, kernels_enabled())
+
+    def new_log(self) -> WriteLog:
+        """Return the kind of log that makes writes to this storage safe to interrupt."""
+        return WorkerLog(self._carry_settings) if self.storage.donates else WriteLog()
+
+    def _carry_settings(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        return use_kernels(kernels_enabled())(self._asked.with_settings(function))
+
+    def checker(self, *inputs: Any) -> Backend:
+        """Return the backend on which to check `inputs`: NumPy, or the storage's if it has any."""
+        if self.on_accelerator and any(map(self._asked.owns, trees.leaves(inputs, is_value))):
+            return self.storage
+        return HOST
+
+    def to_storage(self, be: Backend, checker: Backend, tree: Any) -> Any:
+        """Return what `checker` has checked as operands of `be`, the storage's backend."""
+        return tree if self.is_numpy(checker) == self.is_numpy(be) else trees.map(be.operand, tree)
+
+    def to_results(self, tree: Any) -> Any:
+        """Hand out new arrays that were read from the storage."""
+        if not self._converts_results:
+            return tree
+        return trees.map(self.results.adopt if self._in_numpy else self.results.move, tree)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return this placement as plain data. A library without an adapter goes by its module."""
+
+        def device_name(be: Backend) -> str | None:
+            return None if be.device is None or not be.platform else str(be.device)
+
+        asked = self._asked
+        return {
+            "backend": asked.name if asked.platform else (asked.name,),
+            "device": device_name(asked),
+            "sample_device": None if self.results is asked else device_name(self.results),
+        }
+
+    @staticmethod
+    def keywords(saved: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords of a buffer's constructor, given the result of `to_dict`."""
+        name = saved["backend"]
+        return {
+            **saved,
+            "backend": name if isinstance(name, str) else importlib.import_module(*name),
+        }

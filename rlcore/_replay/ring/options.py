@@ -1,0 +1,161 @@
+"""A buffer's options, and the geometry of its ring.
+
+Each environment writes to a ring of its own, `length` slots long. The rings are interleaved, so
+that position `p` of environment `e` is slot ``p * envs + e``. A step's id is that number with the
+position counted from the very first step, modulo `id_period`. So ``id % slots`` is its slot, the
+next step of its environment has ``id + envs``, and a slot's stored id tells whether a given step
+is still there.
+"""
+
+import dataclasses
+import enum
+from typing import Any, Self
+
+import numpy as np
+
+from rlcore_backends import Backend
+
+from ... import _checks
+
+_MAX_CAPACITY = 1 << 29  # ids are int32, and go round the ring at least twice before they repeat
+_PRIORITY_OPTIONS = ("priority", "alpha", "epsilon", "normalize")
+_GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _derived() -> Any:
+    return dataclasses.field(init=False, repr=False, compare=False)
+
+
+def _check_autoreset(mode: Any, num_envs: int | None) -> str | None:
+    if mode is None and num_envs is None:
+        return None
+    if isinstance(mode, enum.Enum):
+        mode = mode.value
+    if isinstance(mode, str):
+        mode = _GYMNASIUM_MODES.get(mode, mode)
+    return _checks.choice("autoreset", mode, _GYMNASIUM_MODES.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Checked options, as `ReplayBuffer` describes them. `priority` is None for uniform replay."""
+
+    capacity: int
+    n_step: int
+    gamma: float
+    num_envs: int | None
+    autoreset: str | None
+    dedup: bool
+    frame_stack: int | None
+    float_dtype: str
+    priority: str | None = None
+    alpha: float = 0.6
+    epsilon: float = 1e-6
+    normalize: str = "batch"
+
+    # What follows from the options is worked out once, since every call reads it.
+    envs: int = _derived()
+    env_shape: tuple[int, ...] = _derived()  # the leading axes of one step: () or (envs,)
+    length: int = _derived()
+    slots: int = _derived()
+    id_period: int = _derived()
+    history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
+    has_tree: bool = _derived()  # a sum-tree, for priorities or to skip slots that hold no step
+    has_minima: bool = _derived()  # a tree of minima, for weights normalised over the buffer
+    priority_can_be_zero: bool = _derived()  # in float32, for a TD error of 0
+    max_priority: float = _derived()  # the largest priority whose sum over all slots is finite
+    max_td_error: float = _derived()  # the largest TD error whose priority is safely below that
+
+    def __post_init__(self) -> None:
+        envs = self.num_envs or 1
+        history = self.frame_stack or int(self.dedup)
+        if self.capacity < (needed := (history + self.n_step) * envs):
+            raise ValueError(
+                f"capacity must be at least {needed}, to hold n_step steps and the frames before "
+                f"them for each environment, got {self.capacity}"
+            )
+        slots = self.capacity // envs * envs
+        lowest_priority = min(self.epsilon, self.epsilon**self.alpha)
+        derived = {
+            "envs": envs,
+            "env_shape": () if self.num_envs is None else (envs,),
+            "length": slots // envs,
+            "slots": slots,
+            "id_period": 2 * _MAX_CAPACITY // slots * slots,
+            "history": history,
+            "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
+            "has_minima": self.priority == "proportional" and self.normalize == "buffer",
+            "priority_can_be_zero": self.priority == "proportional" and lowest_priority < 1e-37,
+            "max_priority": _FLOAT32_MAX / slots,
+            "max_td_error": (_FLOAT32_MAX / (2 * slots)) ** (1 / max(self.alpha, 1)),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    @staticmethod
+    def check_capacity(capacity: int) -> int:
+        if _checks.count("capacity", capacity) > _MAX_CAPACITY:
+            raise ValueError(f"capacity must be at most 2**29 = {_MAX_CAPACITY}, got {capacity}")
+        return int(capacity)
+
+    @classmethod
+    def check(
+        cls,
+        capacity: int,
+        n_step: int,
+        gamma: float,
+        num_envs: int | None,
+        autoreset: Any,
+        dedup: bool,
+        frame_stack: int | None,
+        float_dtype: Any,
+    ) -> Self:
+        """Return the options of a uniform buffer, given what a user passed."""
+        num_envs = None if num_envs is None else _checks.count("num_envs", num_envs)
+        dtype_name = _checks.dtype_name(float_dtype, "float_dtype")
+        return cls(
+            capacity=cls.check_capacity(capacity),
+            n_step=_checks.count("n_step", n_step),
+            gamma=_checks.number("gamma", gamma, 0, 1),
+            num_envs=num_envs,
+            autoreset=_check_autoreset(autoreset, num_envs),
+            dedup=_checks.switch("dedup", dedup),
+            frame_stack=None if frame_stack is None else _checks.count("frame_stack", frame_stack),
+            float_dtype=_checks.choice(
+                "float_dtype", dtype_name, ("float16", "float32", "float64")
+            ),
+        )
+
+    def with_priorities(self, priority: str, alpha: float, epsilon: float, normalize: str) -> Self:
+        return dataclasses.replace(
+            self,
+            priority=_checks.choice("priority", priority, ("proportional", "lap")),
+            alpha=_checks.number("alpha", alpha, 0, 16),
+            epsilon=_checks.number("epsilon", epsilon, 0, 1),
+            normalize=_checks.choice("normalize", normalize, ("batch", "buffer")),
+        )
+
+    def check_backend(self, be: Backend) -> None:
+        if self.float_dtype == "float64" and be.dtype_name(be.dtype("float64")) != "float64":
+            raise ValueError(f"float_dtype must be one that {be.name} has, got float64; enable x64")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`, with every check."""
+        saved = dict(saved)
+        priorities = {name: saved.pop(name) for name in _PRIORITY_OPTIONS}
+        options = cls.check(**saved)
+        return options if priorities["priority"] is None else options.with_priorities(**priorities)
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the options that the class of this kind of buffer takes."""
+        options = self.to_dict().items()
+        return {name: x for name, x in options if self.priority or name not in _PRIORITY_OPTIONS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({f.name: state[f.name] for f in dataclasses.fields(self) if f.init})
+        self.__post_init__()  # an older pickle has other derived fields

@@ -1,0 +1,224 @@
+"""Writing into the ring, in place and without reading more of it than is replaced.
+
+A write has two halves. A ``plan_*`` function reads the state and returns a `Change`, and
+`apply_change` only assigns. So a write that fails for lack of memory has changed nothing, and one
+that is interrupted is finished by applying its change again.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rlcore_backends import Array, Backend, trees
+from rlcore_kernels.shared import HIGHEST
+
+from ..._array_ops import clamp, count_true
+from ..._compile import consuming
+from ..._primitives.tree import head, tree_update, tree_write
+from .frames import find_breaks, is_transition, tail_of
+from .options import Options
+from .state import State, Step
+
+_LEAVES_AT_ONCE = 1 << 16  # bounds the temporaries of an eager tree write, which has no kernel
+
+
+class Change(NamedTuple):
+    """New values for parts of a `State`. None of them is relative to the value it replaces."""
+
+    counters: dict[str, Array]  # whole arrays, by their names in `State`
+    steps: tuple[tuple[Array, dict[str, Any]], ...] = ()  # rows, and values by names in `Step`
+    ids: tuple[tuple[Array, Array], ...] = ()  # rows, and their ids
+    priorities: tuple[Array, Array] | None = None  # slots, and their priorities
+    updates: tuple[Array, Array] | None = None  # ids, and priorities for those still stored
+
+
+def _ids_at(be: Backend, options: Options, state: State, offsets: Any) -> Array:
+    """Return the ids at `offsets` from each environment's cursor, which is the last axis."""
+    positions = (state.cursor + offsets) % (options.id_period // options.envs)
+    if options.envs == 1:
+        return positions
+    return positions * options.envs + be.arange(options.envs, be.xp.int32)
+
+
+def _rows_of(be: Backend, options: Options, ids: Array, wanted: Array) -> Array:
+    """Return the flat slots of `ids`, with the spare row wherever they are not `wanted`."""
+    slots = ids % options.slots
+    rows = slots if wanted is None else be.xp.where(wanted, slots, options.slots)
+    return be.xp.reshape(rows, (-1,))
+
+
+def _as_rows(be: Backend, tree: Any) -> Any:
+    """Merge the axes of time and environment."""
+    return trees.map(lambda x: be.xp.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])), tree)
+
+
+def _priorities_of(be: Backend, options: Options, td_errors: Array) -> Array:
+    if options.priority == "lap":
+        return clamp(be, abs(td_errors), 1.0) ** options.alpha
+    return (abs(td_errors) + options.epsilon) ** options.alpha
+
+
+def plan_steps(
+    be: Backend, state: State, steps: Step, td_errors: Array, *, options: Options
+) -> Change:
+    """Append `steps`, whose leaves have the axes time and environment. Time is not empty."""
+    xp, count, history = be.xp, steps.reward.shape[0], options.history
+    done, rejected = steps.terminated | steps.truncated, state.rejected
+    stored = None  # all of them
+    if history:
+        breaks = find_breaks(be, tail_of(be, state, options=options), steps, options=options)
+        stored, rejected = breaks.stored, rejected + count_true(be, breaks.bad_stacks)
+        slots_used = xp.astype(stored, xp.int32) + history * xp.astype(breaks.starts, xp.int32)
+    elif options.autoreset == "next_step" or count > options.length:
+        stored = is_transition(be, options, state.resetting, done)
+        slots_used = xp.astype(stored, xp.int32)
+
+    # Of more steps than the ring holds only the last are written, so no slot is written twice.
+    if stored is None:
+        offsets, advance, written = be.arange(count, xp.int32)[:, None], count, None
+    else:
+        offsets = be.cumsum(slots_used, 0) - 1
+        advance = offsets[-1, :] + 1
+        oldest = advance - options.length
+        written = stored & (offsets >= oldest)
+    ids = _ids_at(be, options, state, offsets)
+    rows = id_rows = _rows_of(be, options, ids, written)
+
+    values, first_frames, evictions = steps._asdict(), [], []
+    if history:
+        for i in range(history):
+            at = offsets - (history - i)
+            frame_ids = _ids_at(be, options, state, at)
+            frame_rows = _rows_of(be, options, frame_ids, breaks.starts & (at >= oldest))
+            frames = _as_rows(be, _frame(options, steps.obs, i))
+            first_frames.append((frame_rows, {"next_obs": frames}))
+        values = {**values, "obs": None, "next_obs": _frame(options, steps.next_obs, -1)}
+        drawable = stored & (offsets - history >= oldest)
+        id_rows = _rows_of(be, options, ids, drawable)
+        evicted, lost = _evicted(be, options, state, advance, count * (history + 1))
+        evictions = [(evicted, xp.full_like(evicted, -1))]
+        sizes = state.sizes - lost + count_true(be, drawable, 0)
+    else:
+        sizes = state.sizes + advance
+        sizes = xp.where(sizes < options.length, sizes, options.length)
+
+    leaves = None
+    if options.has_tree:
+        highest = head(be, state.tree, HIGHEST)
+        if td_errors is None:
+            priorities = be.full(id_rows.shape, 1, xp.float32) * highest
+        else:
+            good = abs(td_errors) <= options.max_td_error
+            good, bad = (good, ~good) if stored is None else (good & stored, ~good & stored)
+            rejected = rejected + count_true(be, bad)
+            priorities = xp.where(good, _priorities_of(be, options, td_errors), highest)
+        leaves = id_rows, xp.reshape(priorities, (-1,))
+        if history:  # of two priorities for one slot, the later wins
+            zeros = be.full(evicted.shape, 0, xp.float32)
+            leaves = xp.concat([evicted, leaves[0]]), xp.concat([zeros, leaves[1]])
+
+    cursor, lap, ended = state.cursor + advance, options.id_period // options.envs, done[-1, :]
+    counters = {
+        "cursor": xp.where(cursor < lap + options.length, cursor, cursor - lap),
+        "sizes": sizes,
+        "running": ~ended if stored is None else stored[-1, :] & ~ended,
+        "resetting": ended if options.autoreset == "next_step" else state.resetting,
+        "rejected": rejected,
+    }
+    return Change(
+        counters,
+        steps=(*first_frames, (rows, _as_rows(be, values))),
+        ids=(*evictions, (id_rows, xp.reshape(ids, (-1,)))),
+        priorities=leaves,
+    )
+
+
+def _frame(options: Options, obs: Any, index: int) -> Any:
+    return obs if options.frame_stack is None else trees.map(lambda x: x[:, :, index, ...], obs)
+
+
+def _evicted(
+    be: Backend, options: Options, state: State, advance: Array, most: int
+) -> tuple[Array, Array]:
+    """Return the next `advance` slots and those after them whose frames lie there.
+
+    `advance` is at most `most`. Also return how many steps each environment loses.
+    """
+    offsets = be.arange(min(most + options.history, options.length), be.xp.int32)[:, None]
+    overwritten = offsets < advance + options.history
+    rows = _rows_of(be, options, _ids_at(be, options, state, offsets), overwritten)
+    held_steps = be.xp.reshape(be.take(state.ids, rows), overwritten.shape) >= 0
+    lost = count_true(be, overwritten & held_steps, 0)
+    return be.after(rows, be.xp.max(lost)), lost
+
+
+def plan_truncation(be: Backend, state: State, envs: Array, *, options: Options) -> Change:
+    """Mark the last step of each running episode as truncated, where the flags `envs` hold."""
+    rows = _rows_of(be, options, _ids_at(be, options, state, -1), envs & state.running)
+    counters = {"running": state.running & ~envs, "resetting": state.resetting & ~envs}
+    return Change(counters, steps=((rows, {"truncated": be.xp.ones_like(envs)}),))
+
+
+def plan_update(
+    be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options, checked: bool
+) -> Change:
+    """Set the priorities of steps. Unless `td_errors` were `checked`, drop and count bad ones."""
+    counters = {}
+    if not checked:
+        good = abs(td_errors) <= options.max_td_error
+        ids, counters = (
+            be.xp.where(good, ids, -1),
+            {"rejected": state.rejected + count_true(be, ~good)},
+        )
+    return Change(counters, (), (), None, (ids, _priorities_of(be, options, td_errors)))
+
+
+def _set_leaves(
+    be: Backend, options: Options, state: State, change: Change, tree: Array, least: int
+) -> Array:
+    """Give the sum-tree, or with `least` the tree of minima, its part of `change`."""
+    if change.updates is not None:
+        return tree_update(
+            be, tree, *change.updates, state.ids, capacity=options.slots, least=least
+        )[0]
+    if change.priorities is not None:
+        slots, values = change.priorities
+        count = slots.shape[0]
+        span = count if be.compiles else _LEAVES_AT_ONCE
+        for start in range(0, count, span):
+            part = slice(start, min(start + span, count))
+            (tree,) = tree_write(
+                be, tree, slots[part], values[part], capacity=options.slots, least=least
+            )
+    return tree
+
+
+def apply_change(be: Backend, state: State, change: Change, *, options: Options) -> State:
+    """Consume `state`. Applying a change again, after any part of it, gives the same result."""
+    steps, ids, *counters, tree, least, rejected = state
+    for rows, values in change.steps:
+        tables = {name: getattr(steps, name) for name in values}
+        steps = steps._replace(
+            **trees.map(lambda table, new, rows=rows: be.put(table, rows, new), tables, values)
+        )
+    for rows, new_ids in change.ids:
+        ids = be.put(ids, rows, new_ids)
+    if tree is not None:
+        tree = _set_leaves(be, options, state, change, tree, least=0)
+    if least is not None:
+        least = _set_leaves(be, options, state, change, least, least=1)
+    state = State._make((steps, ids, *counters, tree, least, rejected))
+    return state._replace(**change.counters) if change.counters else state
+
+
+@consuming
+def write(
+    be: Backend,
+    state: State,
+    *operands: Any,
+    plan: Callable[..., Change],
+    options: Options,
+    **settings: Any,
+) -> State:
+    """Plan a change and apply it, as one program that consumes `state`."""
+    change = plan(be, state, *operands, options=options, **settings)
+    return apply_change(be, state, change, options=options)

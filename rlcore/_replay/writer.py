@@ -1,0 +1,221 @@
+"""The way in for steps: they are checked, and then join the log."""
+
+import abc
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import HOST, Array, Backend, Shape, resolve, to_host, trees
+
+from .arguments import check_envs, episode_steps, time_axis
+from .fields import is_value
+from .log import Apply, WriteLog
+from .memory import bytes_of
+from .placement import Placement
+from .ring import Options, Sequences, Step, Tail, find_breaks
+from .schema import Row, Schema, warn, warn_of_splice
+
+_MOST_PENDING_STEPS, _MOST_PENDING_BYTES = 256, 1 << 20
+
+
+class Writer(abc.ABC):
+    """The writing methods of a buffer. A subclass says where checked steps go.
+
+    A single step waits in the log as a copy on the host, so that `add` costs little on any
+    backend. Any other write is committed at once.
+    """
+
+    def __init__(self, options: Options, placement: Placement, log: WriteLog) -> None:
+        options.check_backend(placement.results)
+        self.options, self.placement, self.log = options, placement, log
+        self.schema: Schema | None = None  # until the first step
+        self._most_pending = 0
+        self._watches_episodes = bool(options.history or options.n_step > 1)
+        self._has_warned = False
+        self._newest: Row | None = None  # the last step added, if it is at hand on the host
+        self._obs_places: list[tuple[int, int]] = []  # in a row, of each array of obs and next_obs
+        # Rows with TD errors and rows without are planned apart. The log must not keep us alive.
+        self._plan_rows = [functools.partial(_plan_rows, weakref.proxy(self)) for _ in range(2)]
+        self._reused_obs: tuple[Array, bytes] = None, b""
+
+    @abc.abstractmethod
+    def _before_writing(self) -> None:
+        """Flush the log, and raise if no steps can be taken. Single steps call it now and then."""
+
+    @abc.abstractmethod
+    def _plan_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> Apply:
+        """Plan to store checked steps, after truncating any running episode if `new_episode`."""
+
+    @abc.abstractmethod
+    def _plan_truncation(self, envs: Array) -> Apply:
+        """Plan to truncate the running episodes of the environments whose flags hold."""
+
+    @abc.abstractmethod
+    def _stored_tail(self) -> Tail | None:
+        """Return, on the host, where the steps that have left the log leave off."""
+
+    def _claim(self, schema: Schema) -> bool:
+        """Say whether the first step's `schema` stands. If not, `self.schema` is another writer's."""
+        return True
+
+    def _adopt(self, schema: Schema) -> None:
+        fitting = _MOST_PENDING_BYTES // (bytes_of(schema.fields) * self.options.envs)
+        # A power of two, as JAX compiles for each number of steps.
+        self._most_pending = 1 << max(1, min(_MOST_PENDING_STEPS, fitting)).bit_length() - 1
+        obs, next_obs = trees.leaves(schema.places.obs), trees.leaves(schema.places.next_obs)
+        self._obs_places = list(zip(obs, next_obs, strict=True))
+        self.schema = schema
+
+    def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:
+        """Add one step, given the values of a `Step`."""
+        options, log = self.options, self.log
+        with log.lock:
+            if step[0] is step[3] and options.num_envs:
+                self._warn_of_reused_obs(step[0])
+            if not 0 < len(log.writes) < self._most_pending:
+                self._before_writing()
+            schema, checker = self.schema, HOST
+            if self.placement.on_accelerator:
+                checker = self.placement.checker(step, td_error)
+            if schema is None or not self.placement.is_numpy(checker):
+                with checker.scope():
+                    self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
+                return
+            row = schema.copy(step, final_obs, td_error)
+            if self._watches_episodes:
+                if not self._plainly_continues(schema, row):
+                    self._check_episodes(schema, schema.stack([row])[0], new_episode=False)
+                self._newest = None  # true whichever side of the next line an interruption falls
+            log.append(self._plan_rows[td_error is None], row)
+            self._newest = row
+
+    def extend(self, step: Step, final_obs: Any, td_error: Any) -> None:
+        checker = self.placement.checker(step, td_error)
+        with self.log.lock, checker.scope():
+            self._before_writing()
+            lead = (time_axis(checker, "reward", step.reward), *self.options.env_shape)
+            self._commit(checker, step, final_obs, td_error, lead)
+
+    def add_episode(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminated: Any,
+        td_error: Any,
+        extras: dict[str, Any],
+    ) -> None:
+        if self.options.num_envs or self.options.autoreset not in (None, "disabled"):
+            raise ValueError(
+                "add_episode needs a buffer without num_envs or autoreset; use extend with this one"
+            )
+        checker = self.placement.checker(observations, actions, rewards, extras, td_error)
+        with self.log.lock, checker.scope():
+            self._before_writing()
+            step = episode_steps(checker, observations, actions, rewards, terminated, extras)
+            self._commit(checker, step, None, td_error, tuple(step.reward.shape), new_episode=True)
+
+    def end_episode(self, envs: Any) -> None:
+        chosen = check_envs(HOST, self.options, envs)
+        with self.log.lock:
+            self._before_writing()
+            self._newest = None
+            self.log.commit(lambda: self._plan_truncation(chosen))
+
+    def _commit(
+        self,
+        checker: Backend,
+        step: Step,
+        final_obs: Any,
+        td_error: Any,
+        lead: Shape,
+        new_episode: bool = False,
+    ) -> None:
+        """Check steps whose arrays have the leading axes `lead`, and only then store them."""
+        options, schema = self.options, self.schema
+        if schema is None:
+            if 0 in lead:
+                return
+            schema = Schema.of_step(checker, options, step, lead)
+            schema = schema.narrowed_for(self.placement.results)
+        steps, td_errors = schema.check(checker, step, final_obs, td_error, lead)
+        if 0 in lead:
+            return
+        newest = None
+        if self._watches_episodes and self.placement.is_numpy(checker):
+            self._check_episodes(schema, steps, new_episode)
+            newest = schema.last_row(steps)
+        if self.schema is None and not self._claim(schema):
+            self._commit(checker, step, final_obs, td_error, lead, new_episode)
+            return
+        self._newest = None
+        self.log.commit(lambda: self._plan_steps(schema, checker, steps, td_errors, new_episode))
+        self._newest = newest
+
+    def _plainly_continues(self, schema: Schema, row: Row) -> bool:
+        """Say whether comparing bytes shows that `_check_episodes` would find nothing."""
+        newest, places = self._newest, schema.places
+        if newest is None or self.options.history > 1:
+            return False
+        if not self.options.num_envs and (newest[places.terminated] or newest[places.truncated]):
+            return True
+        for obs, next_obs in self._obs_places:
+            a, b = row[obs], newest[next_obs]
+            if a.tobytes() != b.tobytes() if type(a) is type(b) is np.ndarray else a != b:
+                return False
+        return True
+
+    def _check_episodes(self, schema: Schema, steps: Step, new_episode: bool) -> None:
+        """Refuse steps that cannot share frames, and warn of others that continue no episode."""
+        options, newest, tail = self.options, self._newest, None
+        if newest is not None and not new_episode:
+            previous, _ = schema.stack([newest])
+            done = (previous.terminated | previous.truncated)[0]
+            tail = Tail(trees.map(lambda x: x[0], previous.next_obs), ~done, done)
+        breaks = find_breaks(HOST, tail, steps, options=options)
+        if options.history and not new_episode:
+            # One step cannot tell all, such as whether it was a reset. The storage has the last word.
+            if tail is None or breaks.jumps.any() or breaks.bad_stacks.any():
+                breaks = find_breaks(HOST, self.log.read(self._stored_tail), steps, options=options)
+        if schema.check_breaks(HOST, breaks):
+            self._warn_of_splice()
+
+    def check_sequences(self, windows: Sequences) -> None:
+        """Warn of sampled windows that join unrelated steps, where writes do not look for them."""
+        be = resolve(windows.valid)
+        if self._watches_episodes or self._has_warned or be.known(windows.valid) is None:
+            return
+        obs, next_obs, valid = trees.map(to_host, (windows.obs, windows.next_obs, windows.valid))
+        steps = Step(obs, None, None, next_obs, ~valid, ~valid, {})
+        options = dataclasses.replace(self.options, autoreset=None, num_envs=None)
+        if (
+            trees.leaves(obs)
+            and (find_breaks(HOST, None, steps, options=options).jumps & valid).any()
+        ):
+            self._warn_of_splice()
+
+    def _warn_of_splice(self) -> None:
+        if not self._has_warned:
+            warn_of_splice()  # first: where warnings are errors, each such step is refused
+            self._has_warned, self._watches_episodes = True, bool(self.options.history)
+
+    def _warn_of_reused_obs(self, obs: Any) -> None:
+        """Warn of an environment that overwrites its array, given one that is both observations."""
+        first = next(iter(trees.leaves(obs, is_value)), None)
+        if isinstance(first, np.ndarray):
+            earlier, content = self._reused_obs
+            self._reused_obs = first, first.tobytes()
+            if earlier is first and content != self._reused_obs[1]:
+                warn(
+                    "obs and next_obs are one array, which the environment overwrites, so obs is "
+                    "lost. Make the environment with copy=True, or copy obs before each step."
+                )
+
+
+def _plan_rows(writer: Any, rows: list[Row]) -> Apply:
+    return writer._plan_steps(writer.schema, HOST, *writer.schema.stack(rows), False)

@@ -1,0 +1,175 @@
+"""The actor: one ring on NumPy, and the messages that it answers."""
+
+import dataclasses
+import functools
+import itertools
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlcore_backends import Array, trees
+from rlcore_kernels.shared import HIGHEST, ROOT
+
+from .._primitives.tree import first_leaf
+from .._replay import BetaSchedule, DrawStream, LocalReplay, Placement, files, ring
+from . import _records
+from ._cluster import Notes
+from ._links import LooseEnds, along_links, linked_schema, with_links, without_links
+
+Reply = list[Any]  # a status and a result; Ray packs lists, but pickles tuples
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """What every process knows of a buffer. `options` are those of the whole."""
+
+    options: ring.Options
+    shards: int
+    directory: str | None
+    notes: Notes
+
+    @functools.cached_property
+    def shard_options(self) -> ring.Options:
+        """One ring takes all environments. Only "same_step" still matters there, to frames."""
+        options, same_step = self.options, self.options.autoreset == "same_step"
+        return dataclasses.replace(
+            options,
+            capacity=options.capacity // self.shards,
+            num_envs=1,
+            autoreset="same_step" if same_step else "disabled",
+        )
+
+
+class Status(NamedTuple):
+    """How a shard stood when it replied."""
+
+    run: int  # drawn at each start of its process; modulo the number of shards, its index
+    origin: str  # what it held at that start, in words
+    size: int = 0
+    total: float = 0.0  # of its priorities, which are 1 in a uniform buffer
+    least: float = 0.0  # its smallest priority, if weights are normalised over the buffer
+    highest: float = 1.0  # the largest priority that it has seen
+
+
+class Shard:
+    """Handles check all input, so a shard does not."""
+
+    def __init__(self, blueprint: Blueprint, index: int, seed: int) -> None:
+        self._blueprint, self._options = blueprint, blueprint.shard_options
+        self._run = (
+            random.SystemRandom().randrange((1 << 31) // blueprint.shards) * blueprint.shards
+            + index
+        )
+        self._loose_ends, self._origin = (
+            LooseEnds(self._options),
+            "it was never saved, so it is empty",
+        )
+        self._fields: Any = None
+        self._replay = self._new_replay()
+        # Handles apply beta. A shard has one so that its file is an ordinary saved buffer.
+        schedule = BetaSchedule(0.4, 1.0, None) if self._options.priority else None
+        self._stream = DrawStream.from_seed(seed, schedule)
+        if paths := blueprint.notes.get("files"):  # so this is a restart
+            try:
+                self.load(paths[index])
+                self._origin = f"it has reloaded {paths[index]}"
+            except (OSError, ValueError) as error:
+                self._origin = f"it is empty, as it cannot reload its save ({error})"
+
+    def _new_replay(self) -> LocalReplay:
+        directory = None if self._blueprint.directory is None else Path(self._blueprint.directory)
+        return LocalReplay(self._options, Placement("numpy", None), directory)
+
+    @property
+    def _state(self) -> Any:
+        return self._replay.state
+
+    def _known_fields(self) -> Any:
+        self._fields = self._fields or self._blueprint.notes.get("fields")
+        return self._fields
+
+    def _status(self) -> Status:
+        size, state = self._replay.size(), self._state
+        if state is None or not self._options.priority:
+            return Status(self._run, self._origin, size, size)
+        least = 0.0 if state.least is None else float(state.least[ROOT])
+        total, highest = float(state.tree[ROOT]), float(state.tree[HIGHEST])
+        return Status(self._run, self._origin, size, total, least, highest)
+
+    def reply(self, result: Any = None) -> Reply:
+        return [list(self._status()), result]
+
+    def _share_highest(self, highest: float) -> None:
+        """Learn the largest priority that other shards have seen, for steps without a TD error."""
+        if self._options.priority and self._state is not None:
+            self._state.tree[HIGHEST] = max(self._state.tree[HIGHEST], highest)
+
+    def write(self, packed: Array, highest: float) -> Reply:
+        sent = _records.sent_layout(self._known_fields()).unpack(packed)
+        steps = with_links(trees.map(lambda x: x[:, None], sent.step))
+        if self._state is None:  # allocate first, so that the first steps get `highest` too
+            self._replay.start(linked_schema(self._options, self._known_fields()))
+        self._share_highest(highest)
+        # Steps with TD errors and steps without are stored apart, in their order.
+        unscored = np.isnan(sent.td_error)
+        edges = [0, *np.flatnonzero(unscored[1:] != unscored[:-1]) + 1, len(unscored)]
+        for start, stop in itertools.pairwise(edges):
+            td_errors = None if unscored[start] else sent.td_error[start:stop, None]
+            self._replay.store(
+                trees.map(lambda x, span=slice(start, stop): x[span], steps), td_errors
+            )
+        self._loose_ends.link(self._state, sent)
+        return self.reply()
+
+    def truncate(self, serials: list[int]) -> Reply:
+        if self._state is not None:
+            self._loose_ends.truncate(self._state, serials)
+        return self.reply()
+
+    def _update(self, packed: bytes, highest: float) -> None:
+        self._share_highest(highest)
+        if packed:
+            update = _records.UPDATES.unpack(packed)
+            current = update.run == self._run
+            self._replay.update_priorities(update.id[current], update.td_error[current])
+
+    def update(self, packed: bytes, highest: float) -> Reply:
+        self._update(packed, highest)
+        return self.reply()
+
+    def draw(self, sizes: list[Any], updates: bytes, highest: float) -> Reply:
+        """Apply `updates`, which saves them a message, and draw the `Request` of `sizes`."""
+        self._update(updates, highest)
+        if not self._status().total > 0:
+            return self.reply(b"")
+        request, key = ring.Request(*sizes), self._stream.next_key()
+        batch = without_links(self._replay.sample(key, 0.0, request, around=along_links))
+        self._stream.draws += 1
+        if self._options.priority:
+            slots = self._options.slots
+            batch = batch._replace(weights=self._state.tree[first_leaf(slots) + batch.ids % slots])
+        layout = _records.drawn_layout(self._known_fields(), request)
+        return self.reply(layout.pack(_records.transposed(batch), request.batch_size))
+
+    def save(self, path: str) -> Reply:
+        with files.replacing(Path(path)) as file:
+            self._replay.save(file, self._stream.to_dict())
+        return self.reply()
+
+    def load(self, path: str) -> Reply:
+        """Replace the steps, and reply with their fields."""
+        replay, foreign = self._new_replay(), f"{Path(path).name} is not a shard of this buffer"
+        with open(path, "rb") as file:
+            saved = files.SavedBuffer(file, path)
+            if saved.options != self._options:
+                raise ValueError(foreign)
+            with files.reading(path):
+                stream = DrawStream.from_dict(saved.settings, bool(saved.options.priority))
+            replay.load(saved)
+        fields = replay.schema and replay.schema.fields
+        if fields and "links" not in fields.extras:
+            raise ValueError(foreign)
+        self._replay, self._stream = replay, stream
+        return self.reply(fields and without_links(fields))
