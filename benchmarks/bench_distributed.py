@@ -85,16 +85,16 @@ def cost(name, buffer):
     """Print the processor time that a cycle takes in each process, and its messages."""
 
     def clocks():
-        calls = [x.__ray_call__.remote(lambda _: time.process_time()) for x in shards.actors]
+        calls = [x.__ray_call__.remote(lambda _: time.process_time()) for x in client.actors]
         return sum(ray.get(calls)) / buffer.shards, time.process_time()
 
-    shards, sent, td_errors = buffer._shards, [], errors(BATCH)
-    call, before = shards.call, clocks()
-    shards.call = lambda *a, **k: sent.append(None) or call(*a, **k)
+    client, sent, td_errors = buffer._store.client, [], errors(BATCH)
+    call, before = client.call, clocks()
+    client.call = lambda *a, **k: sent.append(None) or call(*a, **k)
     for _ in range(400):
         buffer.update_priorities(buffer.sample(BATCH).ids, td_errors)
     shard, learner = (duration((b - a) / 400) for a, b in zip(before, clocks(), strict=True))
-    shards.call = call
+    client.call = call
     note(f"cycle, {name}", f"{shard} a shard, {learner} in the learner, {len(sent) / 400} requests")
 
 

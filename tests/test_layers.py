@@ -15,8 +15,8 @@ LIBRARIES = {"numpy", "torch", "jax", "cupy"}
 CAPABILITIES = {"xp", "index", "device", "platform", "kernels"}
 CAPABILITIES |= {"compiles", "donates", "enters_compilers", "wraps_host_memory"}
 #: Replay keeps and checks steps in NumPy where it can, and saves the name of their library.
-EXCEPTION = ROOT / "rlcore" / "replay" / "_place.py"
-BACKEND_NAMES = {"be", "reader", "holder", "owner", "adapter", "HOST"}
+EXCEPTION = ROOT / "rlcore" / "_replay" / "placement.py"
+BACKEND_NAMES = {"be", "checker", "holder", "owner", "adapter", "HOST"}
 
 
 def nodes_of(source):

@@ -104,7 +104,7 @@ class Harmless(NamedTuple):
         dtypes = frozenset(x for x in _NUMPY_DTYPES if stored.kind == "f" or np.can_cast(x, stored))
         if shape:
             return cls(frozenset(), range(0), shape, dtypes, stored)
-        scalar_types = {bool, *(dtype.type for dtype in dtypes)}
+        scalar_types: set[type] = {bool, *(dtype.type for dtype in dtypes)}
         if stored.kind == "b":
             return cls(frozenset(scalar_types), range(2), shape, dtypes, stored)
         if stored.kind == "f":

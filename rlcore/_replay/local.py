@@ -17,7 +17,7 @@ from .log import Apply
 from .memory import allocate, bytes_of
 from .placement import Placement
 from .ring import Options, Request, Step, Tail
-from .ring.write import apply_change
+from .ring.write import Change, apply_change
 from .schema import Schema
 from .writer import Writer
 
@@ -62,11 +62,12 @@ class LocalReplay(Writer):
         self.log.flush()
 
     def _plan(self, be: Backend, parts: list[_Part], schema: Schema, added: int) -> Apply:
-        """Plan writes to the ring, of which all but the last must leave ids and priorities alone."""
+        """Plan writes to the ring. Only the last of them may change ids or priorities."""
         options, start = self.options, self.state
         if start is None:
             start = allocate(be, options, schema.fields, self.directory)
-        changes, state = [], start
+        changes: list[Change] = []
+        state = start
         for plan, operands, settings in () if be.donates else parts:
             if changes:
                 state = state._replace(**changes[-1].counters)
@@ -136,7 +137,7 @@ class LocalReplay(Writer):
                 self.log.commit(functools.partial(self._plan_one, be, part))
 
     def size(self) -> int:
-        """Count the steps that can be drawn, if possible without a flush: loops ask at each step."""
+        """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""
         options = self.options
         with self.log.lock:
             if not options.history and options.autoreset != "next_step":

@@ -6,8 +6,8 @@ from typing import Any
 
 from rlcore_backends import HOST, Backend, choose, host, kernels_enabled, trees, use_kernels
 
+from .fields import is_value
 from .log import WorkerLog, WriteLog
-from .schema import is_value
 
 
 class Placement:

@@ -35,8 +35,8 @@ def warn(message: str) -> None:
 def warn_of_splice() -> None:
     warn(
         "a step's obs is not the previous step's next_obs, though no flag ended that episode, so "
-        "n-step returns and sequences join unrelated steps. Pass truncated=True on the last step of "
-        "each episode or fragment. Threads must each add whole episodes, in one call."
+        "n-step returns and sequences join unrelated steps. Pass truncated=True on the last step "
+        "of each episode or fragment. Threads must each add whole episodes, in one call."
     )
 
 
@@ -174,7 +174,7 @@ class Schema:
         return [Harmless.for_field(field, self.options.env_shape) for field in self._leaves]
 
     def copy(self, step: Sequence[Any], final_obs: Any, td_error: Any) -> Row:
-        """Like `check`, for one step on the host that is kept for later. It is the loop of `add`."""
+        """Like `check`, but copy one step to the host. Every `add` runs this, so it is tuned."""
         options, values = self.options, step
         if final_obs is not None or options.autoreset == "same_step":
             values = trees.leaves(self._check(HOST, Step(*step), final_obs, options.env_shape))

@@ -60,7 +60,7 @@ class Writer(abc.ABC):
         """Return, on the host, where the steps that have left the log leave off."""
 
     def _claim(self, schema: Schema) -> bool:
-        """Say whether the first step's `schema` stands. If not, `self.schema` is another writer's."""
+        """Say whether the first step's `schema` stands. If not, adopt another writer's."""
         return True
 
     def _adopt(self, schema: Schema) -> None:
@@ -79,9 +79,7 @@ class Writer(abc.ABC):
                 self._warn_of_reused_obs(step[0])
             if not 0 < len(log.writes) < self._most_pending:
                 self._before_writing()
-            schema, checker = self.schema, HOST
-            if self.placement.on_accelerator:
-                checker = self.placement.checker(step, td_error)
+            schema, checker = self.schema, self.placement.checker(step, td_error)
             if schema is None or not self.placement.is_numpy(checker):
                 with checker.scope():
                     self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
@@ -178,10 +176,10 @@ class Writer(abc.ABC):
             done = (previous.terminated | previous.truncated)[0]
             tail = Tail(trees.map(lambda x: x[0], previous.next_obs), ~done, done)
         breaks = find_breaks(HOST, tail, steps, options=options)
-        if options.history and not new_episode:
-            # One step cannot tell all, such as whether it was a reset. The storage has the last word.
-            if tail is None or breaks.jumps.any() or breaks.bad_stacks.any():
-                breaks = find_breaks(HOST, self.log.read(self._stored_tail), steps, options=options)
+        in_doubt = tail is None or breaks.jumps.any() or breaks.bad_stacks.any()
+        if options.history and in_doubt and not new_episode:
+            # The newest row does not tell whether it was a reset step, but the storage does.
+            breaks = find_breaks(HOST, self.log.read(self._stored_tail), steps, options=options)
         if schema.check_breaks(HOST, breaks):
             self._warn_of_splice()
 

@@ -34,7 +34,7 @@ def write(folder: Path, client: Client, settings: dict[str, Any]) -> None:
         manifest = {
             "format": FORMAT,
             "version": VERSION,
-            "options": client.blueprint.options.options(),
+            "options": client.blueprint.options.to_dict(),
             "settings": settings,
             "files": names,
         }

@@ -18,11 +18,11 @@ def add_numbered(buffer, first, count, **options):
 
 def sizes(buffer):
     len(buffer)
-    return [status.size for status in buffer._shards.statuses]
+    return [status.size for status in buffer._store.client.statuses]
 
 
 def process_of(buffer, shard):
-    return ray.get(buffer._shards.actors[shard].__ray_call__.remote(lambda _: os.getpid()))
+    return ray.get(buffer._store.client.actors[shard].__ray_call__.remote(lambda _: os.getpid()))
 
 
 def kill(buffer, shard):

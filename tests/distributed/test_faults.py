@@ -99,13 +99,13 @@ def test_a_silent_shard_is_left_out_until_it_answers_and_none_at_all_is_an_error
     add_numbered(buffer, 0, 30)
     add_numbered(buffer, 100, 20)
     buffer.sample(100)
-    buffer._shards.timeout = 2.0  # now that kernels are loaded
+    buffer._store.client.timeout = 2.0  # now that kernels are loaded
     with stopped(buffer, sizes(buffer).index(20)):
         assert buffer.sample(100).obs.max() < 100
         assert "does not answer (GetTimeoutError)" in news()
     eventually(lambda: len(buffer) == 50)
     assert "restarted" not in news()
-    for actor in buffer._shards.actors:
+    for actor in buffer._store.client.actors:
         ray.kill(actor)
 
     def refused():
@@ -123,18 +123,18 @@ def test_no_call_waits_for_a_stalled_shard_without_bound(new, news, tmp_path):
     buffer = new(80, shards=1)
     add_numbered(buffer, 0, 10)
     buffer.sample(1)
-    buffer._shards.timeout = 0.3
+    buffer._store.client.timeout = 0.3
     with stopped(buffer, 0), pytest.raises(ConnectionError, match="do not answer"):
         buffer.extend(*[np.zeros(100_000, int)] * 4, True)  # ten thousand blocks
     assert 0 < news().count("may be lost") <= 2
 
     def slow_down(shard):
-        shard._buffer.save = lambda _: time.sleep(1)
-        shard._buffer._draw = lambda *a, draw=shard._buffer._draw, **k: (
+        shard._replay.save = lambda *_: time.sleep(1)
+        shard._replay.sample = lambda *a, draw=shard._replay.sample, **k: (
             time.sleep(0.4) or draw(*a, **k)
         )
 
-    ray.get(buffer._shards.actors[0].__ray_call__.remote(slow_down))
+    ray.get(buffer._store.client.actors[0].__ray_call__.remote(slow_down))
     with pytest.raises(ConnectionError, match=r"timeout=0\.3"):
         buffer.sample(1)
     with pytest.raises(ConnectionError, match=r"timeout=0\.3"):
@@ -166,13 +166,13 @@ def test_a_failed_save_leaves_the_earlier_one_whole(new, tmp_path):
     assert "notes.txt" in files
 
     def fill_the_disk(shard):
-        def save(file):
+        def save(file, settings):
             raise OSError(28, "No space left on device")
 
-        shard._buffer.save = save
+        shard._replay.save = save
 
     add_numbered(buffer, 200, 10)
-    ray.get(buffer._shards.actors[1].__ray_call__.remote(fill_the_disk))
+    ray.get(buffer._store.client.actors[1].__ray_call__.remote(fill_the_disk))
     with pytest.raises(OSError, match="No space"):
         buffer.save(folder)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == files

@@ -120,3 +120,11 @@ class Model:
         return [
             episode[i] if 0 <= i < len(episode) else None for i in range(at - before, at + length)
         ]
+
+
+def truncated_where_cut(window):
+    """Return a window in which a step is truncated if it is not terminated, yet nothing follows."""
+    return [
+        dataclasses.replace(r, truncated=True) if r and not r.terminated and not after else r
+        for r, after in zip(window, [*window[1:], True], strict=True)
+    ]

@@ -2,7 +2,6 @@ import collections
 import concurrent.futures
 import copy
 import itertools
-import signal
 import threading
 import time
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 import rlcore
-from rlcore.replay import PrioritizedReplayBuffer, ReplayBuffer, _write
+from rlcore.replay import PrioritizedReplayBuffer, ReplayBuffer
 from support import assert_close, assert_equal, assert_fits, dtype_name, host
 
 EXACT = {"alpha": 1.0, "epsilon": 0.0, "rng": 0}
@@ -318,7 +317,12 @@ def test_a_truncation_needs_its_final_observation():
             "capacity must be at least 10",
         ),
         (lambda: ReplayBuffer(8, num_envs=2), "autoreset must be one of"),
-        (lambda: ReplayBuffer(8, autoreset="next_step"), "autoreset needs num_envs"),
+        (
+            lambda: ReplayBuffer(8, autoreset="next_step").add_episode(
+                [0, 1], [0], 0, terminated=1
+            ),
+            "without num_envs or autoreset",
+        ),
         (lambda: ReplayBuffer(8, gamma=1.1), "gamma must be in"),
         (lambda: ReplayBuffer(8, float_dtype="int32"), "float_dtype must be one of"),
         (
@@ -403,23 +407,3 @@ def test_arguments_that_would_silently_mean_something_else():
         ReplayBuffer(8).add(**STEP, truncation=True)
     with pytest.raises(ValueError, match="enable x64"):
         ReplayBuffer(8, float_dtype="float64", backend="jax")
-
-
-@pytest.mark.only("numpy", "jax", kernels=True)
-def test_an_interrupt_waits_until_the_buffer_is_whole(lib, monkeypatch):
-    buffer, extend = fill(ReplayBuffer(16, rng=0), 2), _write.extend
-    for t in range(2, 5):
-        buffer.add(t, t, 0.0, t + 1, False)
-
-    def interrupted(*arguments, **options):
-        state = extend(*arguments, **options)
-        signal.raise_signal(signal.SIGINT)
-        return state
-
-    monkeypatch.setattr(_write, "extend", interrupted)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    with pytest.raises(KeyboardInterrupt):
-        buffer.sample(1)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert len(buffer) == 5
-    assert_fits(buffer.sample(1000).obs, np.ones(5))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import settings, stateful
 from hypothesis import strategies as st
-from model import Environments, Model
+from model import Environments, Model, truncated_where_cut
 
 import rlcore
 from rlcore import replay
@@ -177,6 +177,7 @@ def machine(lib, pure, choices):
             windows = [self.model.window(number, 2, 4) for number in batch.action[2]]
             assert_equal(batch.valid, np.array([[r is not None for r in w] for w in windows]).T)
             assert_equal(batch.discount, GAMMA * (batch.valid & ~batch.terminated))
+            windows = [truncated_where_cut(window) for window in windows]
             for name in ("obs", "next_obs", "reward", "terminated", "truncated"):
                 columns = [
                     [getattr(r or w[2], name) * np.array(r is not None) for r in w] for w in windows

@@ -117,7 +117,7 @@ def test_ids_wrap_round_without_a_break(lib):
         np.arange(4, dtype=np.int32),
     )
     state = replay.init(lib({"obs": steps[0], "action": steps[0]}))
-    state = state._replace(cursor=state.cursor + (replay._spec.period - 7))
+    state = state._replace(cursor=state.cursor + (replay._options.id_period - 7))
     for start in range(0, 24, 4):
         state = replay.extend(
             state, steps + start, steps, np.ones(4, "f"), steps + start + 1, False
