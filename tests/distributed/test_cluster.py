@@ -7,7 +7,11 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import ray
+
+import rlcore
+from rlcore.distributed import _private
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +32,26 @@ def test_a_cluster_of_our_own_stays_on_loopback_and_has_no_api_server(new):
             continue
     assert hosts
     assert all(ipaddress.ip_address(x.removeprefix("::ffff:")).is_loopback for x in hosts), hosts
+
+
+@pytest.mark.parametrize("name", _private.NAMES)
+def test_ray_still_has_each_private_name(name):
+    """If this fails, a new version of Ray has moved the name: mend `distributed/_private.py`."""
+    assert _private.find(name) is not None
+
+
+def test_no_cluster_starts_if_the_switch_for_loopback_has_moved(monkeypatch):
+    monkeypatch.delattr(_private.LISTENS_EVERYWHERE.replace(":", "."))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", pytest.fail)
+    with pytest.raises(ImportError, match="ENABLE_RAY_CLUSTER, which Ray .* does not have"):
+        rlcore.distributed.ReplayBuffer(8)
+
+
+def test_private_names_of_ray_stand_in_one_module():
+    pattern = re.compile(r"\bray(\(\))?(\.\w+)*\.(_[a-z]|experimental)")
+    sources = (ROOT / "rlcore").rglob("*.py")
+    assert [x.name for x in sources if pattern.search(x.read_text("utf-8"))] == ["_private.py"]
 
 
 def test_code_in_the_manual_runs(tmp_path, monkeypatch):

@@ -82,7 +82,9 @@ def test_a_cycle_costs_one_message_for_each_shard_and_writes_go_in_blocks(new, m
     monkeypatch.setattr("rlcore.distributed._sharded.ShardedReplay._start_courier", lambda _: None)
     buffer, sent = new(100_000, alpha=0.6), []
     call = buffer._store.client.call
-    monkeypatch.setattr(buffer._store.client, "call", lambda *a, **k: sent.append(a[1]) or call(*a, **k))
+    monkeypatch.setattr(
+        buffer._store.client, "call", lambda *a, **k: sent.append(a[1]) or call(*a, **k)
+    )
     for number in range(10_000):
         buffer.add(number, 0, 0.0, number + 1, number % 50 == 49)
     buffer.flush()

@@ -1,13 +1,15 @@
 """What comes back is what the writers put in, however their blocks interleave."""
 
 import copy
+import itertools
 import threading
 
 import numpy as np
 import pytest
 import ray
 from helpers import add_numbered, eventually, sizes
-from model import Environments, Model
+from interrupt import ctrl_c, interrupted, moments
+from model import Environments, Model, truncated_where_cut
 
 import rlcore
 
@@ -55,7 +57,7 @@ def play(buffer, options, rounds):
 def check_sequences(buffer, model, *, whole):
     windows = buffer.sample_sequences(1024, 9, burn_in=4)
     for i, number in enumerate(windows.action[4]):
-        for t, record in enumerate(model.window(number, 4, 9)):
+        for t, record in enumerate(truncated_where_cut(model.window(number, 4, 9))):
             assert windows.valid[t, i] == bool(record) or (not whole and record and t < 4)
             if windows.valid[t, i]:
                 assert windows.action[t, i] == record.number
@@ -160,6 +162,40 @@ def test_threads_share_a_handle(new):
         for thread in threads:
             getattr(thread, method)()
     assert len(buffer) == 301
+
+
+@pytest.mark.parametrize("stops", [True, False], ids=["ctrl_c", "handler"])
+def test_each_step_is_stored_once_whatever_line_is_interrupted(new, stops):
+    buffer, numbers, whole = new(4000, alpha=0.6, shards=1), itertools.count(step=4), set()
+
+    def write():
+        """Add four steps, of which the middle two go together."""
+        first = next(numbers)
+        buffer.add(first, 0, 0.0, 0, True)
+        buffer.extend([first + 1, first + 2], [0, 0], [0.0, 0.0], [0, 0], True)
+        buffer.add(first + 3, 0, 0.0, 0, True)
+        buffer.flush()
+        whole.update(range(first, first + 4))
+
+    def handler():
+        buffer.flush()
+        buffer.sample(len(buffer))
+
+    write()
+    for moment in moments(write):
+        interrupted(write, moment, ctrl_c if stops else handler)
+    stored = buffer.sample(len(buffer)).obs.tolist()  # equal priorities give each step once
+    assert len(stored) == len(set(stored)) > 200
+    assert whole <= set(stored)
+    assert {x + 1 for x in stored if x % 4 == 1} == {x for x in stored if x % 4 == 2}
+    assert stops != (len(stored) == next(numbers))
+
+
+def test_spliced_steps_draw_a_warning(new):
+    buffer = new(100, n_step=2, shards=1)
+    buffer.add(0, 0, 0.0, 1, False)
+    with pytest.warns(UserWarning, match="truncated=True"):
+        buffer.add(50, 0, 0.0, 51, False)
 
 
 def test_bad_input_is_refused_at_once_and_changes_nothing(new):

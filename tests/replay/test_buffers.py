@@ -2,6 +2,7 @@ import collections
 import concurrent.futures
 import copy
 import itertools
+import sys
 import threading
 import time
 
@@ -13,7 +14,7 @@ import torch
 
 import rlcore
 from rlcore.replay import PrioritizedReplayBuffer, ReplayBuffer
-from support import assert_close, assert_equal, assert_fits, dtype_name, host
+from support import assert_close, assert_equal, assert_fits, dtype_name, host, run_python
 
 EXACT = {"alpha": 1.0, "epsilon": 0.0, "rng": 0}
 classes = pytest.mark.only(kernels=True)
@@ -246,6 +247,8 @@ REFUSED = [
     (lambda b: b.update_priorities([0], [[5.0]]), r"td_errors must have shape \(1,\)"),
     (lambda b: b.update_priorities([0.0], [5.0]), "ids must hold integers"),
     (lambda b: b.end_episode([1]), r"envs must be in \[0, 1\)"),
+    (lambda b: b.sample(10**12), r"under 2\*\*31 steps"),
+    (lambda b: b.sample_sequences(10**6, 10**6), r"under 2\*\*31 steps"),
     (lambda b: b.sample(0), "batch_size must be at least 1"),
     (lambda b: b.sample_sequences(1, 2, burn_in=-1), "burn_in must be at least 0"),
     (lambda b: setattr(b, "beta", 2), r"beta must be in \[0, 1\]"),
@@ -407,3 +410,75 @@ def test_arguments_that_would_silently_mean_something_else():
         ReplayBuffer(8).add(**STEP, truncation=True)
     with pytest.raises(ValueError, match="enable x64"):
         ReplayBuffer(8, float_dtype="float64", backend="jax")
+
+
+@classes
+def test_a_window_that_runs_out_of_steps_bootstraps(lib):
+    buffer = ReplayBuffer(8, rng=0)
+    buffer.extend(np.arange(4), np.arange(4), np.ones(4), np.arange(1, 5), False)
+    windows = buffer.sample_sequences(32, 6)
+    returns = rlcore.returns.n_step_returns(
+        windows.reward,
+        windows.reward * 0 + 100,
+        windows.terminated,
+        windows.truncated,
+        n=3,
+        gamma=1,
+    )
+    from_step_0 = host(windows.obs)[0].tolist().index(0)
+    assert host(returns)[:4, from_step_0].tolist() == [103, 103, 102, 101]
+
+
+def test_options_can_be_read_but_not_changed():
+    buffer = PrioritizedReplayBuffer(8, alpha=0.5, beta_steps=9, dedup=True)
+    assert (buffer.alpha, buffer.beta_steps, buffer.dedup, buffer.frame_stack) == (
+        0.5,
+        9,
+        True,
+        None,
+    )
+    for name, value in (("alpha", 0), ("beta_steps", None), ("dedup", False), ("gamma", 0.5)):
+        with pytest.raises(AttributeError, match=name):
+            setattr(buffer, name, value)
+    assert buffer.alpha == 0.5
+
+
+def test_a_subclass_keeps_an_attribute_named_like_an_option():
+    class Greedy(PrioritizedReplayBuffer):
+        def __init__(self):
+            self.normalize = True
+            super().__init__(8, alpha=0.5)
+            self.alpha = 0.5
+
+    buffer = Greedy()
+    with pytest.warns(UserWarning, match="epsilon is fixed"):
+        buffer.epsilon = 0.1
+    twin = copy.deepcopy(buffer)
+    assert (twin.normalize, twin.alpha, twin.epsilon) == (True, 0.5, 0.1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_a_write_that_runs_out_of_memory_changes_nothing():
+    run_python(
+        """
+        import mmap, resource, numpy as np, rlcore
+        count, unlimited = 200_000, resource.getrlimit(resource.RLIMIT_AS)
+        for sharing in ({}, {"dedup": True}):
+            buffer = rlcore.replay.PrioritizedReplayBuffer(count, rng=0, **sharing)
+            old, new = (np.broadcast_to(np.float32(x), (count, 8)) for x in (1, 2))
+            buffer.extend(old, old, old[:, 0], old, True)
+            before = buffer.__getstate__()
+            for megabytes in range(1, 99):
+                used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+                resource.setrlimit(resource.RLIMIT_AS, (used + megabytes * 2**20, unlimited[1]))
+                try:
+                    buffer.extend(new, new, new[:, 0], new, True)
+                    break
+                except MemoryError:
+                    resource.setrlimit(resource.RLIMIT_AS, unlimited)
+                    assert buffer.__getstate__() == before, megabytes
+            resource.setrlimit(resource.RLIMIT_AS, unlimited)
+            assert megabytes > 2 and (buffer.sample(99).obs == 2).all()
+        """,
+        MALLOC_MMAP_THRESHOLD_="65536",  # so that freed arrays leave the address space
+    )
