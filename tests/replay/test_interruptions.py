@@ -234,7 +234,7 @@ def test_a_handler_sees_the_buffer_before_or_after_a_write(case, tmp_path):
 
 def numbered(*numbers):
     """Return the arguments of `extend` for unrelated steps."""
-    return numbers, numbers, np.ones(len(numbers)), numbers, True
+    return *[np.array(numbers)] * 4, True
 
 
 @pytest.mark.parametrize("backend", ["numpy", "jax"])

@@ -1,6 +1,8 @@
 """The pure functions under compilers, and at sizes where float32 and int32 run short."""
 
+import pickle
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -222,3 +224,16 @@ def test_jax_in_its_strictest_modes(num_envs, compiled):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), guard:
         results = (jax.jit(run) if compiled else run)(key, x)
     assert_close(results, run(KEY, x))
+
+
+def test_pickles_of_the_first_release_open_and_draw_the_same():
+    """That release pickled these functions, a state, and what it drew from it with this key."""
+    saved = pickle.loads((Path(__file__).parents[1] / "data" / "pure-1.pickle").read_bytes())
+    replay, state, key = saved["replay"], saved["state"], rlcore.random.key(7)
+    options = {"n_step": 2, "dedup": True, "normalize": "buffer", "beta": 0.5}
+    assert replay == pure.make(12, prioritized=True, **options)
+    assert type(saved["batch"]) is rlcore.replay.Batch
+    assert_close(replay.sample(state, key, 8), saved["batch"])
+    assert_close(replay.sample_sequences(state, key, 8, 1), saved["sequences"])
+    state = replay.add(state, 15.0, 0, 0.0, 16.0, False, tag=0.0)
+    assert 16 in replay.sample(state, key, 64).next_obs
