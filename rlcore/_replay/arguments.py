@@ -13,6 +13,8 @@ from .ring.options import Options
 from .ring.sample import Request
 from .ring.state import Field, State, Step
 
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+
 
 def time_axis(be: Backend, name: str, value: Any) -> int:
     """Return the length of the first axis of `value`, which is one array."""
@@ -26,16 +28,28 @@ def time_axis(be: Backend, name: str, value: Any) -> int:
     return value.shape[0]
 
 
+def _is_plain_update(options: Options, ids: Any, td_errors: Any) -> bool:
+    """Recognise the usual update, on the host, in a fraction of the time that checking it takes."""
+    return (
+        type(ids) is type(td_errors) is np.ndarray
+        and ids.dtype is _INT32
+        and td_errors.dtype is _FLOAT32
+        and ids.shape == td_errors.shape == (ids.size,)
+        and np.count_nonzero(abs(td_errors) <= options.max_td_error) == len(ids)
+    )
+
+
 def check_update(be: Backend, options: Options, ids: Any, td_errors: Any) -> tuple[Array, Array]:
     """Return the arguments of `update_priorities` as vectors."""
-    ids = detach(be, ids)
-    if not be.owns(ids) or ids.dtype != be.xp.int32:
-        ids = _checks.integers(be, "ids", ids)
-        ids = check_array(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
-    td_errors = check_td_errors(be, options, "td_errors", td_errors, ids.shape)
-    if ids.ndim == 1:
+    ids, td_errors = detach(be, ids), detach(be, td_errors)
+    if options.priority and _is_plain_update(options, ids, td_errors) and be.owns(ids):
         return ids, td_errors
-    return be.xp.reshape(ids, (-1,)), be.xp.reshape(td_errors, (-1,))
+    with be.scope():
+        if not be.owns(ids) or ids.dtype != be.xp.int32:
+            ids = _checks.integers(be, "ids", ids)
+            ids = check_array(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
+        td_errors = check_td_errors(be, options, "td_errors", td_errors, ids.shape)
+        return be.xp.reshape(ids, (-1,)), be.xp.reshape(td_errors, (-1,))
 
 
 def check_envs(be: Backend, options: Options, envs: Any) -> Array:

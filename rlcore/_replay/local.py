@@ -1,6 +1,7 @@
 """A ring in this process, behind a writer."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -126,15 +127,18 @@ class LocalReplay(Writer):
         self.log.commit(lambda: self._plan_steps(schema, HOST, steps, td_errors, False))
 
     def update_priorities(self, ids: Any, td_errors: Any) -> None:
-        placement = self.placement
+        placement, log = self.placement, self.log
         be, checker = placement.storage, placement.checker(ids, td_errors)
-        with checker.scope():
-            update = check_update(checker, self.options, ids, td_errors)
+        update, on_host = (
+            check_update(checker, self.options, ids, td_errors),
+            placement.is_numpy(checker),
+        )
         if update[0].shape[0]:
-            operands = placement.to_storage(be, checker, update)
-            part = ring.plan_update, operands, {"checked": placement.is_numpy(checker)}
-            with self.log.lock:
-                self.log.commit(functools.partial(self._plan_one, be, part))
+            part = ring.plan_update, placement.to_storage(be, checker, update), {"checked": on_host}
+            # Copies bound for a worker thread go with the next draw, which saves a hand-over.
+            submit = log.defer if be.donates and on_host else log.commit
+            with log.lock:
+                submit(functools.partial(type(self)._plan_one, weakref.proxy(self), be, part))
 
     def size(self) -> int:
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""

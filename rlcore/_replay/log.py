@@ -40,6 +40,11 @@ class WriteLog:
         """Add a write that can wait, since `item` is a copy and planning it cannot be refused."""
         self.writes.append((plan, item, []))
 
+    def defer(self, plan: Callable[[], Apply]) -> None:
+        """Like `commit`, for a write that can wait for the next reader."""
+        self.flush()
+        self.writes.append((lambda _: plan(), None, []))
+
     def commit(self, plan: Callable[[], Apply]) -> None:
         """Apply a write now. If this raises, all of it has happened or none."""
         results: list[tuple[int, Apply]] = []

@@ -18,7 +18,7 @@ from .ring.frames import Breaks
 from .ring.options import Options
 from .ring.state import Field, State, Step
 
-#: Copies of the arrays of one step, in the order of the schema's leaves, and then any TD error.
+#: A copy of one step: a number or bytes for each of the schema's leaves, and then any TD error.
 Row = list[Any]
 
 _TIME_LIMIT_NAMES = {"timeout", "timeouts", "timelimit", "timelimits", "timelimit.truncated"}
@@ -183,10 +183,10 @@ class Schema:
         row: Row = []
         for value, (scalar_types, ints, shape, dtypes, dtype) in zip(values, self._harmless):  # noqa: B905
             kind = type(value)
-            if kind in scalar_types or (kind is int and value in ints):
+            if kind is np.ndarray and shape and value.shape == shape and value.dtype in dtypes:
+                row.append((value if value.dtype is dtype else value.astype(dtype)).tobytes())
+            elif kind in scalar_types or (kind is int and value in ints):
                 row.append(value)
-            elif kind is np.ndarray and value.shape == shape and value.dtype in dtypes:
-                row.append(value.astype(dtype))
             else:
                 row.append(self._copy_leaf(len(row), value))
         if td_error is not None:
@@ -194,31 +194,35 @@ class Schema:
             row.append(errors.copy())
         return row
 
-    def _copy_leaf(self, place: int, value: Any) -> Array:
+    def _copy_leaf(self, place: int, value: Any) -> Any:
         _, _, shape, dtypes, dtype = self._harmless[place]
         if type(value) is bool and place in (self.places.terminated, self.places.truncated):
-            return HOST.full(shape, value, dtype)  # one flag for all environments
+            return bytes([value]) * self.options.envs  # one flag for all environments
         value = detach(HOST, value)
         if type(value) is not np.ndarray or value.shape != shape or value.dtype not in dtypes:
             name, lead = _name(self._paths[place]), self.options.env_shape
             value = check_array(HOST, name, self._leaves[place], value, lead)
-        return value.astype(dtype)
+        return value.astype(dtype).tobytes() if shape else value.astype(dtype)[()]
 
     @np.errstate(over="ignore")
     def stack(self, rows: list[Row]) -> tuple[Step, Array]:
         """Return rows, which all have TD errors or none, as `check` would."""
-        axes, values = (len(rows), self.options.envs), list(zip(*rows, strict=True))
-        arrays = [
-            np.array(column, field.dtype).reshape(axes + field.shape)
-            for column, field in zip(values, self._leaves, strict=False)
-        ]
-        has_errors = len(values) > len(arrays)
-        return self._rebuild(arrays), np.array(values[-1]).reshape(axes) if has_errors else None
+        axes, by_leaf, arrays = (len(rows), self.options.envs), list(zip(*rows, strict=True)), []
+        for column, field, harmless in zip(by_leaf, self._leaves, self._harmless, strict=False):
+            if harmless.shape:
+                x = np.frombuffer(bytearray().join(column), harmless.stored_dtype)
+            else:
+                x = np.array(column, harmless.stored_dtype)
+            arrays.append(x.reshape(axes + field.shape))
+        has_errors = len(by_leaf) > len(arrays)
+        return self._rebuild(arrays), np.array(by_leaf[-1]).reshape(axes) if has_errors else None
 
     def last_row(self, steps: Step) -> Row:
         """Return the last of checked `steps` on the host."""
-        lead = self.options.env_shape
-        return [np.array(x[-1]).reshape(lead + x.shape[2:]) for x in trees.leaves(steps)]
+        pairs = zip(trees.leaves(steps), self._harmless, strict=True)
+        return [
+            x[-1].astype(to.stored_dtype).tobytes() if to.shape else x[-1, 0] for x, to in pairs
+        ]
 
     def _check_obs(self, be: Backend, name: str, obs: Any, lead: Shape) -> Any:
         values = iter(self._values(self.places.obs, obs, name))

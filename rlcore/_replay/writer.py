@@ -79,11 +79,13 @@ class Writer(abc.ABC):
                 self._warn_of_reused_obs(step[0])
             if not 0 < len(log.writes) < self._most_pending:
                 self._before_writing()
-            schema, checker = self.schema, self.placement.checker(step, td_error)
-            if schema is None or not self.placement.is_numpy(checker):
-                with checker.scope():
-                    self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
-                return
+            schema = self.schema
+            if schema is None or self.placement.on_accelerator:
+                checker = self.placement.checker(step, td_error)
+                if schema is None or not self.placement.is_numpy(checker):
+                    with checker.scope():
+                        self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
+                    return
             row = schema.copy(step, final_obs, td_error)
             if self._watches_episodes:
                 if not self._plainly_continues(schema, row):
@@ -160,11 +162,18 @@ class Writer(abc.ABC):
         newest, places = self._newest, schema.places
         if newest is None or self.options.history > 1:
             return False
-        if not self.options.num_envs and (newest[places.terminated] or newest[places.truncated]):
-            return True
+        terminated, truncated = newest[places.terminated], newest[places.truncated]
         for obs, next_obs in self._obs_places:
-            a, b = row[obs], newest[next_obs]
-            if a.tobytes() != b.tobytes() if type(a) is type(b) is np.ndarray else a != b:
+            new, old = row[obs], newest[next_obs]
+            if new == old:
+                continue
+            if not self.options.num_envs:
+                return bool(terminated or truncated)
+            each_env = (
+                f"S{len(new) // self.options.envs}"  # compares an environment's bytes at once
+            )
+            same = np.frombuffer(new, each_env) == np.frombuffer(old, each_env)
+            if not (same | np.frombuffer(terminated, bool) | np.frombuffer(truncated, bool)).all():
                 return False
         return True
 

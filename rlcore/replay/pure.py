@@ -169,8 +169,7 @@ class Replay:
         if not self._options.priority:
             raise TypeError("update_priorities needs priorities; pass prioritized=True to make")
         be, state = _resolve(self._options, state, ids, td_errors, writes=True)
-        with be.scope():
-            ids, td_errors = _replay.check_update(be, self._options, ids, td_errors)
+        ids, td_errors = _replay.check_update(be, self._options, ids, td_errors)
         if ids.shape[0] == 0:
             return state
         return ring.write(

@@ -44,7 +44,7 @@ def test_no_cluster_starts_if_the_switch_for_loopback_has_moved(monkeypatch):
     monkeypatch.delattr(_private.LISTENS_EVERYWHERE.replace(":", "."))
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(ray, "init", pytest.fail)
-    with pytest.raises(ImportError, match="ENABLE_RAY_CLUSTER, which Ray .* does not have"):
+    with pytest.raises(ImportError, match=r"ENABLE_RAY_CLUSTER, which Ray .* does not have"):
         rlcore.distributed.ReplayBuffer(8)
 
 

@@ -468,17 +468,17 @@ def test_a_write_that_runs_out_of_memory_changes_nothing():
             old, new = (np.broadcast_to(np.float32(x), (count, 8)) for x in (1, 2))
             buffer.extend(old, old, old[:, 0], old, True)
             before = buffer.__getstate__()
-            for megabytes in range(1, 99):
+            for room in range(2**18, 2**27, 2**18):
                 used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
-                resource.setrlimit(resource.RLIMIT_AS, (used + megabytes * 2**20, unlimited[1]))
+                resource.setrlimit(resource.RLIMIT_AS, (used + room, unlimited[1]))
                 try:
                     buffer.extend(new, new, new[:, 0], new, True)
                     break
                 except MemoryError:
                     resource.setrlimit(resource.RLIMIT_AS, unlimited)
-                    assert buffer.__getstate__() == before, megabytes
+                    assert buffer.__getstate__() == before, room
             resource.setrlimit(resource.RLIMIT_AS, unlimited)
-            assert megabytes > 2 and (buffer.sample(99).obs == 2).all()
+            assert room > 2**20 and (buffer.sample(99).obs == 2).all()
         """,
         MALLOC_MMAP_THRESHOLD_="65536",  # so that freed arrays leave the address space
     )

@@ -48,7 +48,12 @@ def _rows_of(be: Backend, options: Options, ids: Array, wanted: Array) -> Array:
 
 def _as_rows(be: Backend, tree: Any) -> Any:
     """Merge the axes of time and environment."""
-    return trees.map(lambda x: be.xp.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])), tree)
+
+    def merged(x: Array) -> Array:
+        time, envs, *rest = x.shape
+        return x[:, 0, ...] if envs == 1 else be.xp.reshape(x, (time * envs, *rest))
+
+    return trees.map(merged, tree)
 
 
 def _priorities_of(be: Backend, options: Options, td_errors: Array) -> Array:
@@ -192,14 +197,21 @@ def _set_leaves(
     return tree
 
 
+def _with_rows(be: Backend, steps: Step, rows: Array, values: dict[str, Any]) -> Step:
+    def put(table: Array, new: Array) -> Array:
+        return be.put(table, rows, new)
+
+    parts = zip(Step._fields, steps, strict=True)
+    return Step._make(
+        [trees.map(put, x, values[k]) if values.get(k) is not None else x for k, x in parts]
+    )
+
+
 def apply_change(be: Backend, state: State, change: Change, *, options: Options) -> State:
     """Consume `state`. Applying a change again, after any part of it, gives the same result."""
     steps, ids, *counters, tree, least, rejected = state
     for rows, values in change.steps:
-        tables = {name: getattr(steps, name) for name in values}
-        steps = steps._replace(
-            **trees.map(lambda table, new, rows=rows: be.put(table, rows, new), tables, values)
-        )
+        steps = _with_rows(be, steps, rows, values)
     for rows, new_ids in change.ids:
         ids = be.put(ids, rows, new_ids)
     if tree is not None:
