@@ -23,7 +23,8 @@ BACKENDS = ("cupy", "torch", "jax") if ON_GPU else ("numpy", "torch", "jax", "st
 if ON_GPU:
     import cupy
 
-_FOLDERS = [str(Path(__file__).parent / folder) for folder in ("", "replay")]
+# Every folder with tests, so that `run_python` can import any test module and its helpers.
+_FOLDERS = sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")})
 _PATH = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))
 
 torch.set_num_threads(1)
