@@ -30,16 +30,20 @@ class Node(NamedTuple):
 class MismatchError(ValueError):
     """Two trees differ in structure at `path`."""
 
-    def __init__(self, expected: str, found: str) -> None:
-        super().__init__(expected, found)
-        self.expected, self.found = expected, found
+    def __init__(self, template: Any, expected: str, found: str) -> None:
+        super().__init__(f"the trees must match, but one has {expected} and another {found}")
+        self.template, self.expected, self.found = template, expected, found
         self.path: Path = ()
+
+
+def _under_torch_compile() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
 
 
 def _rebuild_dict(node: Any, children: Sequence[Any]) -> Any:
     """Copy a subclass of dict with its attributes, such as the versions on a `state_dict`."""
-    torch = sys.modules.get("torch")
-    if type(node) is OrderedDict and torch is not None and torch.compiler.is_compiling():
+    if type(node) is OrderedDict and _under_torch_compile():
         return OrderedDict(zip(node, children, strict=True))  # Torch 2.11 cannot compile a copy
     twin = copy.copy(node)
     twin.update(zip(node, children, strict=True))
@@ -48,7 +52,7 @@ def _rebuild_dict(node: Any, children: Sequence[Any]) -> Any:
 
 def _open_registered(node: Any) -> Node | None:
     jax = sys.modules.get("jax")
-    if jax is None or not jax.tree_util.is_tree_node(type(node)):
+    if jax is None or _under_torch_compile() or not jax.tree_util.is_tree_node(type(node)):
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
@@ -87,24 +91,26 @@ def children_like(template: Any, node: Any) -> Sequence[Any]:
     if isinstance(template, tuple):
         if not isinstance(node, tuple) or len(node) != len(template):
             found = f"one of {len(node)}" if isinstance(node, tuple) else f"a {type(node).__name__}"
-            raise MismatchError(f"a tuple of {len(template)}", found)
+            raise MismatchError(template, f"a tuple of {len(template)}", found)
         if type(node) is type(template):
             return node
         names, given = getattr(template, "_fields", ()), getattr(node, "_fields", ())
         if all(given[i] == name or name not in given for i, name in enumerate(names) if given):
             return node  # no name says that a child belongs in another place
         if set(names) != set(given):
-            raise MismatchError(f"a tuple of the fields {list(names)}", str(list(given)))
+            raise MismatchError(template, f"a tuple of the fields {list(names)}", str(list(given)))
         return [getattr(node, name) for name in names]
     if isinstance(template, dict | Mapping):
         keys = list(node.keys()) if isinstance(node, dict | Mapping) else None
         if keys is None or len(keys) != len(template.keys()) or template.keys() - keys:
             found = f"a {type(node).__name__}" if keys is None else str(keys)
-            raise MismatchError(f"a dict with the keys {list(template.keys())}", found)
+            raise MismatchError(template, f"a dict with the keys {list(template.keys())}", found)
         return [node[key] for key in template.keys()]  # noqa: SIM118
     expected, opened = open_node(template), open_node(node)
     if expected is None or opened is None or list(opened.keys) != list(expected.keys):
-        raise MismatchError(f"a {type(template).__name__} of the same parts", f"{node!r:.60}")
+        raise MismatchError(
+            template, f"a {type(template).__name__} of the same parts", f"{node!r:.60}"
+        )
     return opened.children
 
 
@@ -135,19 +141,43 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]
     return [leaf for child in node.children for leaf in leaves(child, is_leaf)]
 
 
+def leaves_like(template: Any, tree: Any) -> list[Any]:
+    """Return what `tree` holds in the place of each leaf of `template`, a tree of ints.
+
+    Where `template` has a container, `tree` may have a list of them, which gives a list of values
+    for each leaf.
+    """
+    if type(tree) is list and not isinstance(template, int):
+        rows = [leaves_like(template, row) for row in tree]
+        return [[row[i] for row in rows] for i in range(len(leaves(template)))]
+    if isinstance(template, int):
+        return [tree]
+    found, children = [], children_like(template, tree)
+    for i, part in enumerate(template.values() if isinstance(template, dict) else template):
+        try:
+            found += [children[i]] if type(part) is int else leaves_like(part, children[i])
+        except MismatchError as error:
+            keys = getattr(template, "_fields", template if isinstance(template, dict) else None)
+            error.path = (i if keys is None else list(keys)[i], *error.path)
+            raise
+    return found
+
+
 def flatten(
-    tree: Any, is_leaf: Callable[[Any], bool] | None = None, *, plain_dicts: bool = False
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None, *, plain: bool = False
 ) -> tuple[list[Path], list[Any], Rebuild]:
     """Return each leaf's path, the leaves, and a function that makes such a tree of new leaves.
 
-    With `plain_dicts`, that function makes a dict for any kind of mapping.
+    With `plain`, that function makes a dict of any mapping, and a tuple of any unnamed tuple.
     """
     paths: list[Path] = []
     found: list[Any] = []
 
     def walk(child: Any, path: Path) -> Callable[[Iterator[Any]], Any]:
-        if plain_dicts and isinstance(child, Mapping):
+        if plain and isinstance(child, Mapping):
             child = {key: child[key] for key in child.keys()}  # noqa: SIM118
+        elif plain and isinstance(child, tuple) and not hasattr(child, "_fields"):
+            child = tuple(child)
         node = None if is_leaf is not None and is_leaf(child) else open_node(child)
         if node is None:
             paths.append(path)
