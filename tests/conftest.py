@@ -71,7 +71,7 @@ def lib(request, monkeypatch):
     name, kernels = request.param
     library = Library(name, kernels)
     if name == "jax":  # small arrays would otherwise never reach some kernels
-        monkeypatch.setattr("rlcore_backends._jax_launch.FUSED_ELEMENTS", {"cpu": 0, "cuda": 0})
+        monkeypatch.setattr("rlcore_backends._jax.launch.MAX_FUSED_ELEMENTS", {"cpu": 0, "cuda": 0})
     if ON_GPU and (reason := rlcore_kernels.unavailable("cuda")):
         pytest.fail(reason)  # a kernel that does not compile warns, which fails a test too
     backend = rlcore.use_backend(library.backend, library.device)

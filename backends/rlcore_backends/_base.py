@@ -3,83 +3,21 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 import rlcore_kernels
 
-if TYPE_CHECKING:
-    from ._primitive import FirstOrder, Primitive
-
-Array = Any
-DType = Any
-Shape = tuple[int, ...]
-Arrays = tuple[Array, ...]
-Options = dict[str, Any]
-
-DTYPE_NAMES = (
-    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float16", "bfloat16", "float32", "float64",
-)  # fmt: skip
-
-
-_PYTHON_NUMBERS = frozenset((bool, int, float))
-_LOSSLESS = _PYTHON_NUMBERS | {np.ndarray, *np.sctypeDict.values()}
-_SEQUENCES = frozenset((list, tuple))
-
-
-def refuse_lossy_conversion(x: Any) -> None:
-    """Raise if making one array of `x`, or of nested lists, would drop a mask or a gradient."""
-    if isinstance(x, list | tuple | deque):
-        if _LOSSLESS.issuperset(map(type, x)):
-            return
-        if _SEQUENCES.issuperset(map(type, x)):  # one call for all rows: much faster than one each
-            refuse_lossy_conversion(list(chain.from_iterable(x)))
-        else:
-            for item in x:
-                refuse_lossy_conversion(item)
-    elif isinstance(x, np.ndarray):
-        if hasattr(x, "mask") and np.ma.is_masked(x):
-            raise TypeError(
-                "a masked array's mask would be ignored; pass its data, with mask= for the legal "
-                "actions or valid= for the steps that count (both are ~x.mask), or x.filled(value)"
-            )
-    elif getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-        raise TypeError(
-            "a list of tensors would lose their gradients; join them with torch.stack, "
-            "or detach them"
-        )
-
-
-def read_numbers(x: Any) -> Array:
-    """Return a list, scalar or NumPy array as a plain NumPy array of real numbers."""
-    if type(x) is not np.ndarray and type(x) not in _PYTHON_NUMBERS:
-        refuse_lossy_conversion(x)
-    try:
-        array = np.asarray(x)
-    except RuntimeError as error:  # from a tensor in a list, such as one that `vmap` has batched
-        raise TypeError(f"cannot read its items ({error}); stack them into one array") from None
-    if array.dtype.kind not in "biuf":
-        if array.dtype.name == "bfloat16":
-            return array.astype(np.float32)
-        raise TypeError(f"cannot read {x!r:.60} as real numbers")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-@np.errstate(all="ignore")
-def narrowed(x: Array, dtype: DType) -> Array:
-    """Cast a NumPy array as the frameworks do, to infinity where a value is too large."""
-    return x.astype(dtype, copy=False)
+from ._host_data import cast_quietly, read_host_data
+from ._primitive import FirstOrder, Primitive
+from ._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
 
 
 class Callback:
-    """A user's function, which rlcore calls several times and then closes."""
+    """A user's function, such as a transducer's joiner, that one rlcore call runs several times."""
 
     def __init__(self, function: Callable[..., Array]) -> None:
         self.function = function
@@ -88,25 +26,38 @@ class Callback:
         return self.function(*arguments)
 
     def close(self) -> None:
-        """Say that only a backward pass will call it again."""
+        """Mark the end of the forward pass. Only a backward pass may call the function again."""
 
 
 class Backend:
-    """An array library, with the device and the kernel setting of one call."""
+    """An array library, with the device and the kernel setting of one call.
+
+    This class serves any Array API library as it is. The other adapters are its subclasses.
+
+    Attributes
+    ----------
+    xp
+        The library's Array API namespace.
+    device
+        Where new arrays go. None leaves that to the library.
+    kernels
+        Whether primitives may run as kernels.
+    """
 
     __slots__ = ("device", "kernels", "xp")
 
     #: Whether `run` compiles afresh for each new shape.
     compiles = False
-    #: Whether `update` deletes the arrays that it consumes, so that only its result holds the data.
+    #: Whether `update` makes the arrays of its first argument unusable, as JAX's donation does.
     donates = False
-    #: Whether `jax.jit` and `torch.compile` take its arrays as arguments, as they do NumPy's.
+    #: Whether this library's arrays can be passed to both `jax.jit` and `torch.compile`.
     enters_compilers = False
 
     def __init__(self, xp: Any, device: Any = None, kernels: bool = True) -> None:
         self.xp, self.device, self.kernels = xp, device, kernels
 
     def on(self, device: Any, kernels: bool) -> Self:
+        """Return the backend of the same library for this device and kernel setting."""
         return type(self)(self.xp, device, kernels)
 
     def __eq__(self, other: object) -> bool:
@@ -123,13 +74,13 @@ class Backend:
         return str(self.xp.__name__)
 
     def for_array(self, x: Array) -> Backend:
-        """Return the adapter for this library's arrays of the type of `x`: this, or a subclass."""
+        """Return this adapter, or a special one if `x` is of an array subclass that needs it."""
         return self
 
     # Devices
 
     def device_of(self, x: Array) -> Any:
-        """Return the device that `x` ties a call to, or None if it ties it to none."""
+        """Return the device on which a call with `x` must run, or None if any will do."""
         return x.device
 
     def find_device(self, device: Any) -> Any:
@@ -141,7 +92,7 @@ class Backend:
 
     @property
     def platform(self) -> str | None:
-        """The kind of kernel that can reach this device's memory, if any."""
+        """The kind of device, if known. There are kernels for "cpu" and for "cuda"."""
         return None
 
     def gpu_number(self) -> int:
@@ -158,7 +109,7 @@ class Backend:
 
     @property
     def wraps_host_memory(self) -> bool:
-        """Whether `from_host` is free, so that NumPy may as well hold this backend's data."""
+        """Whether `from_host` shares a NumPy array's memory, so that converting costs nothing."""
         return False
 
     # Types
@@ -186,46 +137,47 @@ class Backend:
         return x.tolist()
 
     def is_double_scalar(self, x: Any) -> bool:
-        """Say whether `x` is no array, yet is what this library's float64 reductions give."""
+        """Say whether `x` is a float64 scalar of this library, such as `np.sum` returns."""
         return False
 
     # Making and moving arrays
 
     def is_frozen(self, x: Array) -> bool:
-        """Say whether `put` would refuse `x`, which must then be copied first."""
+        """Say whether `x` is read-only, so that it must be copied before `put`."""
         return False
 
     def tied_storage(self, x: Array) -> int | None:
-        """Return a number that tied parameters share, in a library that ties them by storage."""
+        """Return the address of `x`, if the library ties weights by sharing memory, or None."""
         return None
 
     def traces_numpy(self) -> bool:
-        """Say whether a compiler is tracing NumPy's calls too, so that NumPy can check nothing."""
+        """Say whether a compiler is tracing NumPy calls too, so that their values are unknown."""
         return False
 
     def owns(self, x: Any) -> bool:
-        """Say whether `x` is an array of this library, as opposed to a guest such as a list."""
+        """Say whether `x` is an array of this library, and not host data such as a list."""
         return hasattr(x, "__array_namespace__") and x.__array_namespace__() is self.xp
 
     def asarray(self, x: Any, dtype: DType = None) -> Array:
-        """Return an array of this library, or a guest moved to it, as `dtype`."""
+        """Return `x`, which is this library's array or host data, as an array of `dtype`."""
         if not self.owns(x):
-            x = read_numbers(x)
+            x = read_host_data(x)
             if dtype is not None and x.dtype == float:  # cast here, as some devices have no float64
                 name = self.dtype_name(dtype)
-                x = narrowed(x, "float32" if name == "bfloat16" else name)
+                x = cast_quietly(x, "float32" if name == "bfloat16" else name)
             x = self.from_host(x)
         return x if dtype is None or x.dtype == dtype else self.xp.astype(x, dtype)
 
     def from_host(self, x: Array) -> Array:
+        """Return a NumPy array as this library's, on this device. It may share memory."""
         return self.xp.asarray(x, device=self.device)
 
     def adopt(self, x: Array) -> Array:
-        """Like `from_host`, for a new contiguous array that nobody else holds."""
+        """Like `from_host` but faster, for a new contiguous array that nobody else holds."""
         return self.from_host(x)
 
     def operand(self, x: Array) -> Array:
-        """Like `from_host`, for an array that only `run` or `update` will see."""
+        """Like `from_host` but faster, for an array that is only passed to `run` or `update`."""
         return self.from_host(x)
 
     def to_host(self, x: Array) -> Array:
@@ -237,7 +189,10 @@ class Backend:
         return self.xp.asarray(x, device=self.device)
 
     def known(self, x: Array) -> Array | None:
-        """Return the values of `x` as a NumPy array, if they exist now and are on the host."""
+        """Return `x` as a NumPy array for checking its values, or None if they are not at hand.
+
+        They are not while `x` is being traced, nor on a GPU, where reading them would wait for it.
+        """
         return self.to_host(x) if x.device == self.devices()[0] else None
 
     def arange(self, stop: int, dtype: DType = None) -> Array:
@@ -247,7 +202,7 @@ class Backend:
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
-        """Allocate long-lived storage."""
+        """Like `full` with 0, laid out for long-lived storage such as a replay buffer's."""
         return self.xp.zeros(shape, dtype=dtype, device=self.device)
 
     # What the standard lacks
@@ -262,29 +217,32 @@ class Backend:
         return self.xp.take_along_axis(x, index, axis=axis)
 
     def take_last(self, x: Array, index: Array) -> Array:
-        """Return one entry of each last axis. `index` is in range, and broadcasts with the rest."""
+        """Return ``x[..., i]`` with one `i` per row, from an `index` in range that broadcasts."""
         return self.take_along(x, index[..., None], axis=-1)[..., 0]
 
     def put(self, x: Array, rows: Array, values: Array) -> Array:
-        """Return `x` after ``x[rows] = values``, consuming it where the library allows.
+        """Return `x` after ``x[rows] = values``, which writes in place where the library can.
 
-        `rows` is a vector of indices in range. Of duplicates, any one may win.
+        The caller must not use `x` again. `rows` is a vector of indices in range. If an index is
+        repeated, any one of its values may be stored.
         """
         xp = self.xp
         if rows.shape[0] == 0:
             return x
-        order, everywhere = xp.argsort(rows), self.arange(x.shape[0], rows.dtype)
-        nearest = xp.searchsorted(xp.take(rows, order), everywhere)
+        # The standard cannot assign by index. So each row of `x` searches `rows` for its own
+        # number, and takes the value that belongs to it if it is there.
+        order, all_rows = xp.argsort(rows), self.arange(x.shape[0], rows.dtype)
+        nearest = xp.searchsorted(xp.take(rows, order), all_rows)
         source = xp.take(order, xp.clip(nearest, max=rows.shape[0] - 1))
-        written = xp.reshape(xp.take(rows, source) == everywhere, (-1,) + (1,) * (x.ndim - 1))
+        written = xp.reshape(xp.take(rows, source) == all_rows, (-1,) + (1,) * (x.ndim - 1))
         return xp.where(written, xp.take(values, source, axis=0), x)
 
     def unstack(self, x: Array) -> Arrays:
-        """Split along the first axis, with one step of autodiff for all the parts."""
+        """Split along the first axis. Unlike indexing each part, this is one node for autodiff."""
         return self.xp.unstack(x)
 
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
-        """Sum along the last axis, without drift however long it is and however it is laid out."""
+        """Sum along the last axis, with little rounding error at any length or memory layout."""
         # NumPy, which may stand behind this library, adds pairwise only along a contiguous axis.
         contiguous = self.xp.reshape(self.xp.reshape(x, (math.prod(x.shape),)), x.shape)
         return self.xp.sum(contiguous, axis=-1, keepdims=keepdims)
@@ -294,9 +252,11 @@ class Backend:
         return self.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)
 
     def after(self, x: Array, read: Array) -> Array:
-        """Return the integers `x`, making whatever uses them wait for `read`, a number >= 0.
+        """Return the integers `x` unchanged, but make a compiler compute `read` before them.
 
-        A compiler copies an array sooner than overwrite it while some read may be outstanding.
+        `read` is a number >= 0 that was read from some array, and `x` are the indices of a later
+        write to that array. Unless the write depends on the read, XLA cannot tell which comes
+        first, and copies the whole array instead of writing in place.
         """
         return x
 
@@ -307,7 +267,10 @@ class Backend:
         *inputs: Array,
         reverse: bool = False,
     ) -> tuple[Array, Arrays]:
-        """Run ``carry, outputs = step(carry, *inputs)`` along a first axis that has entries."""
+        """Run ``carry, outputs = step(carry, *entries)`` along the first axis of `inputs`.
+
+        Return the last carry and the stacked outputs. The first axis must not be empty.
+        """
         order = -1 if reverse else 1
         collected = []
         for entries in list(zip(*map(self.unstack, inputs), strict=True))[::order]:
@@ -316,35 +279,38 @@ class Backend:
         return carry, tuple(self.xp.stack(x) for x in zip(*collected[::order], strict=True))
 
     def map(self, function: Callable[..., Arrays], *inputs: Array) -> Arrays:
-        """Stack the results of `function` along a first axis that has entries, one at a time."""
+        """Like `scan` without a carry: call `function` on one entry at a time, and stack."""
         return self.scan(lambda _, *entries: (None, function(*entries)), None, *inputs)[1]
 
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays
     ) -> Arrays:
-        """Return ``function(*operands)``, or `otherwise` if `condition` can be seen to be false."""
+        """Return ``function(*operands)``, or skip it and return `otherwise` if not `condition`.
+
+        This only saves work. Where the condition's value is not at hand, `function` may run anyway.
+        """
         known = self.known(condition)
         return function(*operands) if known is None or known else otherwise
 
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
-        """Return `function`, to be run again by the backward pass instead of saving anything."""
+        """Return `function` with gradient checkpointing: the backward pass runs it again."""
         return function
 
     def callback(self, function: Callable[..., Array]) -> Callback:
         """Prepare a user's `function` to be called inside `scope`, as if it were outside.
 
-        Each process of a job may call it a different number of times, but at least once.
+        In distributed training, each process must call it at least once. Beyond that, the number
+        of calls may differ between processes.
         """
         return Callback(function)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        """Multiply matrices in their own precision, whatever lower one is the current default."""
+        """Multiply matrices in the full precision of their dtype, despite TF32 or autocast."""
         return a @ b
 
     def erf(self, x: Array) -> Array:
-        from ._numpy import HOST
-
-        return self.from_host(HOST.erf(self.to_host(x)))
+        values = self.to_host(x)
+        return self.from_host(np.asarray(np.frompyfunc(math.erf, 1, 1)(values), values.dtype))
 
     def stop_gradient(self, x: Array) -> Array:
         return x
@@ -358,7 +324,7 @@ class Backend:
         return None
 
     def key_words(self, key: Array) -> Array:
-        """Return the plain array inside a key of the library's own key type."""
+        """Return the uint32 array inside a typed key, such as one from `jax.random.key`."""
         return key
 
     # Running
@@ -372,20 +338,26 @@ class Backend:
         return nullcontext()
 
     def with_settings(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        """Return `function` for another thread to call, under this one's library settings."""
+        """Bind `function` to this thread's library settings, so that another can call it."""
         return function
 
     def is_tracing(self) -> bool:
-        """Say whether this code runs once on behalf of many: under a compiler or `vmap`."""
+        """Say whether a compiler or `vmap` is tracing the caller.
+
+        One run of the Python code then stands for many calls, so it must have no side effects.
+        """
         return False
 
     @np.errstate(all="ignore")  # NumPy may also stand behind a library that we do not know
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
-        """Return ``function(self, *args, **static)``, where `args` are trees of arrays."""
+        """Return ``function(self, *args, **static)``, in the way that is fastest on this library.
+
+        `args` are trees of arrays, and `static` holds hashable constants.
+        """
         return function(self, *args, **static)
 
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
-        """Like `run`, for a function that consumes the first of `args`."""
+        """Like `run`, for a function that may overwrite the arrays in the first of `args`."""
         return self.run(function, args, static)
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:

@@ -2,13 +2,16 @@
 
 from rlcore_kernels import CompileError, Kernel, Stream, View, cuda_failures
 
-from ._base import Array, Arrays, Backend, DType, Options, Shape
-from ._primitive import Primitive, Specs
+from ._base import Backend
+from ._primitive import Primitive
+from ._types import Array, Arrays, DType, Options, Shape, Specs
 
+# Kernels get the bits of these dtypes as integers.
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "int16"}
 
 
 def device_view(address: int, shape: Shape, dtype: str) -> View:
+    """Describe a contiguous array in a GPU's memory, as kernels take it."""
     return View(address, tuple(shape), _STORED_AS.get(dtype, dtype))
 
 
@@ -35,7 +38,11 @@ def compile_for_gpu(
 
 
 class EagerCudaBackend(Backend):
-    """A library whose allocator frees memory in stream order, so that no launch need be awaited."""
+    """What CuPy and Torch share: a kernel is queued at once on the library's current stream.
+
+    Both libraries reuse freed memory only for later work on the same stream. So temporary arrays
+    can be dropped as soon as the kernel is queued, and nothing waits for the GPU.
+    """
 
     __slots__ = ()
 
@@ -58,8 +65,9 @@ class EagerCudaBackend(Backend):
     def launch_on_gpu(
         self, primitive: Primitive, kernel: Kernel, inputs: Arrays, options: Options
     ) -> Arrays:
+        """Queue `kernel` and return its outputs. If it does not compile, compute them portably."""
         arrays = list(map(self.contiguous, inputs))
-        if primitive.outputs is None:
+        if primitive.outputs is None:  # the kernel overwrites its first input
             results = arrays[:1]
         else:
             results = [self.empty(*spec) for spec in primitive.outputs(self, *inputs, **options)]

@@ -1,4 +1,4 @@
-"""CuPy."""
+"""The adapter for CuPy."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,10 +7,10 @@ from typing import Any
 import array_api_compat.cupy
 import cupy
 
-from ._base import Array, Arrays, DType, Options, Shape
 from ._cuda import EagerCudaBackend
 from ._numpy import dtype_name
 from ._primitive import Primitive
+from ._types import Array, Arrays, DType, Options, Shape
 
 
 class CuPyBackend(EagerCudaBackend):
@@ -56,7 +56,8 @@ class CuPyBackend(EagerCudaBackend):
 
     def from_host(self, x: Array) -> Array:
         with self.scope():
-            return cupy.asarray(x.copy())  # CuPy would read pinned memory after it has returned
+            # CuPy reads pinned memory asynchronously, when the caller may have overwritten `x`.
+            return cupy.asarray(x.copy())
 
     def move(self, x: Array) -> Array:
         with self.scope():
@@ -87,7 +88,7 @@ class CuPyBackend(EagerCudaBackend):
         return x
 
     def matmul(self, a: Array, b: Array) -> Array:
-        # In float64, which CUPY_TF32 leaves alone.
+        # CUPY_TF32 lowers the precision of float32 products, but not of float64 ones.
         return (a.astype(cupy.float64) @ b.astype(cupy.float64)).astype(a.dtype)
 
     def erf(self, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Containers that a framework's own tree utilities know, or should know."""
+"""Registering rlcore's own classes as pytree nodes, with each framework that is in use."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,21 +6,23 @@ from typing import Any, TypeVar
 Class = TypeVar("Class", bound=type)
 
 _classes: list[type] = []
-_registries: list[Callable[[type], None]] = []
+_registrars: list[Callable[[type], None]] = []
 
 
 def tree_node(cls: Class) -> Class:
-    """Let a class pass through compilers, each of which learns of it when its adapter loads.
+    """Let instances of a class be arguments and results of compiled or transformed functions.
 
-    The class offers ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``.
+    The class is registered with each framework as soon as that framework's adapter is loaded. It
+    must offer ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``.
     """
     _classes.append(cls)
-    for register in _registries:
+    for register in _registrars:
         register(cls)
     return cls
 
 
-def add_registry(register: Callable[[Any], None]) -> None:
-    _registries.append(register)
+def register_nodes_with(register: Callable[[Any], None]) -> None:
+    """Call a framework's `register` on every `tree_node` class, now and as more are defined."""
+    _registrars.append(register)
     for cls in _classes:
         register(cls)

@@ -1,4 +1,4 @@
-"""NumPy, which is also the common ground between the other libraries."""
+"""The adapter for NumPy, through which arrays also pass from one framework to another."""
 
 import functools
 import itertools
@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ._base import Array, Arrays, Backend, DType, Options, Shape, read_numbers
+from ._base import Backend
+from ._host_data import read_host_data
 from ._primitive import Primitive
+from ._types import Array, Arrays, DType, Options, Shape
 
 _CACHE_LINE = 64
-_ALWAYS_FRESH = 1 << 25  # bytes from which malloc maps new pages, which the system has zeroed
+# From this size on, malloc always takes new pages from the system, which has already zeroed them.
+_FREE_ZEROS_BYTES = 1 << 25
 _FLOAT64 = np.dtype(np.float64)
+# Bools, integers and floats in this machine's byte order, which need no conversion.
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 
 
@@ -23,7 +27,7 @@ def dtype_name(dtype: DType) -> str:
 
 
 def kernel_view(x: Array) -> Array:
-    """Return `x` as kernels take it: half precision as integers, which numba can type."""
+    """Return `x` as kernels take it: numba has no 16-bit floats, so integers hold their bits."""
     if x.itemsize != 2:
         return x
     return x.view({"float16": np.uint16, "bfloat16": np.int16}.get(dtype_name(x.dtype), x.dtype))
@@ -61,7 +65,7 @@ class NumPyBackend(Backend):
 
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if type(x) is not np.ndarray or x.dtype not in _PLAIN_DTYPES:
-            x = read_numbers(x)
+            x = read_host_data(x)
         return x if dtype is None else x.astype(dtype, copy=False)
 
     def from_host(self, x: Array) -> Array:
@@ -80,7 +84,7 @@ class NumPyBackend(Backend):
         return x
 
     def zeros(self, shape: Shape, dtype: DType) -> Array:
-        # Aligned, so that a tree's node or a short row never straddles two cache lines.
+        # Aligned, so that a sum tree's node or a short row never straddles two cache lines.
         size = math.prod(shape) * np.dtype(dtype).itemsize
         memory = np.zeros(size + _CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % _CACHE_LINE
@@ -92,7 +96,8 @@ class NumPyBackend(Backend):
     def take_last(self, x: Array, index: Array) -> Array:
         if x.shape[:-1] != index.shape or not x.flags.c_contiguous:
             return super().take_last(x, index)
-        return x.take(np.arange(0, x.size, x.shape[-1]).reshape(index.shape) + index)  # 3x quicker
+        # Indexing the flat array is three times as fast as `take_along_axis`.
+        return x.take(np.arange(0, x.size, x.shape[-1]).reshape(index.shape) + index)
 
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         x[rows] = values
@@ -100,9 +105,6 @@ class NumPyBackend(Backend):
 
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         return np.ascontiguousarray(x).sum(-1, keepdims=keepdims)
-
-    def erf(self, x: Array) -> Array:
-        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
     def generator_key(self, generator: Any) -> Array | None:
         if isinstance(generator, np.random.Generator | np.random.RandomState):
@@ -114,16 +116,18 @@ class NumPyBackend(Backend):
         if kernel is None:
             return primitive.portable(self, *inputs, **options)
         arrays = list(map(np.ascontiguousarray, inputs))
-        if primitive.outputs is None:
+        if primitive.outputs is None:  # the kernel overwrites its first input
             results = arrays[:1]
         else:
-            new: Any = np.empty
-            if primitive.sparse and inputs[0].nbytes >= _ALWAYS_FRESH:
-                new, options = np.zeros, {**options, "cleared": 1}
-            results = list(itertools.starmap(new, primitive.outputs(self, *inputs, **options)))
+            allocate: Any = np.empty
+            if primitive.sparse and inputs[0].nbytes >= _FREE_ZEROS_BYTES:
+                allocate, options = np.zeros, {**options, "cleared": 1}
+            specs = primitive.outputs(self, *inputs, **options)
+            results = list(itertools.starmap(allocate, specs))
             arrays += results
         kernel(None, *[kernel_view(x) if x.itemsize == 2 else x for x in arrays], **options)
         return tuple(results)
 
 
+#: The NumPy adapter, with kernels on.
 HOST = NumPyBackend(np)

@@ -1,18 +1,29 @@
 """How `rlcore` declares primitives and hand-written gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import rlcore_kernels
 
-from ._base import Array, Arrays, Backend, DType, Shape
+from ._types import Array, Arrays, Options, Specs
 
-Specs = Sequence[tuple[Shape, DType]]
-
-# Compiled graphs can hold only text and numbers, so they refer to both kinds by name.
+# Compiled graphs can hold only text and numbers, so they refer to these objects by name.
 PRIMITIVES: dict[str, "Primitive"] = {}
 FIRST_ORDER_RULES: dict[str, "FirstOrder"] = {}
+
+
+class Runner(Protocol):
+    """The part of a `Backend` that primitives and gradient rules call."""
+
+    kernels: bool
+
+    @property
+    def platform(self) -> str | None: ...
+
+    def launch(self, primitive: "Primitive", inputs: Arrays, options: Options) -> Arrays: ...
+
+    def first_order(self, rule: "FirstOrder", inputs: Arrays, options: Options) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +45,10 @@ class Primitive:
     gradient
         An optional shortcut for eager reverse mode through a primitive of one output:
         ``gradient(be, cotangent, *inputs)`` gives the first input's cotangent, in
-        differentiable array code. It serves when no other input needs one.
+        differentiable array code. It is used when no other input needs a gradient.
     fusible
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small
-        arrays that beats leaving the compiled program for a kernel.
+        arrays, that loop is faster than a call from the compiled program to a kernel.
     sparse
         Whether much of the output may be 0. An adapter that gets zeroed memory for free may then
         pass the kernel ``cleared=1``, so that it leaves those parts, and their pages, untouched.
@@ -51,10 +62,11 @@ class Primitive:
     fusible: bool = False
     sparse: bool = False
 
-    def __call__(self, be: Backend, *inputs: Array, **options: int) -> Arrays:
+    def __call__(self, be: Runner, *inputs: Array, **options: int) -> Arrays:
         return be.launch(self, inputs, options)
 
-    def kernel(self, be: Backend) -> rlcore_kernels.Kernel | None:
+    def kernel(self, be: Runner) -> rlcore_kernels.Kernel | None:
+        """Return the kernel for the device of `be`, or None if there is none or they are off."""
         return rlcore_kernels.find(self.name, be.platform) if be.kernels and be.platform else None
 
 
@@ -85,7 +97,9 @@ class FirstOrder:
         `backward` needs if `save` is true.
     backward
         ``backward(be, cotangent, *inputs, *saved, **options)`` gives the gradients of the first
-        `variables` inputs. The other inputs are constants.
+        `variables` inputs.
+    variables
+        How many of the inputs, from the first on, carry gradient. The others are constants.
     """
 
     name: str
@@ -96,13 +110,14 @@ class FirstOrder:
     def __post_init__(self) -> None:
         FIRST_ORDER_RULES[self.name] = self
 
-    def __call__(self, be: Backend, *inputs: Array, **options: Any) -> Array:
+    def __call__(self, be: Runner, *inputs: Array, **options: Any) -> Array:
         return be.first_order(self, inputs, options)
 
-    def value(self, be: Backend, *inputs: Array, **options: Any) -> Array:
+    def value(self, be: Runner, *inputs: Array, **options: Any) -> Array:
+        """Return the result alone, and save nothing for a backward pass."""
         return self.forward(be, *inputs, save=False, **options)[0]
 
-    def refusal(self) -> TypeError:
+    def unsupported_derivative(self) -> TypeError:
         return TypeError(
             f"{self.name} has a first derivative in reverse mode only, but forward mode or a "
             "second derivative was asked for. Use plain backpropagation through it."

@@ -1,4 +1,4 @@
-"""What works on this machine."""
+"""Finding out which libraries, devices and kernels work on this machine."""
 
 import contextlib
 import importlib
@@ -11,8 +11,9 @@ from rlcore_kernels.threads import thread_count
 
 from ._base import Backend
 from ._cuda import compile_for_gpu
-from ._primitive import Primitive, Specs
-from ._select import INSTALL, choose, current
+from ._primitive import Primitive
+from ._registry import INSTALL_COMMANDS, choose, current
+from ._types import Specs
 
 
 def runs_as_kernel(be: Backend, primitive: Primitive, arrays: Specs, **options: int) -> bool:
@@ -31,7 +32,8 @@ def _one_line(text: object) -> str:
     return textwrap.shorten(str(text), 300, placeholder=" ...")
 
 
-def _path(be: Backend) -> str:
+def _kernel_status(be: Backend) -> str:
+    """Say whether `be` runs kernels, or else why it takes the portable path."""
     if reason := be.why_no_kernels():
         return f"portable path, as {_one_line(reason)}"
     platform = str(be.platform)
@@ -47,37 +49,41 @@ def _path(be: Backend) -> str:
     return f"{platform} kernels"
 
 
-def _devices(name: str) -> list[tuple[Any, Backend]]:
+def _backend_per_device(name: str) -> list[tuple[Any, Backend]]:
     be = choose(name, None)
     return [(device, be.on(be.find_device(device), be.kernels)) for device in be.devices()]
 
 
-def _library(name: str) -> Iterator[str]:
+def _describe_library(name: str) -> Iterator[str]:
     try:
         version = importlib.import_module(name).__version__
-        paths = [f"  {device}: {_path(be)}" for device, be in _devices(name)]
+        statuses = [f"  {device}: {_kernel_status(be)}" for device, be in _backend_per_device(name)]
     except Exception as error:  # a broken install or a missing driver can raise anything
         missing = isinstance(error, ModuleNotFoundError) and error.name == name
-        yield f"{name}: not installed; run `{INSTALL[name]}`" if missing else f"{name}: {error}"
+        problem = f"not installed; run `{INSTALL_COMMANDS[name]}`" if missing else error
+        yield f"{name}: {problem}"
     else:
         yield f"{name} {version}"
-        yield from paths
+        yield from statuses
 
 
 def with_kernels() -> list[Backend]:
     """Return a backend for each library and device whose kernels load here."""
     found = []
-    for name in INSTALL:
+    for name in INSTALL_COMMANDS:
         with contextlib.suppress(Exception):  # `report` gives the cause
-            found += [be.on(be.device, True) for _, be in _devices(name)]
+            found += [be.on(be.device, True) for _, be in _backend_per_device(name)]
     return [be for be in found if not be.why_no_kernels()]
 
 
 def report(everything: bool) -> str:
     """Describe the current backend in a line, or else every backend, device and kernel path."""
     be = current()
-    summary = f"{be.name}{'' if be.device is None else f' on {be.device}'}, {_path(be)}"
+    where = "" if be.device is None else f" on {be.device}"
+    summary = f"{be.name}{where}, {_kernel_status(be)}"
     if not everything:
         return summary
     lines = [f"default: {summary}", f"kernel threads: {thread_count()}", ""]
-    return "\n".join(lines + [line for name in INSTALL for line in _library(name)])
+    for name in INSTALL_COMMANDS:
+        lines += _describe_library(name)
+    return "\n".join(lines)

@@ -14,56 +14,21 @@ Importing this package does not import numba; `find` does.
 import functools
 import importlib
 import importlib.util
-import warnings
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
+from .interface import CompileError, Kernel, Stream, View, warn_of_portable_path
 from .shared import UNIFORM
 
-Kernel = Callable[..., None]
+__all__ = [
+    "PLATFORMS", "CompileError", "Kernel", "Stream", "View", "compile_one", "cuda_failures", "find",
+    "unavailable", "warn_of_portable_path",
+]  # fmt: skip
 
 PLATFORMS = ("cpu", "cuda")
 
-
-class View(NamedTuple):
-    """An array in a GPU's memory."""
-
-    address: int
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Stream(NamedTuple):
-    """Where a CUDA kernel runs.
-
-    Attributes
-    ----------
-    device
-        The GPU's number.
-    handle
-        The address of the caller's stream. With None, the kernel only compiles.
-    scratch
-        Returns the address of so many bytes, which last until the kernel's work is done. A kernel
-        asks at most once, for an amount that follows from shapes and options.
-    """
-
-    device: int
-    handle: int | None
-    scratch: Callable[[int], int]
-
-
-class CompileError(Exception):
-    """A kernel cannot be built here. The user has been warned, and the portable path should run."""
-
-
 #: By the primitive's name, why a CUDA kernel has had to give way to the portable path.
 cuda_failures: dict[str, str] = {}
-
-
-def warn_of_portable_path(reason: str) -> None:
-    warnings.warn(f"rlcore takes its portable path, as {reason}", RuntimeWarning, stacklevel=3)
 
 
 @functools.cache

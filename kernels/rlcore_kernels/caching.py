@@ -11,6 +11,8 @@ from typing import Any
 
 import numba
 
+from .private import CacheFiles, replace_cache_store
+
 
 @functools.cache
 def _source_digest() -> str:
@@ -27,12 +29,12 @@ class _FilePerSignature:
     load each other's code. And a file that is cut short, or a full disk, would raise from a kernel.
     """
 
-    def __init__(self, original: Any) -> None:
-        self._original, self._stem = original, original._index_path.removesuffix(".nbi")
+    def __init__(self, files: CacheFiles) -> None:
+        self._files = files
 
     def _path(self, key: Any) -> str:
         digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
-        return f"{self._stem}.{digest[:24]}.nbc"
+        return f"{self._files.stem}.{digest[:24]}.nbc"
 
     def load(self, key: Any) -> Any:
         with contextlib.suppress(Exception):  # whatever is wrong with it, compiling replaces it
@@ -42,8 +44,8 @@ class _FilePerSignature:
         return None
 
     def save(self, key: Any, data: Any) -> None:
-        content = self._original._dump(data)
-        with contextlib.suppress(OSError), self._original._open_for_write(self._path(key)) as file:
+        content = self._files.serialize(data)
+        with contextlib.suppress(OSError), self._files.open_for_write(self._path(key)) as file:
             file.write(b"%d %b" % (zlib.crc32(content), content))
 
 
@@ -54,7 +56,7 @@ def cached(jit: Callable[..., Any], function: Callable[..., Any]) -> Any:
     function.__qualname__ = f"{function.__name__}_{_source_digest()}"
     try:
         dispatcher = jit(cache=True)(function)
-        dispatcher._cache._cache_file = _FilePerSignature(dispatcher._cache._cache_file)
+        replace_cache_store(dispatcher, _FilePerSignature)
     except (AttributeError, OSError, RuntimeError):  # numba has changed, or nowhere is writable
         return jit()(function)
     return dispatcher

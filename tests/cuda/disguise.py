@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlcore_backends import _jax, _jax_cuda, _jax_launch, _torch
+from rlcore_backends import _jax, _torch
 from rlcore_backends._cuda import EagerCudaBackend
 from rlcore_backends._numpy import NumPyBackend
 
@@ -38,7 +38,7 @@ def disguise_frameworks(monkeypatch):
         monkeypatch.setattr(backend, "wraps_host_memory", False)
         monkeypatch.setattr(backend, "known", lambda self, x: None)
     monkeypatch.setattr(_torch.TorchBackend, "stream", lambda self: (DEVICE, STREAM))
-    monkeypatch.setattr(_jax_launch, "_platforms", lambda: {"cpu": "cuda"})
-    monkeypatch.setattr(_jax_launch, "FUSED_ELEMENTS", {"cuda": 0})
-    monkeypatch.setattr(_jax_cuda, "_address", lambda buffer: np.asarray(buffer).ctypes.data)
-    monkeypatch.setattr(_jax_cuda, "_stream", lambda context, buffer: (DEVICE, STREAM))
+    monkeypatch.setattr(_jax.launch, "_platforms", lambda: {"cpu": "cuda"})
+    monkeypatch.setattr(_jax.launch, "MAX_FUSED_ELEMENTS", {"cuda": 0})
+    monkeypatch.setattr(_jax.cuda, "_address", lambda buffer: np.asarray(buffer).ctypes.data)
+    monkeypatch.setattr(_jax.cuda, "_stream", lambda context, buffer: (DEVICE, STREAM))

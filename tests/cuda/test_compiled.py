@@ -1,9 +1,11 @@
 """The kernels as numba-cuda compiles them, launched by the adapters through a stand-in driver."""
 
+import importlib.metadata
 import os
 import re
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from driver import Driver
 
@@ -30,7 +32,8 @@ import rlcore_kernels
 import rlcore_kernels.cuda
 from rlcore import __main__ as command
 from rlcore._primitives.cases import CASES
-from rlcore_backends import _jax_launch, _torch
+from rlcore_backends import _jax, _torch
+from rlcore_kernels import private
 from rlcore_kernels.cuda import _jit, _rows
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
@@ -238,8 +241,8 @@ def test_a_compact_batch_without_its_kernel_sweeps_no_more_than_it_must(break_ke
 
 
 def test_where_jax_has_a_gpu_its_cpu_arrays_never_reach_a_cuda_kernel(monkeypatch, launches):
-    monkeypatch.setattr(_jax_launch, "_platforms", lambda: {"cpu": "cpu", "cuda": "cuda"})
-    monkeypatch.setattr(_jax_launch, "FUSED_ELEMENTS", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(_jax.launch, "_platforms", lambda: {"cpu": "cpu", "cuda": "cuda"})
+    monkeypatch.setattr(_jax.launch, "MAX_FUSED_ELEMENTS", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     choose, traced = jax.lax.platform_dependent, []
 
@@ -277,9 +280,11 @@ def test_without_numba_cuda_the_report_gives_the_install_command():
 
 
 def test_names_that_only_a_gpu_would_reach_exist():
-    sources = {path.name: path.read_text("utf-8") for path in ROOT.glob("backends/*/*.py")}
+    def source(name):
+        return (ROOT / "backends" / "rlcore_backends" / name).read_text("utf-8")
+
     roots = {"cupy": cupy, "torch": torch, "jax": jax}
-    adapters = sources["_cupy.py"] + sources["_torch.py"] + sources["_jax_cuda.py"]
+    adapters = source("_cupy.py") + source("_torch/adapter.py") + source("_jax/cuda.py")
     names = set(re.findall(r"\b(?:cupy|torch\.cuda|jax)(?:\.\w+)+", adapters))
     assert {"cupy.cuda.get_current_stream", "torch.cuda.current_stream"} <= names
     for name in names:
@@ -290,9 +295,15 @@ def test_names_that_only_a_gpu_would_reach_exist():
     assert cupy.cuda.Stream.null.ptr == 0
 
     library = "".join(path.read_text("utf-8") for path in ROOT.glob("rlcore/**/*.py"))
-    used = set(re.findall(r"\bxp\.(\w+)", library + sources["_base.py"]))
+    used = set(re.findall(r"\bxp\.(\w+)", library + source("_base.py")))
     assert {name for name in used if not hasattr(array_api_compat.cupy, name)} <= {
         "__array_namespace_info__"
     }
     assert rlcore_backends.choose("cupy", "cuda:1").device == 1
     assert rlcore_kernels.unavailable("cuda") is None
+
+
+def test_a_moved_name_of_numba_cuda_is_named_and_not_silently_created():
+    version = importlib.metadata.version("numba-cuda")
+    with pytest.raises(RuntimeError, match=f"_specialized, which numba-cuda {version} does not"):
+        private.specialize(SimpleNamespace(), None)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
 
+from .. import private
 from ..caching import cached
 
 Jitted = Callable[..., Any]
 
 # Kernels allocate nothing, so they can do without numba's reference counts, which are atomic and
 # would otherwise be touched at every helper call in an inner loop.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", **private.NO_REFERENCE_COUNTS, **private.NO_ENTRY_FROM_C}
 
 
 def compiled(function: Jitted) -> Jitted:
@@ -24,14 +24,15 @@ def compiled(function: Jitted) -> Jitted:
 
 def inlined(function: Jitted) -> Jitted:
     """Compile a helper that only compiled code calls."""
-    dispatcher: Jitted = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    options = {**_OPTIONS, **private.NO_ENTRY_FROM_PYTHON}
+    dispatcher: Jitted = numba.njit(function, forceinline=True, **options)
     return dispatcher
 
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would inherit a lock that nobody releases.
     os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
+        before=private.compiler_lock.acquire,
+        after_in_parent=private.compiler_lock.release,
+        after_in_child=private.compiler_lock.release,
     )

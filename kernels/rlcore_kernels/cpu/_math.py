@@ -8,9 +8,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.core import types
+from numba import types
 from numba.extending import overload
 
+from .. import private
 from ._jit import Jitted, inlined
 from ._vector import convert, fma, libm_exp, libm_log, reinterpret, where
 
@@ -76,7 +77,7 @@ def _by_precision(single: Jitted, double: Jitted) -> Jitted:
     def choose(x):  # type: ignore[no-untyped-def]
         return single if x.element == types.float32 else double
 
-    options = {"forceinline": True, "_nrt": False}
+    options = {"forceinline": True, **private.NO_REFERENCE_COUNTS}
     overload(function, jit_options=options, strict=False)(choose)
     return function
 

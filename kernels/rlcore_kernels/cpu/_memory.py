@@ -7,8 +7,9 @@ are widened to float32 on the way in and rounded to nearest on the way out.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
+from .. import private
 from ._vector import I32, LANES, Vector, broadcast, call_llvm, coerce, constant, intrinsic, mangle
 
 _I16, _I64 = ir.IntType(16), ir.IntType(64)
@@ -74,7 +75,7 @@ def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
 
 def _addresses(context: Any, builder: Any, kind: Any, array: Any, offsets: Any, mask: Any) -> Any:
     """Return the address at each of a vector of int64 offsets."""
-    record = context.make_array(kind)(context, builder, array)
+    record = private.array_record(context, builder, kind, array)
     _check_bounds(context, builder, record, offsets, mask)
     step = broadcast(builder, _I64(kind.dtype.bitwidth // 8))
     base = broadcast(builder, builder.ptrtoint(record.data, _I64))
@@ -84,16 +85,16 @@ def _addresses(context: Any, builder: Any, kind: Any, array: Any, offsets: Any, 
 
 def _check_bounds(context: Any, builder: Any, record: Any, offsets: Any, mask: Any) -> None:
     """Honour `NUMBA_BOUNDSCHECK`, which by itself covers only ordinary indexing."""
-    if context.enable_boundscheck:
+    if private.checks_bounds(context):
         outside = builder.icmp_unsigned(">=", offsets, broadcast(builder, record.nitems))
         bits = builder.bitcast(builder.and_(outside, mask), _I16)
         with builder.if_then(builder.icmp_unsigned("!=", bits, _I16(0)), likely=False):
-            context.call_conv.return_user_exc(builder, IndexError, ("vector is out of bounds",))
+            private.emit_raise(context, builder, IndexError, "vector is out of bounds")
 
 
 def _span(context: Any, builder: Any, kind: Any, array: Any, start: Any, stop: Any) -> Any:
     """Return a pointer to the vector at `start`, whether it is whole, and its lanes' mask."""
-    record = context.make_array(kind)(context, builder, array)
+    record = private.array_record(context, builder, kind, array)
     count = builder.sub(stop, start)
     mask = builder.icmp_signed(
         "<", constant(I32, range(LANES)), broadcast(builder, builder.trunc(count, I32))
@@ -112,7 +113,7 @@ def load(_: Any, array: Any, start: Any, stop: Any, fill: Any) -> Any:
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
         pointer, stored, whole, mask = _span(context, builder, array, *args[:3])
-        slot = cgutils.alloca_once(builder, context.get_value_type(result))
+        slot = private.allocate_on_stack(builder, context.get_value_type(result))
         # Masked moves are nearly free with AVX-512 and slow elsewhere, so only tails use them.
         with builder.if_else(whole) as (then, otherwise):
             with then:
@@ -186,8 +187,8 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start fetching the cache line at `offset`, which need not be in bounds."""
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
-        data = context.make_array(array)(context, builder, args[0]).data
-        pointer = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        data = private.array_record(context, builder, array, args[0]).data
+        pointer = builder.bitcast(builder.gep(data, [args[1]]), private.VOID_POINTER)
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(3), I32(1)])
 
     return types.none(array, types.intp), lower
@@ -198,10 +199,11 @@ def copy_run(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) 
     """Copy `count` elements between arrays of one dtype, at flat offsets that are in bounds."""
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> None:
-        into = builder.gep(context.make_array(target)(context, builder, args[0]).data, [args[1]])
-        out_of = builder.gep(context.make_array(source)(context, builder, args[2]).data, [args[3]])
+        target_data = private.array_record(context, builder, target, args[0]).data
+        source_data = private.array_record(context, builder, source, args[2]).data
+        into, out_of = builder.gep(target_data, [args[1]]), builder.gep(source_data, [args[3]])
         itemsize = context.get_abi_sizeof(context.get_data_type(source.dtype))
-        cgutils.raw_memcpy(builder, into, out_of, args[4], itemsize)
+        private.copy_memory(builder, into, out_of, args[4], itemsize)
 
     return types.none(target, types.intp, source, types.intp, types.intp), lower
 
@@ -209,7 +211,7 @@ def copy_run(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) 
 @intrinsic
 def load_transposed(_: Any, array: Any, starts: Any) -> Any:
     """Read a vector at each of `starts`. Lane `j` of result `i` is ``array[starts[j] + i]``."""
-    result = types.containers.UniTuple(_vector_of(array), LANES)
+    result = types.UniTuple(_vector_of(array), LANES)
 
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
         rows = []

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .. import private
 
 LANES = 16
 I32 = ir.IntType(32)
@@ -75,7 +77,7 @@ def mangle(vector: Any) -> str:
 
 def call_llvm(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+    return builder.call(private.declare_function(builder.module, signature, name), args)
 
 
 def _common(*operands: Any) -> Vector | None:
@@ -277,10 +279,10 @@ def _count_bits(mask: Any, name: str, *flags: Any) -> Any:
 @intrinsic
 def leading_false(_: Any, mask: Any) -> Any:
     """Count the lanes before the first true one: its index, or `LANES` if there is none."""
-    return _count_bits(mask, "cttz", cgutils.false_bit)
+    return _count_bits(mask, "cttz", private.FALSE_BIT)
 
 
 @intrinsic
 def trailing_false(_: Any, mask: Any) -> Any:
     """Count the lanes after the last true one, or `LANES` if there is none."""
-    return _count_bits(mask, "ctlz", cgutils.false_bit)
+    return _count_bits(mask, "ctlz", private.FALSE_BIT)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ._groups import load_four, over_rows, place, span, total
 from ._jit import THREADS, cuda, device
 from ._math import INF, ONE, ZERO, exp, load, log, real, store

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ._jit import Jitted, block_size, cuda, device, launch
 from ._math import INF, larger, load, real
 

@@ -1,36 +1,19 @@
-"""Compiling and launching. This is the one module that imports numba-cuda.
+"""Compiling and launching. The other CUDA modules get numba-cuda's names from this one.
 
 Kernels take bare pointers and int64 numbers. An array argument would cost seven parameters, a
 conversion on each launch, and a check for negative indices on each access.
 """
 
 import functools
-import importlib
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from .. import CompileError, Stream, View, warn_of_portable_path
 from ..caching import cached
+from ..interface import CompileError, Stream, View, warn_of_portable_path
+from ..private import import_cuda, specialize
 
-# numba-cuda 0.30 predates NumPy 2.5, and now gets only critical fixes. Its import uses features
-# that NumPy has deprecated, and its `arrayobj` module names `np.row_stack`, which NumPy has
-# removed. The first compilation would import that module and fail. So it is imported here, while
-# NumPy has the name back.
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-    from numba import cuda
-    from numba.cuda.extending import overload
-    from numba.cuda.np.numpy_support import carray
-
-    if not hasattr(np, "row_stack"):
-        vars(np)["row_stack"] = np.vstack
-        try:
-            importlib.import_module("numba.cuda.np.arrayobj")
-        finally:
-            del vars(np)["row_stack"]
+cuda, overload, carray = import_cuda()
 
 __all__ = ["THREADS", "block_size", "carray", "cuda", "device", "launch", "overload"]
 
@@ -79,8 +62,7 @@ def _compiled(function: Jitted, kinds: tuple[Any, ...], gpu: int) -> Any:
             types = cuda.types.void(*map(_numba_type, kinds))
             kernel = cached(functools.partial(cuda.jit, lto=False), function)
             kernel.compile(types)
-            kernel._specialized = True  # as after `jit(types)`: launches do not look at types
-            kernel.overloads[types.args].bind()  # which loading from the cache leaves undone
+            specialize(kernel, types)
     except Exception as error:  # from any of numba, NVVM, the linker and the driver
         name = function.__name__.lstrip("_")
         reason = f"the CUDA kernel for {name} failed to compile: {error}"

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ._groups import count_in_block, thread_number
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import INF, NAN, ONE, ZERO, exp, log1p, real

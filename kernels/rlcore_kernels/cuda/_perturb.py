@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ..shared import (
     FEISTEL_MULTIPLIERS,
     FEISTEL_ROUNDS,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ..shared import BITS, KEY_PARITY, QUANTILE_CENTRE, QUANTILE_TAIL, ROTATIONS, UNIFORM, WORDS
 from ._groups import thread_number
 from ._jit import device, launch

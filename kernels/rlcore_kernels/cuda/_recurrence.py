@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ._groups import size_of
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import ZERO

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ..shared import SKIP_ROW
 from ._groups import group_bits, largest, load_four, over_rows, place, span, total
 from ._jit import THREADS, cuda, device, launch

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ._groups import group_bits, place
 from ._jit import launch
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import Stream, View
+from ..interface import Stream, View
 from ..shared import FANOUT, HIGHEST, ROOT, tree_levels
 from ._groups import largest, thread_number, thread_total
 from ._jit import THREADS, block_size, cuda, device, launch

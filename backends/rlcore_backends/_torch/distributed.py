@@ -1,4 +1,9 @@
-"""Calling a user's modules when several processes train together."""
+"""Calling a user's modules when several processes train together.
+
+A tiled loss calls the user's function once for each tile, and processes with longer sequences have
+more tiles. A module that communicates in every call would then wait forever for a call that another
+process never makes.
+"""
 
 import math
 import threading
@@ -9,10 +14,12 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ._base import Array, Callback
+from .._base import Callback
+from .._types import Array
+from .private import without_buffer_broadcast
 
 
-def _fsdp_groups(module: Any) -> list[Any]:
+def _process_groups_of_fsdp(module: Any) -> list[Any]:
     """Return the process groups that each call of an FSDP unit waits for, or none."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
@@ -24,17 +31,18 @@ def _fsdp_groups(module: Any) -> list[Any]:
 
 
 class _DistributedCallback(Callback):
-    """A function whose modules never wait for a call that another process does not make.
+    """A user's function, guarded so that no module in it can hang.
 
-    DDP modules broadcast their buffers in the first call only. FSDP units gather their weights in
-    every call, so the processes first agree that there is one, and otherwise all raise.
+    DDP modules broadcast their buffers in the first call only. FSDP units must gather their weights
+    in every call. So before each call the processes check that all of them are making it, and if
+    not, they all raise. SyncBatchNorm is refused.
     """
 
     def __init__(self, function: Callable[..., Array]) -> None:
         super().__init__(function)
         self._device: Any = None  # known from the first call
-        self._replicated: list[Any] = []
-        self._sharding_groups: list[Any] = []
+        self._ddp_modules: list[Any] = []
+        self._fsdp_groups: list[Any] = []
 
     def __call__(self, *arguments: Array) -> Array:
         return torch.compiler.disable(self._call)(*arguments)
@@ -43,34 +51,30 @@ class _DistributedCallback(Callback):
         if self._device is None:
             self._device = arguments[0].device
             return self._first_call(*arguments)
-        self._agree(calls_again=True)
-        before = [module.require_forward_param_sync for module in self._replicated]
-        for module in self._replicated:
-            module.require_forward_param_sync = False
-        try:
+        self._check_agreement(calls_again=True)
+        with without_buffer_broadcast(self._ddp_modules):
             return self.function(*arguments)
-        finally:
-            for module, setting in zip(self._replicated, before, strict=True):
-                module.require_forward_param_sync = setting
 
     def close(self) -> None:
-        self._agree(calls_again=False)
-        self._sharding_groups = []
+        self._check_agreement(calls_again=False)
+        self._fsdp_groups = []
 
-    def _agree(self, calls_again: bool) -> None:
-        if not self._sharding_groups:
+    def _check_agreement(self, calls_again: bool) -> None:
+        """Raise in every process, unless all of them call again or all of them have finished."""
+        if not self._fsdp_groups:
             return
         votes = torch.tensor(int(calls_again), device=self._device)
-        for group in self._sharding_groups:
+        for group in self._fsdp_groups:
             torch.distributed.all_reduce(votes, group=group)
-        if 0 < votes.item() < math.prod(group.size() for group in self._sharding_groups):
+        if 0 < votes.item() < math.prod(group.size() for group in self._fsdp_groups):
             raise ValueError(
                 "an FSDP unit waits for the other processes in each call, but this one is called "
                 "once for each tile, and their numbers of tiles differ; shard it as part of the "
                 "module that computes the loss, not as a unit of its own"
             )
 
-    def _notice(self, module: Any) -> None:
+    def _inspect(self, module: Any) -> None:
+        """Record how a module of the function communicates, if it does."""
         if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
             raise ValueError(
                 "a SyncBatchNorm waits for the other processes in each call, but this one would be "
@@ -78,13 +82,14 @@ class _DistributedCallback(Callback):
                 "such as LayerNorm"
             )
         if isinstance(module, DistributedDataParallel):
-            self._replicated.append(module)
-        self._sharding_groups = self._sharding_groups or _fsdp_groups(module)
+            self._ddp_modules.append(module)
+        self._fsdp_groups = self._fsdp_groups or _process_groups_of_fsdp(module)
 
     def _first_call(self, *arguments: Array) -> Array:
+        """Call the function, and find out which modules it uses."""
         if isinstance(self.function, torch.nn.Module):
             for module in self.function.modules():
-                self._notice(module)
+                self._inspect(module)
             return self.function(*arguments)
 
         # Only a hook can tell which modules a closure calls.
@@ -92,15 +97,16 @@ class _DistributedCallback(Callback):
 
         def hook(module: Any, _: Any) -> None:
             if threading.get_ident() == thread:
-                self._notice(module)
+                self._inspect(module)
 
-        self._notice(getattr(self.function, "__self__", None))  # `module.forward` fires no hook
+        self._inspect(getattr(self.function, "__self__", None))  # `module.forward` fires no hook
         # Eagerly, since a compiled module would trace the hook.
         with torch.compiler.set_stance("force_eager"), register_module_forward_pre_hook(hook):
             return self.function(*arguments)
 
 
 def callback(function: Callable[..., Array]) -> Callback:
+    """Wrap a user's function, with the guards only if several processes are training."""
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return Callback(function)

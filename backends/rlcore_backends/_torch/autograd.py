@@ -1,26 +1,28 @@
 """Hand-written gradients as autograd functions."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import _torch_host
-from ._base import Array, Arrays, Backend, Options
-from ._cuda import EagerCudaBackend
-from ._primitive import FIRST_ORDER_RULES, FirstOrder, Primitive
-from ._torch_launch import backend_of, directly, transformed
+from .._base import Backend
+from .._cuda import EagerCudaBackend
+from .._primitive import FIRST_ORDER_RULES, FirstOrder, Primitive
+from .._types import Array, Arrays, Options
+from . import via_numpy
+from .launch import launch_directly
+from .lookup import backend_of
+from .tensors import operations_are_intercepted
 
 
-class Shortcut(torch.autograd.Function):  # type: ignore[misc]
+class KernelWithGradient(torch.autograd.Function):  # type: ignore[misc]
     """A kernel in the forward pass, and its primitive's `gradient` in the backward pass."""
 
     @staticmethod
     def forward(
         ctx: Any, be: EagerCudaBackend, primitive: Primitive, options: Options, *inputs: Array
     ) -> Any:
-        (output,) = directly(be, primitive, inputs, options)
+        (output,) = launch_directly(be, primitive, inputs, options)
         ctx.be, ctx.gradient = be, primitive.gradient
         ctx.save_for_backward(*inputs)  # not the output, which the caller may change in place
         return output
@@ -28,33 +30,36 @@ class Shortcut(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Arrays:
         gradient = ctx.gradient(ctx.be, cotangent, *ctx.saved_tensors)
+        # Nothing for `be`, `primitive` and `options`, nor for any input but the first.
         return None, None, None, gradient, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
-class _Call:
-    """A rule and its settings, as one object that `torch.func` will not try to flatten."""
+class _BoundRule:
+    """A rule with its backend and options, as one object that `torch.func` will not flatten."""
 
     def __init__(self, rule: FirstOrder, be: Backend, options: Options) -> None:
         self.rule, self.be, self.options = rule, be, options
 
     def run(self, function: Callable[..., Arrays], arrays: Arrays, **extra: bool) -> Arrays:
         be, options = self.be, {**self.options, **extra}
-        if be.kernels and be.platform == "cpu" and not transformed():
-            # However large the arrays are, it is kernels that pass over them.
-            return _torch_host.run(be, function, arrays, options, math.inf)
+        if be.kernels and be.platform == "cpu" and not operations_are_intercepted():
+            # Kernels do a rule's heavy work, so Torch's threads would not help at any size.
+            return via_numpy.run(be, function, arrays, options, any_size=True)
         return function(be, *arrays, **options)
 
 
 class _Forward(torch.autograd.Function):  # type: ignore[misc]
+    """A rule's forward pass. Its outputs are the result, then what the backward pass needs."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *inputs: Array) -> Arrays:
-        return call.run(call.rule.forward, inputs, save=True)
+    def forward(bound: _BoundRule, *inputs: Array) -> Arrays:
+        return bound.run(bound.rule.forward, inputs, save=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:
-        ctx.call = inputs[0]
+        ctx.bound = inputs[0]
         ctx.save_for_backward(*inputs[1:], *output[1:])
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
@@ -63,12 +68,12 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, cotangent: Array, *_: None) -> Arrays:
         gradients = ()
         if cotangent is not None:
-            gradients = _Backward.apply(ctx.call, cotangent, *ctx.saved_tensors)
+            gradients = _Backward.apply(ctx.bound, cotangent, *ctx.saved_tensors)
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
     @staticmethod
     def jvp(ctx: Any, *_: Array) -> None:
-        raise ctx.call.rule.refusal()
+        raise ctx.bound.rule.unsupported_derivative()
 
 
 class _Backward(torch.autograd.Function):  # type: ignore[misc]
@@ -77,20 +82,21 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *arrays: Array) -> Arrays:
-        return call.run(call.rule.backward, arrays)
+    def forward(bound: _BoundRule, *arrays: Array) -> Arrays:
+        return bound.run(bound.rule.backward, arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Arrays) -> None:
-        ctx.call = inputs[0]
+        ctx.bound = inputs[0]
 
     @staticmethod
     def backward(ctx: Any, *_: Array) -> None:
-        raise ctx.call.rule.refusal()
+        raise ctx.bound.rule.unsupported_derivative()
 
     jvp = backward
 
 
 def first_order(name: str, kernels: bool, *inputs: Array, **options: Any) -> Array:
-    call = _Call(FIRST_ORDER_RULES[name], backend_of(inputs[0], kernels), options)
-    return _Forward.apply(call, *inputs)[0]
+    """Apply the `FirstOrder` rule of that name. A compiled graph can hold all these arguments."""
+    bound = _BoundRule(FIRST_ORDER_RULES[name], backend_of(inputs[0], kernels), options)
+    return _Forward.apply(bound, *inputs)[0]

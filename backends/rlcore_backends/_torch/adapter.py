@@ -1,4 +1,4 @@
-"""Torch."""
+"""The `Backend` for Torch."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,41 +7,27 @@ from typing import Any
 import array_api_compat.torch
 import numpy as np
 import torch
-import torch.utils._pytree
 
-from . import (
-    _torch_autograd,
-    _torch_distributed,
-    _torch_host,
-    _torch_launch,
-    _torch_recompute,
-    trees,
-)
-from ._base import (
-    DTYPE_NAMES,
-    Array,
-    Arrays,
-    Callback,
-    DType,
-    Options,
-    Shape,
-    narrowed,
-    read_numbers,
-    refuse_lossy_conversion,
-)
-from ._cuda import EagerCudaBackend
-from ._nodes import add_registry
-from ._primitive import FirstOrder, Primitive
-from ._torch_launch import as_numpy, is_plain, transformed
+from .. import trees
+from .._base import Callback
+from .._cuda import EagerCudaBackend
+from .._host_data import cast_quietly, read_host_data, refuse_lossy_conversion
+from .._nodes import register_nodes_with
+from .._primitive import FirstOrder, Primitive
+from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
+from . import autograd, custom_op, distributed, private, recompute, via_numpy
+from .launch import launch_directly
+from .lookup import register_adapter
+from .tensors import as_cpu_tensor, as_numpy, is_plain, operations_are_intercepted
 
-_NAMES = {getattr(torch, name): name for name in DTYPE_NAMES}
+_NAME_OF_DTYPE = {getattr(torch, name): name for name in DTYPE_NAMES}
 _CPU = torch.device("cpu")
-# Torch can store these, but not index them.
+# Torch can store these unsigned dtypes but not index them, so they are indexed as signed views.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-# Subclasses that only some of Torch's operations accept, and the plain tensor to pass for each.
+# Tensor subclasses that only some of Torch's operations accept, and what to pass in their place.
 _RESTRICTED = {
     "DTensor": "x.to_local() to work on this process's part, or x.full_tensor() to gather it",
-    "NestedTensor": "x.to_padded_tensor(0), with valid= or the lengths",
+    private.NESTED_TENSOR_CLASS: "x.to_padded_tensor(0), with valid= or the lengths",
     "MaskedTensor": "x.get_data(), with mask= or valid=",
 }
 
@@ -74,7 +60,7 @@ class TorchBackend(EagerCudaBackend):
         return self.device == _CPU
 
     def dtype_name(self, dtype: DType) -> str:
-        return _NAMES.get(dtype) or str(dtype)
+        return _NAME_OF_DTYPE.get(dtype) or str(dtype)
 
     def dtype(self, name: str) -> DType:
         return getattr(torch, name)
@@ -82,12 +68,14 @@ class TorchBackend(EagerCudaBackend):
     def constant_integers(self, x: Array) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return x.tolist()
-        from ._torch_graph import constant_integers
+        from .dynamo import constant_integers
 
         return constant_integers(x)
 
     def tied_storage(self, x: Array) -> int | None:
-        return (x.data_ptr() or None) if not transformed() and is_plain(x) else None
+        if operations_are_intercepted() or not is_plain(x):
+            return None
+        return x.data_ptr() or None  # empty tensors have the address 0, but are not tied
 
     def traces_numpy(self) -> bool:
         return torch.compiler.is_compiling()
@@ -99,24 +87,26 @@ class TorchBackend(EagerCudaBackend):
         if not isinstance(x, torch.Tensor):
             if torch.compiler.is_compiling():
                 if type(x) is int or (type(x) is float and dtype is not None):
-                    return self.full((), x, dtype or self.index)  # `as_tensor` would fix its value
+                    # `as_tensor` would compile again for each new value.
+                    return self.full((), x, dtype or self.index)
                 if isinstance(x, list | tuple | np.ma.MaskedArray):
                     refuse_lossy_conversion(x)
                 return torch.as_tensor(x, dtype=dtype, device=self.device)
-            x = read_numbers(x)
+            x = read_host_data(x)
             if dtype is not None and x.dtype == float:  # cast here, as some devices have no float64
-                x = narrowed(x, "float32" if dtype is torch.bfloat16 else _NAMES[dtype])
-            # Autograd may save a guest, and would not notice if its owner then overwrote it.
-            shared = self.device == _CPU and torch.is_grad_enabled()
-            x = self.from_host(x.copy() if shared else x)
+                x = cast_quietly(x, "float32" if dtype is torch.bfloat16 else _NAME_OF_DTYPE[dtype])
+            # A CPU tensor shares the NumPy array's memory. Autograd may save it for the backward
+            # pass, and would not notice if the user overwrote the array before then.
+            may_be_saved = self.device == _CPU and torch.is_grad_enabled()
+            x = self.from_host(x.copy() if may_be_saved else x)
         return x if dtype is None or x.dtype == dtype else x.to(dtype)
 
     def from_host(self, x: Array) -> Array:
-        shareable = x.flags.carray and (1 not in x.shape or min(x.strides) >= 0)
-        x = torch.from_numpy(x if shareable else x.copy())
+        x = as_cpu_tensor(x)
         if self.device == _CPU:
             return x
-        # CUDA has read pageable memory by the time it returns, so the stream need not be awaited.
+        # Unless `x` is pinned, CUDA has read it by the time this returns, so there is no need to
+        # wait for the stream.
         return x.to(self.device, non_blocking=self.device.type == "cuda" and not x.is_pinned())
 
     def adopt(self, x: Array) -> Array:
@@ -129,7 +119,8 @@ class TorchBackend(EagerCudaBackend):
         return x.to(self.device)
 
     def known(self, x: Array) -> Array | None:
-        return self.to_host(x) if not transformed() and x.is_cpu and is_plain(x) else None
+        at_hand = not operations_are_intercepted() and x.is_cpu and is_plain(x)
+        return self.to_host(x) if at_hand else None
 
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         if isinstance(value, float) and torch.compiler.is_compiling():
@@ -154,11 +145,11 @@ class TorchBackend(EagerCudaBackend):
         if x.dtype in _SIGNED:
             signed = _SIGNED[x.dtype]
             return self.put(x.view(signed), rows, values.view(signed)).view(x.dtype)
-        # Under vmap, `x` may lack the batch axis that `values` has.
-        if torch._C._are_functorch_transforms_active():
+        # Under vmap, `x` may lack the batch axis that `values` has, so it cannot be overwritten.
+        if private.in_func_transform():
             return x.index_put((rows,), values)
         if not torch.compiler.is_compiling() and x.is_inference():
-            with torch.inference_mode():  # storage that was made in this mode is written only in it
+            with torch.inference_mode():  # a tensor made in this mode can be written only in it
                 return x.index_put_((rows,), values)
         return x.index_put_((rows,), values)
 
@@ -172,17 +163,18 @@ class TorchBackend(EagerCudaBackend):
         return torch.cumsum(x, axis, dtype=x.dtype)  # array-api-compat's makes the compiler warn
 
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
-        return _torch_recompute.recomputed(function, self.device.type)
+        return recompute.recomputed(function, self.device.type)
 
     def callback(self, function: Callable[..., Array]) -> Callback:
-        return _torch_distributed.callback(function)
+        return distributed.callback(function)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if self.platform in ("cpu", "cuda"):
-            # Neither autocast nor TF32 lowers float64. Turning them off would not do: TF32's switch
-            # is shared by all threads, and a backward pass may run under the caller's autocast.
+            # Neither autocast nor TF32 lowers the precision of float64. Turning them off would not
+            # do: TF32's switch is shared by all threads, and a backward pass may run under the
+            # caller's autocast.
             return (a.double() @ b.double()).to(a.dtype)
-        with _torch_recompute.autocast_with(self.device.type, enabled=False):
+        with recompute.autocast_with(self.device.type, enabled=False):
             return a @ b
 
     def erf(self, x: Array) -> Array:
@@ -201,40 +193,38 @@ class TorchBackend(EagerCudaBackend):
         return self.to_host(words).astype("uint32")
 
     def is_tracing(self) -> bool:
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
-            return True
-        levels = torch._C._functorch.get_interpreter_stack()
-        return bool(levels) and any(
-            x.key() == torch._C._functorch.TransformType.Vmap for x in levels
-        )
+        return torch.compiler.is_compiling() or private.in_jit_trace() or private.in_vmap()
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
-        if self.kernels and self.wraps_host_memory and not transformed():
-            return _torch_host.run(self, function, args, static, _torch_host.SMALL)
+        if self.kernels and self.wraps_host_memory and not operations_are_intercepted():
+            return via_numpy.run(self, function, args, static)
         return function(self, *args, **static)
 
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
-        if self.kernels and self.wraps_host_memory and not transformed():
-            # Autograd does not see writes through NumPy.
+        if self.kernels and self.wraps_host_memory and not operations_are_intercepted():
+            # `run` may write through NumPy, which autograd would not notice by itself.
             torch.autograd.graph.increment_version(trees.leaves(args[0]))
         return self.run(function, args, static)
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
         if not primitive.differentiable:
+            # Under a transform, a tensor may carry a derivative without `requires_grad`.
             inputs = tuple(
-                x.detach() if x.requires_grad or (x.is_floating_point() and transformed()) else x
+                x.detach()
+                if x.requires_grad or (x.is_floating_point() and operations_are_intercepted())
+                else x
                 for x in inputs
             )
         if self.kernels and self.platform in ("cpu", "cuda"):
-            if transformed() or not all(map(is_plain, inputs)):
-                if _torch_launch.belongs_in_graph(primitive, inputs):
-                    return _torch_launch.through_operator(primitive, inputs, options)
+            if operations_are_intercepted() or not all(map(is_plain, inputs)):
+                if custom_op.suits(primitive, inputs):
+                    return custom_op.launch(primitive, inputs, options)
             elif primitive.kernel(self):
-                wanted = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
-                if not any(wanted):
-                    return _torch_launch.directly(self, primitive, inputs, options)
-                if primitive.gradient and not any(wanted[1:]):
-                    return (_torch_autograd.Shortcut.apply(self, primitive, options, *inputs),)
+                needs_grad = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
+                if not any(needs_grad):
+                    return launch_directly(self, primitive, inputs, options)
+                if primitive.gradient and not any(needs_grad[1:]):
+                    return (autograd.KernelWithGradient.apply(self, primitive, options, *inputs),)
         return primitive.portable(self, *inputs, **options)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
@@ -250,23 +240,27 @@ class TorchBackend(EagerCudaBackend):
         return self.device.index, torch.cuda.current_stream(self.device).cuda_stream
 
     def first_order(self, rule: FirstOrder, inputs: Arrays, options: Options) -> Array:
-        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        if not wanted and not _torch_launch.beyond_autograd():
+        needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if not needs_grad and not private.in_func_or_forward_mode():
             return rule.value(self, *(x.detach() for x in inputs), **options)
         if torch.compiler.is_compiling():
-            from ._torch_graph import first_order
+            from .dynamo import first_order
         else:
-            first_order = _torch_autograd.first_order
+            first_order = autograd.first_order
         return first_order(rule.name, self.kernels, *inputs, **options)
 
 
 class RestrictedTorchBackend(TorchBackend):
-    """For calls with one of the `_RESTRICTED` tensors, which get a result or a refusal."""
+    """The adapter for calls with one of the `_RESTRICTED` tensor subclasses, such as a DTensor.
+
+    Such a call works if Torch supports all its operations. Otherwise Torch's error is replaced by
+    one that says what to pass.
+    """
 
     __slots__ = ()
 
     @staticmethod
-    def _refusal(cause: str) -> TypeError:
+    def _needs_plain_tensors(cause: str) -> TypeError:
         fixes = "; ".join(f"for a {name}, {fix}" for name, fix in _RESTRICTED.items())
         return TypeError(f"this call needs plain tensors. Pass, {fixes}. Torch said: {cause}")
 
@@ -277,7 +271,7 @@ class RestrictedTorchBackend(TorchBackend):
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError) as error:
-            raise self._refusal(str(error).partition("\n")[0]) from error
+            raise self._needs_plain_tensors(str(error).partition("\n")[0]) from error
 
     def to_host(self, x: Array) -> Array:
         with self.scope():
@@ -291,9 +285,9 @@ class RestrictedTorchBackend(TorchBackend):
 ADAPTER = TorchBackend(array_api_compat.torch)
 _RESTRICTED_ADAPTER = RestrictedTorchBackend(array_api_compat.torch)
 
-
-add_registry(
-    lambda cls: torch.utils._pytree.register_pytree_node(
+register_adapter(ADAPTER)
+register_nodes_with(
+    lambda cls: private.register_tree_node(
         cls, cls._flatten, lambda children, static: cls._unflatten(static, children)
     )
 )
