@@ -217,6 +217,7 @@ class TorchBackend(EagerCudaBackend):
             )
         if self.kernels and self.platform in ("cpu", "cuda"):
             if operations_are_intercepted() or not all(map(is_plain, inputs)):
+                # The tensors' memory is out of reach, so only a Torch operator can run the kernel.
                 if custom_op.suits(primitive, inputs):
                     return custom_op.launch(primitive, inputs, options)
             elif primitive.kernel(self):
@@ -225,6 +226,7 @@ class TorchBackend(EagerCudaBackend):
                     return launch_directly(self, primitive, inputs, options)
                 if primitive.gradient and not any(needs_grad[1:]):
                     return (autograd.KernelWithGradient.apply(self, primitive, options, *inputs),)
+        # No kernel applies, or a derivative is needed that only autograd can work out.
         return primitive.portable(self, *inputs, **options)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
