@@ -102,7 +102,7 @@ def children_like(template: Any, node: Any) -> Sequence[Any]:
         return [getattr(node, name) for name in names]
     if isinstance(template, dict | Mapping):
         keys = list(node.keys()) if isinstance(node, dict | Mapping) else None
-        if keys is None or len(keys) != len(template.keys()) or template.keys() - keys:
+        if keys is None or set(keys) != set(template.keys()):
             found = f"a {type(node).__name__}" if keys is None else str(keys)
             raise MismatchError(template, f"a dict with the keys {list(template.keys())}", found)
         return [node[key] for key in template.keys()]  # noqa: SIM118
@@ -118,7 +118,10 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Return a tree of `function` of each leaf, and of whatever `others` hold in its place."""
     if tree is None:
         return None
-    if isinstance(tree, np.ndarray) or hasattr(type(tree), "__dlpack__"):
+    # Torch 2.11 cannot compile this `hasattr` for a named tuple or an `OrderedDict`.
+    if isinstance(tree, np.ndarray) or (
+        not isinstance(tree, (tuple, dict)) and hasattr(type(tree), "__dlpack__")
+    ):
         return function(tree, *others)
     # Every small call maps over a few tuples and dicts, so those skip `open_node`.
     if type(tree) is dict and not others:
