@@ -1,4 +1,4 @@
-"""Sums and means over the entries that count."""
+"""Sums and means over the valid entries of a batch. A `valid` of None means that all are."""
 
 import math
 from typing import Any
@@ -12,29 +12,30 @@ from ._array_ops import ArrayLike, along, count_true
 _SHRINK = 2.0**-24
 
 
-def read_reduction(reduction: Any) -> str:
+def check_reduction(reduction: Any) -> str:
+    """Return "mean", "sum" or "none"."""
     return _checks.choice("reduction", reduction, ("mean", "sum", "none", None)) or "none"
 
 
-def read_valid(be: Backend, valid: ArrayLike, shape: Shape) -> Array:
+def check_valid(be: Backend, valid: ArrayLike, shape: Shape) -> Array:
     if valid is None:
         return None
     return _checks.has_shape("valid", _checks.flags(be, "valid", valid), shape)
 
 
-def only(be: Backend, valid: Array, x: Array) -> Array:
-    """Put 0 wherever `valid` does not hold. Done to inputs, it keeps NaN out of gradients."""
+def zero_invalid(be: Backend, valid: Array, x: Array) -> Array:
+    """Put 0 wherever `valid` is False. Applied to inputs, this keeps NaN out of gradients."""
     return x if valid is None else be.xp.where(along(be, valid, x), x, 0)
 
 
 def count_valid(be: Backend, valid: Array, like: Array, axis: int | None = None) -> Array:
-    """Return how many entries count, as a divisor: 1 if there is none."""
+    """Return the number of valid entries as a divisor: in the dtype of `like`, and at least 1."""
     count = be.xp.astype(be.asarray(count_true(be, valid, axis)), like.dtype)
     return be.xp.where(count == 0, 1.0, count)
 
 
 def reduce(be: Backend, x: Array, valid: Array, reduction: str) -> Array:
-    x = only(be, valid, x)
+    x = zero_invalid(be, valid, x)
     if reduction == "none":
         return x
     if reduction == "sum":

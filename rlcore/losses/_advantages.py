@@ -9,39 +9,44 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp
 from .._compile import fused
-from .._reduce import only, read_valid
+from .._reduce import check_valid, zero_invalid
 
-# Values are divided by this power of two, which is exact. A factor of 2 keeps the difference of two
-# from overflowing, and the other 8 keep its reciprocal above what XLA flushes to 0.
+# Values are first divided by this power of two, which is exact. Dividing by 2 keeps the difference
+# of two huge values finite. A further 8 keeps the reciprocal of that difference from being so small
+# that XLA flushes it to 0.
 _HEADROOM = 16
 
 
-def _read(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
-    """Return the values and `valid`. One NaN would spread to every entry that shares its mean."""
+def _check_finite(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
+    """Return `x` and `valid` as arrays. One NaN would spread to all that share a mean with it."""
     (x,) = _checks.floats(be, **{name: x})
-    valid = read_valid(be, valid, x.shape)
-    values, counted = be.known(x), np.True_ if valid is None else be.known(valid)
-    if values is not None and counted is not None:
-        good = np.isfinite(values) | ~counted
-        _checks.require(name, values, good, "finite, or left out with valid=")
+    valid = check_valid(be, valid, x.shape)
+    known_x = be.known(x)
+    known_valid = np.True_ if valid is None else be.known(valid)
+    if known_x is not None and known_valid is not None:
+        good = np.isfinite(known_x) | ~known_valid
+        _checks.require(name, known_x, good, "finite, or left out with valid=")
     return x, valid
 
 
-def _flat(be: Backend, *arrays: Array) -> list[Array]:
-    return [None if x is None else be.xp.reshape(x, (-1,)) for x in arrays]
+def _flatten(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
+    return be.xp.reshape(x, (-1,)), None if valid is None else be.xp.reshape(valid, (-1,))
 
 
 def _deviations(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
     """Return the valid entries minus their mean along the last axis, and their number."""
     xp = be.xp
     if valid is None:
-        count, counted = be.full((), x.shape[-1], x.dtype), x
+        count = be.full((), x.shape[-1], x.dtype)
+        valid_x = x
     else:
         count = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
-        counted = xp.where(valid, x, -math.inf)
-    # Differences from one of the entries are exactly 0 if all are equal, unlike those from a mean.
-    x = only(be, valid, x - xp.max(counted, axis=-1, keepdims=True))
-    return only(be, valid, x - be.sum_last(x / count, keepdims=True)), count
+        valid_x = xp.where(valid, x, -math.inf)
+    # The mean of equal entries may differ from them by rounding. Subtracting the largest entry
+    # first makes their deviations exactly 0.
+    x = zero_invalid(be, valid, x - xp.max(valid_x, axis=-1, keepdims=True))
+    mean = be.sum_last(x / count, keepdims=True)
+    return zero_invalid(be, valid, x - mean), count
 
 
 def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
@@ -57,7 +62,7 @@ def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
 def _standardize(
     be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, ddof: int
 ) -> Array:
-    """Centre the last axis, and divide by the deviation of each "group", the "batch" or "none"."""
+    """Centre each row, and divide by the standard deviation of its "group" or of the "batch"."""
     x = be.stop_gradient(x) / _HEADROOM
     deviations, count = _deviations(be, x, valid)
     if scale == "none":
@@ -65,9 +70,10 @@ def _standardize(
     if scale == "group":
         std = _std(be, deviations, count, ddof)
     else:
-        std = _std(be, *_deviations(be, *_flat(be, x, valid)), ddof)
+        batch_deviations, batch_count = _deviations(be, *_flatten(be, x, valid))
+        std = _std(be, batch_deviations, batch_count, ddof)
     divisor = std + eps / _HEADROOM
-    return only(be, valid, deviations / be.xp.where(divisor == 0, 1.0, divisor))
+    return zero_invalid(be, valid, deviations / be.xp.where(divisor == 0, 1.0, divisor))
 
 
 def normalize_advantages(
@@ -86,20 +92,26 @@ def normalize_advantages(
     ddof
         The variance is the sum of squares over ``count - ddof``.
 
+    Returns
+    -------
+    normalized
+        Shaped like `advantages`.
+
     Examples
     --------
     >>> rlcore.losses.normalize_advantages([1.0, 3.0, 99.0], valid=[1, 1, 0], ddof=0)
     array([-1.,  1.,  0.], dtype=float32)
     """
-    be, ddof = resolve(advantages, valid), _checks.count("ddof", ddof, 0)
-    x, valid = _read(be, "advantages", advantages, valid)
+    be = resolve(advantages, valid)
+    ddof = _checks.count("ddof", ddof, 0)
+    x, valid = _check_finite(be, "advantages", advantages, valid)
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in x.shape:
         return x
     with be.scope():
-        flat, counted = _flat(be, x, valid)
-        result = _standardize(be, flat, counted, epsilon, scale="group", ddof=ddof)
-        return be.xp.reshape(result, x.shape)
+        flat_x, flat_valid = _flatten(be, x, valid)
+        normalized = _standardize(be, flat_x, flat_valid, epsilon, scale="group", ddof=ddof)
+        return be.xp.reshape(normalized, x.shape)
 
 
 def group_advantages(
@@ -127,18 +139,24 @@ def group_advantages(
         Of the same shape: False for a completion with no reward, as when its grader failed. That
         reward may hold anything, counts in no mean or `std`, and gives 0.
 
+    Returns
+    -------
+    advantages
+        Shaped like `rewards`.
+
     Examples
     --------
     >>> rlcore.losses.group_advantages([[0.0, 1.0], [0.7, 0.7]], scale=False)
     array([[-0.5,  0.5],
            [ 0. ,  0. ]], dtype=float32)
     """
-    be, ddof = resolve(rewards, valid), _checks.count("ddof", ddof, 0)
+    be = resolve(rewards, valid)
+    ddof = _checks.count("ddof", ddof, 0)
     if isinstance(scale, str):
         _checks.choice("scale", scale, ("group", "batch", "none"))
     else:
         scale = "group" if _checks.switch("scale", scale) else "none"
-    x, valid = _read(be, "rewards", rewards, valid)
+    x, valid = _check_finite(be, "rewards", rewards, valid)
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in _checks.classes("rewards", x).shape:
         return x

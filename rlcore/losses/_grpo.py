@@ -7,9 +7,9 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
 from .._compile import fused
-from .._reduce import count_valid, only, read_reduction, read_valid, reduce
+from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
-from ._policy import clip_pair, read_clips, surrogate
+from ._policy import check_clips, clip_pair, surrogate
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
 # Log-ratios are capped short of where exp overflows, which would make even a clipped ratio's
@@ -22,21 +22,34 @@ def _capped(be: Backend, log_ratios: Array) -> Array:
 
 
 def _k3(be: Backend, log_ratios: Array) -> Array:
-    """Return ``exp(x) - 1 - x``, by its series where the subtraction would cancel."""
-    xp, x = be.xp, _capped(be, log_ratios)
-    small = xp.abs(x) < _SERIES_BELOW
-    y, series = xp.where(small, x, 0.0), 0.0
+    """Return ``exp(x) - 1 - x``, by its Taylor series where the subtraction would cancel."""
+    xp = be.xp
+    x = _capped(be, log_ratios)
+    is_small = xp.abs(x) < _SERIES_BELOW
+    small_x = xp.where(is_small, x, 0.0)
+    series = 0.0
     for order in range(6, 1, -1):
-        series = series * y + 1 / math.factorial(order)
-    return xp.where(small, series * y * y, xp.expm1(x) - x)
+        series = series * small_x + 1 / math.factorial(order)
+    return xp.where(is_small, series * small_x * small_x, xp.expm1(x) - x)
 
 
 @fused
-def _estimate(
-    be: Backend, new: Array, ref: Array, valid: Array, *, estimator: str, reduction: str
+def _kl_estimate(
+    be: Backend,
+    log_probs: Array,
+    ref_log_probs: Array,
+    valid: Array,
+    *,
+    estimator: str,
+    reduction: str,
 ) -> Array:
-    x = only(be, valid, ref - new)
-    estimates = -x if estimator == "k1" else 0.5 * x * x if estimator == "k2" else _k3(be, x)
+    x = zero_invalid(be, valid, ref_log_probs - log_probs)
+    if estimator == "k1":
+        estimates = -x
+    elif estimator == "k2":
+        estimates = 0.5 * x * x
+    else:
+        estimates = _k3(be, x)
     return reduce(be, estimates, valid, reduction)
 
 
@@ -54,34 +67,63 @@ def kl_estimate(
     ``exp(x) - 1 - x``. Both arguments carry gradient. So that `exp` is finite, "k3" caps `x` at 80,
     or at 700 in float64; beyond the cap its gradient is 0.
 
+    Parameters
+    ----------
+    log_probs, ref_log_probs
+        The log-probabilities of the samples under the policy and the reference, of any one shape.
+    estimator
+        "k1", "k2" or "k3".
+    valid, reduction
+        As for `policy_gradient_loss`.
+
+    Returns
+    -------
+    kl
+        A scalar, or shaped like `log_probs` without a reduction.
+
     Examples
     --------
     >>> float(rlcore.losses.kl_estimate([-1.0, -1.0], [-3.0, 99.0], "k2", valid=[1, 0]))
     2.0
     """
-    be, reduction = resolve(log_probs, ref_log_probs, valid), read_reduction(reduction)
+    be = resolve(log_probs, ref_log_probs, valid)
+    reduction = check_reduction(reduction)
     _checks.choice("estimator", estimator, ("k1", "k2", "k3"))
-    new, ref = _checks.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
-    _checks.same_shape(log_probs=new, ref_log_probs=ref)
-    valid = read_valid(be, valid, new.shape)
-    return _estimate(be, new, ref, valid, estimator=estimator, reduction=reduction)
+    log_probs, ref_log_probs = _checks.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
+    _checks.same_shape(log_probs=log_probs, ref_log_probs=ref_log_probs)
+    valid = check_valid(be, valid, ref_log_probs.shape)
+    return _kl_estimate(
+        be, log_probs, ref_log_probs, valid, estimator=estimator, reduction=reduction
+    )
 
 
 @fused
-def _grpo(be: Backend, valid: Array, *arrays: Array, normalize: str) -> Array:
+def _grpo_loss(
+    be: Backend,
+    log_probs: Array,
+    old_log_probs: Array,
+    ref_log_probs: Array,
+    advantages: Array,
+    valid: Array,
+    lower: Array,
+    upper: Array,
+    kl_coef: Array,
+    denominator: Array,
+    *,
+    normalize: str,
+) -> Array:
     xp = be.xp
-    new, old, advantages, ref, kl_coef, denominator, lower, upper = arrays
-    log_ratios = only(be, valid, new - be.stop_gradient(old))
-    advantages = only(
-        be, valid, xp.broadcast_to(along(be, be.stop_gradient(advantages), new), new.shape)
-    )
+    log_ratios = zero_invalid(be, valid, log_probs - be.stop_gradient(old_log_probs))
+    advantages = along(be, be.stop_gradient(advantages), log_probs)
+    advantages = zero_invalid(be, valid, xp.broadcast_to(advantages, log_probs.shape))
     losses = surrogate(be, xp.exp(_capped(be, log_ratios)), advantages, lower, upper)
-    if ref is not None:
-        x = only(be, valid & (kl_coef != 0), be.stop_gradient(ref) - new)
-        losses = losses + weighted(be, kl_coef, _k3(be, x))
-    losses = only(be, valid, losses)
-    if normalize == "sequence":
-        losses = be.sum_last(losses / count_valid(be, valid, new, -1)[..., None])
+    if ref_log_probs is not None:
+        penalized = valid & (kl_coef != 0)
+        ref_log_ratios = zero_invalid(be, penalized, be.stop_gradient(ref_log_probs) - log_probs)
+        losses = losses + weighted(be, kl_coef, _k3(be, ref_log_ratios))
+    losses = zero_invalid(be, valid, losses)
+    if normalize == "sequence":  # from here on there is one loss and one flag per sequence
+        losses = be.sum_last(losses / count_valid(be, valid, log_probs, -1)[..., None])
         valid = xp.any(valid, axis=-1)
     if denominator is not None:
         return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
@@ -122,6 +164,11 @@ def grpo_loss(
     clip
         A scalar or a ``(lower, upper)`` pair, as in `clipped_surrogate_pg_loss`.
 
+    Returns
+    -------
+    loss
+        A scalar.
+
     Examples
     --------
     >>> log_probs, valid = np.zeros((2, 3)), [[1, 1, 1], [1, 0, 0]]
@@ -129,25 +176,47 @@ def grpo_loss(
     -0.5
     """
     _checks.choice("normalize", normalize, ("sequence", "token", "fixed"))
-    clips = clip_pair("clip", clip)
+    lower, upper = clip_pair("clip", clip)
     be = resolve(
-        log_probs, old_log_probs, advantages, valid, denominator, ref_log_probs, kl_coef, *clips
+        log_probs,
+        old_log_probs,
+        advantages,
+        valid,
+        denominator,
+        ref_log_probs,
+        kl_coef,
+        lower,
+        upper,
     )
-    new, old, advantages = _checks.floats(
+    log_probs, old_log_probs, advantages = _checks.floats(
         be, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
     )
+    dtype = advantages.dtype
     if ref_log_probs is not None:
-        ref_log_probs = _checks.array(be, "ref_log_probs", ref_log_probs, new.dtype)
+        ref_log_probs = _checks.array(be, "ref_log_probs", ref_log_probs, dtype)
     elif not isinstance(kl_coef, int | float) or kl_coef != 0:
         raise ValueError("ref_log_probs must be given with a kl_coef other than 0, got None")
     valid = _checks.flags(be, "valid", valid)
-    _checks.classes("log_probs", new)
-    _checks.same_shape(log_probs=new, old_log_probs=old, valid=valid, ref_log_probs=ref_log_probs)
-    _checks.has_shape(
-        "advantages", advantages, new.shape if advantages.ndim == new.ndim else new.shape[:-1]
+    shape = _checks.classes("log_probs", log_probs).shape
+    _checks.same_shape(
+        log_probs=log_probs, old_log_probs=old_log_probs, valid=valid, ref_log_probs=ref_log_probs
     )
-    kl_coef = _checks.setting(be, "kl_coef", kl_coef, new.dtype)
+    per_token = advantages.ndim == valid.ndim
+    _checks.has_shape("advantages", advantages, shape if per_token else shape[:-1])
+    kl_coef = _checks.setting(be, "kl_coef", kl_coef, dtype)
     if denominator is not None:
-        denominator = _checks.setting(be, "denominator", denominator, new.dtype, allow_bool=False)
-    settings = (kl_coef, denominator, *read_clips(be, "clip", clips, new.dtype))
-    return _grpo(be, valid, new, old, advantages, ref_log_probs, *settings, normalize=normalize)
+        denominator = _checks.setting(be, "denominator", denominator, dtype, allow_bool=False)
+    lower, upper = check_clips(be, "clip", lower, upper, dtype)
+    return _grpo_loss(
+        be,
+        log_probs,
+        old_log_probs,
+        ref_log_probs,
+        advantages,
+        valid,
+        lower,
+        upper,
+        kl_coef,
+        denominator,
+        normalize=normalize,
+    )

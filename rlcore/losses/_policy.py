@@ -12,16 +12,21 @@ from rlcore_backends import Array, Backend, DType, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick
 from .._compile import fused
-from .._reduce import only, read_reduction, read_valid, reduce
+from .._reduce import check_reduction, check_valid, reduce, zero_invalid
 from ..distributions import Categorical
-from ..distributions._discrete import read_mask
+from ..distributions._discrete import check_mask
 from ._advantages import normalize_advantages  # noqa: F401  (released pickles look for it here)
 
 
-def _policy(be: Backend, logits: Array, mask: ArrayLike, valid: ArrayLike) -> tuple[Any, Array]:
-    valid = read_valid(be, valid, _checks.classes("logits_t", logits).shape[:-1])
+def _check_policy(
+    be: Backend, logits: Array, mask: ArrayLike, valid: ArrayLike
+) -> tuple[Categorical[Any], Array]:
+    """Return the policy, whose logits are 0 at invalid steps, and `valid` as an array or None."""
+    valid = check_valid(be, valid, _checks.classes("logits_t", logits).shape[:-1])
     with be.scope():
-        return Categorical(only(be, valid, logits), mask=read_mask(be, mask, logits)), valid
+        return Categorical(
+            zero_invalid(be, valid, logits), mask=check_mask(be, mask, logits)
+        ), valid
 
 
 def policy_gradient_loss(
@@ -37,17 +42,38 @@ def policy_gradient_loss(
 ) -> ArrayT:
     """Return ``-w_t * adv_t * log(softmax(logits_t)[a_t])`` (Williams 1992).
 
-    `logits_t` and `mask` have shape ``(..., A)``, and the rest ``(...)``; `w_t` may be a scalar. A
-    step with no legal action gives 0. `adv_t` carries gradient only without `use_stop_gradient`.
+    Parameters
+    ----------
+    logits_t
+        Shape ``(..., A)``. They carry gradient.
+    a_t, adv_t
+        The actions taken and their advantages, of shape ``(...)``.
+    w_t
+        Weights of shape ``(...)``, or a scalar.
+    use_stop_gradient
+        If False, `adv_t` carries gradient too.
+    mask
+        True for legal actions, of shape ``(..., A)`` or ``(A,)``. A step with none gives 0.
+    valid
+        True for the steps that count, of shape ``(...)``. The others may hold anything, and get
+        value and gradient 0.
+    reduction
+        "mean" over the valid steps (0 if there is none), "sum", or "none".
+
+    Returns
+    -------
+    loss
+        A scalar, or of shape ``(...)`` without a reduction.
 
     Examples
     --------
     >>> float(rlcore.losses.policy_gradient_loss([[0.0, 0.0]], [1], [2.0]))
     1.386...
     """
-    be, reduction = resolve(logits_t, a_t, adv_t, w_t, mask, valid), read_reduction(reduction)
+    be = resolve(logits_t, a_t, adv_t, w_t, mask, valid)
+    reduction = check_reduction(reduction)
     logits, adv_t, w_t = _checks.floats(be, logits_t=logits_t, adv_t=adv_t, w_t=w_t)
-    policy, valid = _policy(be, logits, mask, valid)
+    policy, valid = _check_policy(be, logits, mask, valid)
     a_t = _checks.has_shape("a_t", _checks.integers(be, "a_t", a_t), logits.shape[:-1])
     a_t = _checks.indices(be, "a_t", a_t, logits.shape[-1], valid)
     _checks.same_shape(a_t=a_t, adv_t=adv_t)
@@ -57,12 +83,24 @@ def policy_gradient_loss(
 
 
 @fused
-def _reinforce(be: Backend, table: Array, a_t: Array, *arrays: Array, reduction: str) -> Array:
-    xp, (adv_t, w_t, valid) = be.xp, arrays
-    weights = only(be, valid, adv_t) * only(be, valid, xp.broadcast_to(w_t, adv_t.shape))
-    log_probs = pick(be, table, only(be, valid, a_t))
-    ignored = xp.all(table == -math.inf, axis=-1) | ((weights == 0) & (log_probs == -math.inf))
-    return reduce(be, -weights * xp.where(ignored, 0.0, log_probs), valid, reduction)
+def _reinforce(
+    be: Backend,
+    log_probs: Array,
+    a_t: Array,
+    adv_t: Array,
+    w_t: Array,
+    valid: Array,
+    *,
+    reduction: str,
+) -> Array:
+    xp = be.xp
+    adv_t = zero_invalid(be, valid, adv_t)
+    weights = adv_t * zero_invalid(be, valid, xp.broadcast_to(w_t, adv_t.shape))
+    log_prob_a_t = pick(be, log_probs, zero_invalid(be, valid, a_t))
+    no_legal_action = xp.all(log_probs == -math.inf, axis=-1)
+    zero_times_infinity = (weights == 0) & (log_prob_a_t == -math.inf)
+    losses = -weights * xp.where(no_legal_action | zero_times_infinity, 0.0, log_prob_a_t)
+    return reduce(be, losses, valid, reduction)
 
 
 def entropy_loss(
@@ -73,19 +111,34 @@ def entropy_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return ``-w_t * entropy(softmax(logits_t))``, shaped as for `policy_gradient_loss`.
+    """Return ``-w_t * entropy(softmax(logits_t))``. Minimising it encourages exploration.
+
+    Parameters
+    ----------
+    logits_t
+        Shape ``(..., A)``. They carry gradient.
+    w_t
+        Weights of shape ``(...)``, or a scalar.
+    mask, valid, reduction
+        As for `policy_gradient_loss`.
+
+    Returns
+    -------
+    loss
+        A scalar, or of shape ``(...)`` without a reduction.
 
     Examples
     --------
     >>> float(rlcore.losses.entropy_loss([[0.0, 0.0, 9.0]], mask=[1, 1, 0]))
     -0.693...
     """
-    be, reduction = resolve(logits_t, w_t, mask, valid), read_reduction(reduction)
+    be = resolve(logits_t, w_t, mask, valid)
+    reduction = check_reduction(reduction)
     logits, w_t = _checks.floats(be, logits_t=logits_t, w_t=w_t)
-    policy, valid = _policy(be, logits, mask, valid)
+    policy, valid = _check_policy(be, logits, mask, valid)
     _checks.scalar_or_shape("w_t", w_t, logits.shape[:-1])
     with be.scope():
-        w_t = only(be, valid, be.xp.broadcast_to(w_t, logits.shape[:-1]))
+        w_t = zero_invalid(be, valid, be.xp.broadcast_to(w_t, logits.shape[:-1]))
         return reduce(be, -w_t * policy.entropy(), valid, reduction)
 
 
@@ -100,26 +153,39 @@ def clip_pair(name: str, clip: Any) -> tuple[Any, Any]:
     return clip[0], clip[1]
 
 
-def read_clips(be: Backend, name: str, clips: tuple[Any, Any], dtype: DType) -> tuple[Array, Array]:
-    lower, upper = (_checks.setting(be, name, x, dtype, allow_bool=False) for x in clips)
+def check_clips(
+    be: Backend, name: str, lower: Any, upper: Any, dtype: DType
+) -> tuple[Array, Array]:
+    lower = _checks.setting(be, name, lower, dtype, allow_bool=False)
+    upper = _checks.setting(be, name, upper, dtype, allow_bool=False)
     return lower, upper
 
 
 def surrogate(be: Backend, ratios: Array, advantages: Array, lower: Array, upper: Array) -> Array:
     """Return PPO's loss for each step. A ratio of exactly 1 is never clipped."""
     xp = be.xp
-    rising = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
-    falling = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
-    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, rising, falling))
+    # Of PPO's two terms, the minimum is the one clipped from above where the advantage is positive,
+    # and the one clipped from below where it is negative.
+    capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
+    floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
+    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
     return -advantages * clipped
 
 
 @fused
 def _surrogate_loss(
-    be: Backend, ratios: Array, adv_t: Array, valid: Array, *clips: Array, reduction: str
+    be: Backend,
+    ratios: Array,
+    adv_t: Array,
+    lower: Array,
+    upper: Array,
+    valid: Array,
+    *,
+    reduction: str,
 ) -> Array:
-    losses = surrogate(be, only(be, valid, ratios), only(be, valid, adv_t), *clips)
-    return reduce(be, losses, valid, reduction)
+    ratios = zero_invalid(be, valid, ratios)
+    adv_t = zero_invalid(be, valid, adv_t)
+    return reduce(be, surrogate(be, ratios, adv_t, lower, upper), valid, reduction)
 
 
 def clipped_surrogate_pg_loss(
@@ -133,35 +199,64 @@ def clipped_surrogate_pg_loss(
 ) -> ArrayT:
     """Return ``-min(ratio * adv_t, clip(ratio) * adv_t)``, PPO's loss (Schulman et al. 2017).
 
-    Ratios are clipped to ``[1 - lower, 1 + upper]``. `epsilon` is that pair, or one scalar for
-    both.
+    Parameters
+    ----------
+    prob_ratios_t
+        The new policy's probability of each action over the old policy's, of any shape. They carry
+        gradient.
+    adv_t
+        Advantages of the same shape.
+    epsilon
+        A pair ``(lower, upper)``, or one scalar for both. Ratios are clipped to
+        ``[1 - lower, 1 + upper]``.
+    use_stop_gradient
+        If False, `adv_t` carries gradient too.
+    valid, reduction
+        As for `policy_gradient_loss`.
+
+    Returns
+    -------
+    loss
+        A scalar, or shaped like `adv_t` without a reduction.
 
     Examples
     --------
     >>> rlcore.losses.clipped_surrogate_pg_loss([2, 0.1], [1, -1], (0.25, 0.5), reduction="none")
     array([-1.5 ,  0.75], dtype=float32)
     """
-    clips, reduction = clip_pair("epsilon", epsilon), read_reduction(reduction)
-    be = resolve(prob_ratios_t, adv_t, valid, *clips)
+    lower, upper = clip_pair("epsilon", epsilon)
+    reduction = check_reduction(reduction)
+    be = resolve(prob_ratios_t, adv_t, valid, lower, upper)
     ratios, adv_t = _checks.floats(be, prob_ratios_t=prob_ratios_t, adv_t=adv_t)
     _checks.same_shape(prob_ratios_t=ratios, adv_t=adv_t)
-    valid, clips = (
-        read_valid(be, valid, ratios.shape),
-        read_clips(be, "epsilon", clips, ratios.dtype),
-    )
+    valid = check_valid(be, valid, ratios.shape)
+    lower, upper = check_clips(be, "epsilon", lower, upper, ratios.dtype)
     adv_t = frozen(be, adv_t, _checks.switch("use_stop_gradient", use_stop_gradient))
-    return _surrogate_loss(be, ratios, adv_t, valid, *clips, reduction=reduction)
+    return _surrogate_loss(be, ratios, adv_t, lower, upper, valid, reduction=reduction)
 
 
 @fused
-def _value_loss(be: Backend, valid: Array, epsilon: Array, *arrays: Array, reduction: str) -> Array:
-    xp, (values, old, targets) = be.xp, (only(be, valid, x) for x in arrays)
-    old = be.stop_gradient(old)
-    near = xp.where(
-        xp.isnan(old + epsilon), math.nan, clamp(be, values, old - epsilon, old + epsilon)
-    )
-    plain, clipped = ((x - be.stop_gradient(targets)) ** 2 for x in (values, near))
-    return reduce(be, 0.5 * xp.where(plain >= clipped, plain, clipped), valid, reduction)
+def _value_loss(
+    be: Backend,
+    values: Array,
+    old_values: Array,
+    targets: Array,
+    epsilon: Array,
+    valid: Array,
+    *,
+    reduction: str,
+) -> Array:
+    xp = be.xp
+    values = zero_invalid(be, valid, values)
+    old_values = be.stop_gradient(zero_invalid(be, valid, old_values))
+    targets = be.stop_gradient(zero_invalid(be, valid, targets))
+    bound_is_nan = xp.isnan(old_values + epsilon)  # `clamp` would ignore such a bound
+    clipped_values = clamp(be, values, old_values - epsilon, old_values + epsilon)
+    clipped_values = xp.where(bound_is_nan, math.nan, clipped_values)
+    error = (values - targets) ** 2
+    clipped_error = (clipped_values - targets) ** 2
+    losses = 0.5 * xp.where(error >= clipped_error, error, clipped_error)
+    return reduce(be, losses, valid, reduction)
 
 
 def clipped_value_loss(
@@ -173,19 +268,36 @@ def clipped_value_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return the larger `l2_loss` of `values`, and of `values` kept within `epsilon` of the old.
+    """Return PPO's value loss, which gives no reward for moving far from the old values.
 
-    Only `values` carries gradient.
+    With ``clipped = clip(values, old_values - epsilon, old_values + epsilon)``, it is
+    ``max((values - targets)**2, (clipped - targets)**2) / 2``.
+
+    Parameters
+    ----------
+    values, old_values, targets
+        Of any one shape. Of the three, only `values` carries gradient.
+    epsilon
+        A scalar of at least 0, which may be traced.
+    valid, reduction
+        As for `policy_gradient_loss`.
+
+    Returns
+    -------
+    loss
+        A scalar, or shaped like `values` without a reduction.
 
     Examples
     --------
     >>> float(rlcore.losses.clipped_value_loss([3.0], [0.0], [3.0], 1.0))
     2.0
     """
-    be, reduction = resolve(values, old_values, targets, epsilon, valid), read_reduction(reduction)
-    arrays = _checks.floats(be, values=values, old_values=old_values, targets=targets)
-    _checks.same_shape(values=arrays[0], old_values=arrays[1], targets=arrays[2])
-    epsilon = _checks.setting(be, "epsilon", epsilon, arrays[0].dtype, allow_bool=False)
-    return _value_loss(
-        be, read_valid(be, valid, arrays[0].shape), epsilon, *arrays, reduction=reduction
+    be = resolve(values, old_values, targets, epsilon, valid)
+    reduction = check_reduction(reduction)
+    values, old_values, targets = _checks.floats(
+        be, values=values, old_values=old_values, targets=targets
     )
+    _checks.same_shape(values=values, old_values=old_values, targets=targets)
+    epsilon = _checks.setting(be, "epsilon", epsilon, targets.dtype, allow_bool=False)
+    valid = check_valid(be, valid, targets.shape)
+    return _value_loss(be, values, old_values, targets, epsilon, valid, reduction=reduction)

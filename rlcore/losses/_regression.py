@@ -9,13 +9,25 @@ from .._compile import fused
 
 @fused
 def _huber(be: Backend, x: Array, delta: Array) -> Array:
-    size = magnitude(be, x)
-    inner = be.xp.where(size <= delta, size, delta)
-    return inner * (size - 0.5 * inner)
+    abs_x = magnitude(be, x)
+    quadratic_part = be.xp.where(abs_x <= delta, abs_x, delta)
+    return quadratic_part * (abs_x - 0.5 * quadratic_part)
 
 
 def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
     """Return ``x**2 / 2`` where ``abs(x) <= delta``, and ``delta * (abs(x) - delta / 2)`` beyond.
+
+    Parameters
+    ----------
+    x
+        Errors of any shape, such as TD errors. They carry gradient.
+    delta
+        A scalar of at least 0, which may be traced.
+
+    Returns
+    -------
+    loss
+        Shaped like `x`.
 
     Examples
     --------
@@ -28,7 +40,17 @@ def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
 
 
 def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
-    """Return ``(predictions - targets)**2 / 2``. Both carry gradient; `targets` defaults to 0.
+    """Return ``(predictions - targets)**2 / 2``.
+
+    Parameters
+    ----------
+    predictions, targets
+        Of any one shape. Both carry gradient. `targets` defaults to 0.
+
+    Returns
+    -------
+    loss
+        Shaped like `predictions`.
 
     Examples
     --------
@@ -51,9 +73,22 @@ def _errors(be: Backend, predictions: ArrayLike, targets: ArrayLike) -> Array:
 
 
 def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike) -> ArrayT:
-    """Return the squared error times `expectile` below the target, and its complement above.
+    """Return the value loss of implicit Q-learning (Kostrikov et al. 2022).
 
-    This is the value loss of implicit Q-learning (Kostrikov et al. 2022).
+    With ``u = targets - predictions``, it is ``expectile * u**2`` where `u` is positive, and
+    ``(1 - expectile) * u**2`` elsewhere.
+
+    Parameters
+    ----------
+    predictions, targets
+        Of any one shape. Both carry gradient.
+    expectile
+        A scalar in ``[0, 1]``, which may be traced. 0.5 gives `l2_loss`.
+
+    Returns
+    -------
+    loss
+        Shaped like `predictions`.
 
     Examples
     --------
@@ -68,16 +103,21 @@ def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike
 
 
 @fused
-def pinball(be: Backend, source: Array, taus: Array, target: Array, kappa: Array) -> Array:
+def quantile_loss(
+    be: Backend, quantiles: Array, taus: Array, targets: Array, kappa: Array
+) -> Array:
+    """Return the loss of `(..., N)` quantiles at levels `taus`, against `(..., M)` targets."""
     xp = be.xp
-    errors = target[..., None, :] - source[..., None]
+    errors = targets[..., None, :] - quantiles[..., None]
     taus = taus[..., None]
-    size = xp.where(kappa == 0, xp.abs(errors), _huber(be, errors, kappa))
-    count = target.shape[-1]  # divides the weights, as a sum may overflow where the mean does not
-    return xp.sum(xp.where(errors < 0, (1 - taus) / count, taus / count) * size, axis=(-2, -1))
+    penalties = xp.where(kappa == 0, xp.abs(errors), _huber(be, errors, kappa))
+    # The mean over targets is folded into the weights, as a sum may overflow where a mean does not.
+    num_targets = targets.shape[-1]
+    weights = xp.where(errors < 0, (1 - taus) / num_targets, taus / num_targets)
+    return xp.sum(weights * penalties, axis=(-2, -1))
 
 
-def read_taus(
+def check_taus(
     be: Backend, name: str, taus: ArrayLike, like: Array, shape: tuple[int, ...]
 ) -> Array:
     """Return quantile levels of `shape`, or of its last axis alone."""
@@ -94,16 +134,25 @@ def quantile_regression_loss(
 ) -> ArrayT:
     """Return the quantile loss, summed over sources and averaged over targets (Dabney et al. 2018).
 
+    With ``u = dist_target[j] - dist_src[i]``, a pair costs ``abs(tau_src[i] - (u < 0)) * abs(u)``.
+
     Parameters
     ----------
     dist_src
-        Predicted quantiles, of shape ``(..., N)``.
+        Predicted quantiles, of shape ``(..., N)``. They carry gradient.
     tau_src
         Their levels, of shape ``(N,)`` or ``(..., N)``.
     dist_target
         Samples of the target, of shape ``(..., M)``.
     huber_param
-        If positive, errors go through `huber_loss` with this `delta`.
+        If positive, `huber_loss` with this `delta` replaces ``abs(u)``.
+    stop_target_gradients
+        If False, `dist_target` carries gradient too.
+
+    Returns
+    -------
+    loss
+        Shape ``(...)``.
 
     Examples
     --------
@@ -111,10 +160,11 @@ def quantile_regression_loss(
     0.75
     """
     be = resolve(dist_src, tau_src, dist_target, huber_param)
-    source, target = _checks.floats(be, dist_src=dist_src, dist_target=dist_target)
-    taus = read_taus(be, "tau_src", tau_src, source, _checks.classes("dist_src", source).shape)
-    samples = _checks.classes("dist_target", target).shape[-1]
-    _checks.has_shape("dist_target", target, (*source.shape[:-1], samples))
-    kappa = _checks.setting(be, "huber_param", huber_param, source.dtype)
+    quantiles, targets = _checks.floats(be, dist_src=dist_src, dist_target=dist_target)
+    _checks.classes("dist_src", quantiles)
+    taus = check_taus(be, "tau_src", tau_src, quantiles, quantiles.shape)
+    num_targets = _checks.classes("dist_target", targets).shape[-1]
+    _checks.has_shape("dist_target", targets, (*quantiles.shape[:-1], num_targets))
+    kappa = _checks.setting(be, "huber_param", huber_param, quantiles.dtype)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return pinball(be, source, taus, frozen(be, target, stop), kappa)
+    return quantile_loss(be, quantiles, taus, frozen(be, targets, stop), kappa)

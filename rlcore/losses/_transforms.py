@@ -9,17 +9,18 @@ from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
 from .._compile import fused
 
 
-def _range(
-    min_value: float, max_value: float, num_bins: int, least: int
+def _check_bins(
+    min_value: float, max_value: float, num_bins: int, min_bins: int
 ) -> tuple[float, float, int]:
     low = _checks.number("min_value", min_value, -math.inf)
     high = _checks.number("max_value", max_value, -math.inf)
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"max_value must be finite and above min_value, got {low} and {high}")
-    return low, high, _checks.count("num_bins", num_bins, least)
+    return low, high, _checks.count("num_bins", num_bins, min_bins)
 
 
 def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Array:
+    """Return the mean of `probs` over the points ``first, first + step, ...``."""
     be = resolve(probs)
     (probs,) = _checks.floats(be, probs=probs)
     _checks.ends_with("probs", probs, (bins,), "which is num_bins")
@@ -30,34 +31,68 @@ def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Arra
 @fused
 def _two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: int) -> Array:
     xp = be.xp
-    place = clamp(be, (x[..., None] - low) * bins_per_unit, 0.0, bins - 1.0)
-    lower, places = clamp(be, xp.floor(place), high=bins - 2.0), be.arange(bins, x.dtype)
-    share = place - lower
-    return xp.where(places == lower, 1 - share, xp.where(places == lower + 1, share, share * 0))
+    position = clamp(be, (x[..., None] - low) * bins_per_unit, 0.0, bins - 1.0)
+    lower_bin = clamp(be, xp.floor(position), high=bins - 2.0)
+    index = be.arange(bins, x.dtype)
+    upper_share = position - lower_bin
+    # `upper_share * 0` rather than 0, so that a NaN value makes every bin NaN.
+    return xp.where(
+        index == lower_bin,
+        1 - upper_share,
+        xp.where(index == lower_bin + 1, upper_share, upper_share * 0),
+    )
 
 
 def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:
-    """Split each value between the nearest two of `num_bins` evenly spaced points.
+    """Split each value between the nearest two of `num_bins` points (Schrittwieser et al. 2020).
 
-    The points run from `min_value` to `max_value`, to which values are clipped (Schrittwieser et
-    al. 2020). The result has shape ``(..., num_bins)``.
+    The two shares sum to 1, and their mean position is the value.
+
+    Parameters
+    ----------
+    scalar
+        Values of any shape ``(...)``. They carry gradient.
+    min_value, max_value
+        Python numbers: the first and last of the evenly spaced points. Values are clipped to them.
+    num_bins
+        At least 2.
+
+    Returns
+    -------
+    probs
+        Shape ``(..., num_bins)``.
 
     Examples
     --------
     >>> rlcore.losses.transform_to_2hot(0.25, -1, 1, 3)
     array([0.  , 0.75, 0.25], dtype=float32)
     """
-    be, (low, high, bins) = resolve(scalar), _range(min_value, max_value, num_bins, 2)
+    be = resolve(scalar)
+    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=2)
     (x,) = _checks.floats(be, scalar=scalar)
-    # As arrays, so that a range that moves during training compiles nothing anew.
-    start, bins_per_unit = (be.full((), y, x.dtype) for y in (low, (bins - 1) / (high - low)))
-    probs = _two_hot(be, x, start, bins_per_unit, bins=bins)
+    # The range goes in as arrays, so that moving it during training compiles nothing anew.
+    first_point = be.full((), low, x.dtype)
+    bins_per_unit = be.full((), (bins - 1) / (high - low), x.dtype)
+    probs = _two_hot(be, x, first_point, bins_per_unit, bins=bins)
     return be.asarray(probs, _checks.result_dtype(be, scalar))
 
 
 def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:
-    """Return the mean of `probs` over the points of `transform_to_2hot`."""
-    low, high, bins = _range(min_value, max_value, num_bins, 2)
+    """Return the mean of `probs` over the points of `transform_to_2hot`.
+
+    Parameters
+    ----------
+    probs
+        Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
+    min_value, max_value, num_bins
+        As for `transform_to_2hot`.
+
+    Returns
+    -------
+    scalar
+        ``sum(probs * linspace(min_value, max_value, num_bins))``, of shape ``(...)``.
+    """
+    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=2)
     return _expectation(probs, low, (high - low) / (bins - 1), bins)
 
 
@@ -73,15 +108,29 @@ def transform_to_hl_gauss(
 ) -> ArrayT:
     """Return the histogram of a Gaussian around each value (Farebrother et al. 2024).
 
-    `num_bins` equal bins cover ``[min_value, max_value]``, to which values are clipped. `sigma`
-    defaults to 0.75 of a bin's width. The result has shape ``(..., num_bins)``.
+    Each bin gets the Gaussian's mass between its edges, divided by the mass in all the bins.
+
+    Parameters
+    ----------
+    scalar
+        Values of any shape ``(...)``. They carry gradient.
+    min_value, max_value
+        Python numbers: the range that `num_bins` equal bins cover. Values are clipped to it.
+    sigma
+        The Gaussian's standard deviation, a positive scalar. By default 0.75 of a bin's width.
+
+    Returns
+    -------
+    probs
+        Shape ``(..., num_bins)``.
 
     Examples
     --------
     >>> rlcore.losses.transform_to_hl_gauss(0.0, -1, 1, 2)
     array([0.5, 0.5], dtype=float32)
     """
-    be, (low, high, bins) = resolve(scalar, sigma), _range(min_value, max_value, num_bins, 1)
+    be = resolve(scalar, sigma)
+    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=1)
     (x,) = _checks.floats(be, scalar=scalar)
     sigma = 0.75 * (high - low) / bins if sigma is None else sigma
     sigma = _checks.setting(be, "sigma", sigma, x.dtype, positive=True)
@@ -93,17 +142,34 @@ def transform_to_hl_gauss(
 def transform_from_hl_gauss(
     probs: ArrayT, min_value: float, max_value: float, num_bins: int
 ) -> ArrayT:
-    """Return the mean of `probs` over the centres of the bins of `transform_to_hl_gauss`."""
-    low, high, bins = _range(min_value, max_value, num_bins, 1)
-    return _expectation(probs, low + (high - low) / bins / 2, (high - low) / bins, bins)
+    """Return the mean of `probs` over the centres of the bins of `transform_to_hl_gauss`.
+
+    Parameters
+    ----------
+    probs
+        Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
+    min_value, max_value, num_bins
+        As for `transform_to_hl_gauss`.
+
+    Returns
+    -------
+    scalar
+        Shape ``(...)``.
+    """
+    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=1)
+    width = (high - low) / bins
+    return _expectation(probs, low + width / 2, width, bins)
 
 
 def _signed(be: Backend, size: Array, like: Array) -> Array:
+    """Give `size` the sign of `like`. Multiplying by ``sign(like)`` would have slope 0 at 0."""
     return be.xp.where(like < 0, -size, size)
 
 
 def signed_logp1(x: ArrayT) -> ArrayT:
     """Return symlog, ``sign(x) * log(1 + abs(x))`` (Hafner et al. 2023). Its slope at 0 is 1.
+
+    `x` has any shape, which the result keeps, and carries gradient.
 
     Examples
     --------
@@ -117,7 +183,10 @@ def signed_logp1(x: ArrayT) -> ArrayT:
 
 
 def signed_expm1(x: ArrayT) -> ArrayT:
-    """Return symexp, ``sign(x) * (exp(abs(x)) - 1)``, the inverse of `signed_logp1`."""
+    """Return symexp, ``sign(x) * (exp(abs(x)) - 1)``, the inverse of `signed_logp1`.
+
+    `x` has any shape, which the result keeps, and carries gradient.
+    """
     be = resolve(x)
     (values,) = _checks.floats(be, x=x)
     with be.scope():
@@ -127,23 +196,34 @@ def signed_expm1(x: ArrayT) -> ArrayT:
 def signed_hyperbolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
     """Return ``sign(x) * (sqrt(abs(x) + 1) - 1) + eps * x`` (Pohlen et al. 2018).
 
+    `x` has any shape, which the result keeps, and carries gradient. `eps` is a Python number of at
+    least 0.
+
     Examples
     --------
     >>> rlcore.losses.signed_hyperbolic([-8.0, 3.0], eps=0)
     array([-2.,  1.], dtype=float32)
     """
-    be, eps = resolve(x), _checks.number("eps", eps)
+    be = resolve(x)
+    eps = _checks.number("eps", eps)
     (values,) = _checks.floats(be, x=x)
+    # (sqrt(a + 1) - 1) is written as a / (sqrt(a + 1) + 1), which keeps its precision near 0.
     with be.scope():
         return values / (be.xp.sqrt(magnitude(be, values) + 1) + 1) + eps * values
 
 
 def signed_parabolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
-    """Return the inverse of `signed_hyperbolic`."""
-    be, eps = resolve(x), _checks.number("eps", eps)
+    """Return the inverse of `signed_hyperbolic` with the same `eps`.
+
+    `x` has any shape, which the result keeps, and carries gradient.
+    """
+    be = resolve(x)
+    eps = _checks.number("eps", eps)
     (values,) = _checks.floats(be, x=x)
-    # s = sqrt(abs(result) + 1) - 1 solves eps * s**2 + b * s = abs(x). This root cancels nothing.
+    # s = sqrt(abs(result) + 1) - 1 solves eps * s**2 + b * s = abs(x). This form of the quadratic
+    # formula subtracts nothing, so it keeps its precision for a small `eps`.
+    b = 1 + 2 * eps
     with be.scope():
-        size, b = magnitude(be, values), 1 + 2 * eps
-        s = 2 * size / (b + be.xp.sqrt(b * b + 4 * eps * size))
+        abs_x = magnitude(be, values)
+        s = 2 * abs_x / (b + be.xp.sqrt(b * b + 4 * eps * abs_x))
         return _signed(be, s * (s + 2), values)

@@ -5,48 +5,43 @@ scalars. A `mask` gives the legal actions at the step's end; where there is none
 """
 
 import math
-from typing import Any
 
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, frozen, pick, select, weighted
 from .._compile import fused
-from ..distributions._discrete import read_mask
+from ..distributions._discrete import check_mask
 from ..distributions._tables import masked
 
 
-def read_step(r_t: Array, discount_t: Array, batch: Shape) -> None:
+def check_reward_and_discount(r_t: Array, discount_t: Array, batch: Shape) -> None:
     _checks.scalar_or_shape("r_t", r_t, batch)
     _checks.scalar_or_shape("discount_t", discount_t, batch)
 
 
-def read_actions(be: Backend, name: str, actions: ArrayLike, batch: Shape, count: int) -> Array:
-    return _checks.has_shape(name, _checks.indices(be, name, actions, count), batch)
+def check_actions(
+    be: Backend, name: str, actions: ArrayLike, batch: Shape, num_actions: int
+) -> Array:
+    return _checks.has_shape(name, _checks.indices(be, name, actions, num_actions), batch)
 
 
-def _read(a_tm1: ArrayLike, *others: Any, **named: Any) -> tuple[Any, ...]:
-    """Return the backend, the actions, `q_tm1`, `r_t`, `discount_t` and the other tables."""
-    be = resolve(a_tm1, *others, *named.values())
-    q_tm1, r_t, discount_t, *tables = _checks.floats(be, **named)
-    *batch, count = _checks.classes("q_tm1", q_tm1).shape
-    _checks.same_shape(q_tm1=q_tm1, **dict(zip(list(named)[3:], tables, strict=True)))
-    read_step(r_t, discount_t, tuple(batch))
-    return (
-        be,
-        read_actions(be, "a_tm1", a_tm1, tuple(batch), count),
-        q_tm1,
-        r_t,
-        discount_t,
-        *tables,
-    )
+def _check_transition(
+    be: Backend, q_tm1: Array, a_tm1: ArrayLike, r_t: Array, discount_t: Array, **like_q_tm1: Array
+) -> Array:
+    """Check the shapes of a transition against `q_tm1`, and return `a_tm1` as indices."""
+    shape = tuple(_checks.classes("q_tm1", q_tm1).shape)
+    _checks.same_shape(q_tm1=q_tm1, **like_q_tm1)
+    check_reward_and_discount(r_t, discount_t, shape[:-1])
+    return check_actions(be, "a_tm1", a_tm1, shape[:-1], shape[-1])
 
 
 @fused
-def _error(
+def _td_error(
     be: Backend, v_tm1: Array, r_t: Array, discount_t: Array, v_t: Array, *, stop: bool
 ) -> Array:
-    return frozen(be, r_t + weighted(be, discount_t, v_t), stop) - v_tm1
+    target = r_t + weighted(be, discount_t, v_t)
+    return frozen(be, target, stop) - v_tm1
 
 
 def td_learning(
@@ -58,19 +53,33 @@ def td_learning(
 ) -> ArrayT:
     """Return ``r_t + discount_t * v_t - v_tm1`` (Sutton 1988).
 
+    Parameters
+    ----------
+    v_tm1, v_t
+        The values at the step's start and end, of any one shape.
+    r_t, discount_t
+        Of that shape, or scalars. A discount of 0 ignores `v_t`, whatever it holds.
+    stop_target_gradients
+        If True only `v_tm1` carries gradient. If False the target does too.
+
+    Returns
+    -------
+    td_error
+        Shaped like `v_tm1`. Pass it to `l2_loss` or `huber_loss` for a loss.
+
     Examples
     --------
     >>> rlcore.losses.td_learning([1.0, 1.0], [1.0, 1.0], [0.5, 0.0], [4.0, np.nan])
     array([2., 0.], dtype=float32)
     """
     be = resolve(v_tm1, r_t, discount_t, v_t)
-    before, r_t, discount_t, v_t = _checks.floats(
+    v_tm1, r_t, discount_t, v_t = _checks.floats(
         be, v_tm1=v_tm1, r_t=r_t, discount_t=discount_t, v_t=v_t
     )
-    _checks.same_shape(v_tm1=before, v_t=v_t)
-    read_step(r_t, discount_t, before.shape)
+    _checks.same_shape(v_tm1=v_tm1, v_t=v_t)
+    check_reward_and_discount(r_t, discount_t, v_t.shape)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return _error(be, before, r_t, discount_t, v_t, stop=stop)
+    return _td_error(be, v_tm1, r_t, discount_t, v_t, stop=stop)
 
 
 def sarsa(
@@ -82,20 +91,38 @@ def sarsa(
     a_t: ArrayLike,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``r_t + discount_t * q_t[a_t] - q_tm1[a_tm1]``, for Q values of shape ``(..., A)``.
+    """Return ``r_t + discount_t * q_t[a_t] - q_tm1[a_tm1]``.
+
+    Parameters
+    ----------
+    q_tm1, q_t
+        Q values at the step's start and end, of shape ``(..., A)``.
+    a_tm1, a_t
+        The actions taken at the step's start and end, of shape ``(...)``.
+    r_t, discount_t
+        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
+    stop_target_gradients
+        If True only `q_tm1` carries gradient. If False the target does too.
+
+    Returns
+    -------
+    td_error
+        Shape ``(...)``.
 
     Examples
     --------
     >>> float(rlcore.losses.sarsa([1.0, 2.0], 0, 1.0, 0.5, [2.0, 6.0], 0))
     1.0
     """
-    be, a_tm1, q, r_t, discount_t, q_t = _read(
-        a_tm1, a_t, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
+    be = resolve(a_tm1, a_t, q_tm1, r_t, discount_t, q_t)
+    q_tm1, r_t, discount_t, q_t = _checks.floats(
+        be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
     )
-    a_t = read_actions(be, "a_t", a_t, a_tm1.shape, q_t.shape[-1])
+    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
+    a_t = check_actions(be, "a_t", a_t, a_tm1.shape, q_t.shape[-1])
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
-        return _error(be, pick(be, q, a_tm1), r_t, discount_t, pick(be, q_t, a_t), stop=stop)
+        return _td_error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, pick(be, q_t, a_t), stop=stop)
 
 
 def expected_sarsa(
@@ -109,36 +136,70 @@ def expected_sarsa(
 ) -> ArrayT:
     """Return ``r_t + discount_t * sum(probs_a_t * q_t) - q_tm1[a_tm1]`` (van Seijen et al. 2009).
 
-    An action of probability 0 is ignored, whatever its value.
+    Parameters
+    ----------
+    q_tm1, q_t
+        Q values at the step's start and end, of shape ``(..., A)``.
+    a_tm1
+        The action taken, of shape ``(...)``.
+    r_t, discount_t
+        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
+    probs_a_t
+        The policy at the step's end, of shape ``(..., A)``. An action of probability 0 is ignored,
+        whatever its value.
+    stop_target_gradients
+        If True only `q_tm1` carries gradient. If False the target does too.
+
+    Returns
+    -------
+    td_error
+        Shape ``(...)``.
 
     Examples
     --------
     >>> float(rlcore.losses.expected_sarsa([1.0, 2.0], 0, 1.0, 0.5, [2.0, 6.0], [0.5, 0.5]))
     2.0
     """
-    be, a_tm1, q, r_t, discount_t, q_t, probs = _read(
-        a_tm1, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t, probs_a_t=probs_a_t
+    be = resolve(a_tm1, q_tm1, r_t, discount_t, q_t, probs_a_t)
+    q_tm1, r_t, discount_t, q_t, probs_a_t = _checks.floats(
+        be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t, probs_a_t=probs_a_t
     )
+    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t, probs_a_t=probs_a_t)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
-        v_t = be.xp.sum(weighted(be, probs, q_t), axis=-1)
-        return _error(be, pick(be, q, a_tm1), r_t, discount_t, v_t, stop=stop)
+        v_t = be.xp.sum(weighted(be, probs_a_t, q_t), axis=-1)
+        return _td_error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, v_t, stop=stop)
 
 
-def greedy_action(be: Backend, selector: Array, mask: Array) -> tuple[Array, Array]:
-    """Return the best legal action, and a factor for its value: 1, 0 without one, or NaN."""
-    xp, selector = be.xp, masked(be, be.stop_gradient(selector), mask)
-    best = xp.max(selector, axis=-1)
-    factor = xp.where(xp.isnan(best), best, xp.astype(best > -math.inf, best.dtype))
-    return xp.argmax(selector, axis=-1), factor
+def greedy_action(be: Backend, q: Array, mask: Array) -> tuple[Array, Array]:
+    """Return the best legal action, and `has_action`, a float by which to multiply its value.
+
+    `has_action` is 1 normally, 0 where no action is legal, and NaN where a legal Q value is NaN.
+    """
+    xp = be.xp
+    q = masked(be, be.stop_gradient(q), mask)
+    best = xp.max(q, axis=-1)
+    has_action = xp.where(xp.isnan(best), best, xp.astype(best > -math.inf, best.dtype))
+    return xp.argmax(q, axis=-1), has_action
 
 
 @fused
-def _greedy_error(be: Backend, mask: Array, a_tm1: Array, *arrays: Array, stop: bool) -> Array:
-    q_tm1, r_t, discount_t, *q_t = arrays
-    a_t, factor = greedy_action(be, q_t[-1], mask)
-    v_t = weighted(be, factor, select(be, q_t[0], a_t))
-    return _error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, v_t, stop=stop)
+def _q_learning_error(
+    be: Backend,
+    q_tm1: Array,
+    a_tm1: Array,
+    r_t: Array,
+    discount_t: Array,
+    q_t: Array,
+    q_t_selector: Array,
+    mask: Array,
+    *,
+    stop: bool,
+) -> Array:
+    """Without a `q_t_selector`, `q_t` both selects the next action and values it."""
+    a_t, has_action = greedy_action(be, q_t if q_t_selector is None else q_t_selector, mask)
+    v_t = weighted(be, has_action, select(be, q_t, a_t))
+    return _td_error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, v_t, stop=stop)
 
 
 def q_learning(
@@ -153,17 +214,38 @@ def q_learning(
 ) -> ArrayT:
     """Return ``r_t + discount_t * max(q_t) - q_tm1[a_tm1]`` (Watkins 1989).
 
-    Q values have shape ``(..., A)``, and the rest ``(...)``. Only `q_tm1` carries gradient unless
-    ``stop_target_gradients=False``.
+    Parameters
+    ----------
+    q_tm1, q_t
+        Q values at the step's start and end, of shape ``(..., A)``.
+    a_tm1
+        The action taken, of shape ``(...)``.
+    r_t, discount_t
+        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
+    stop_target_gradients
+        If True only `q_tm1` carries gradient. If False the target does too.
+    mask
+        True for the legal actions at the step's end, of shape ``(..., A)`` or ``(A,)``. Where no
+        action is legal, the next value is 0.
+
+    Returns
+    -------
+    td_error
+        Shape ``(...)``. Pass it to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
     >>> rlcore.losses.q_learning([[1.0, 2.0]], [0], [1.0], [0.5], [[2.0, 6.0]])
     array([3.], dtype=float32)
     """
-    be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t)
+    be = resolve(a_tm1, mask, q_tm1, r_t, discount_t, q_t)
+    q_tm1, r_t, discount_t, q_t = _checks.floats(
+        be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
+    )
+    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)
+    mask = check_mask(be, mask, q_t)
+    return _q_learning_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, None, mask, stop=stop)
 
 
 def double_q_learning(
@@ -177,14 +259,45 @@ def double_q_learning(
     *,
     mask: ArrayLike = None,
 ) -> ArrayT:
-    """Like `q_learning`, valuing the best action of `q_t_selector` (van Hasselt et al. 2016).
+    """Return the TD error of double Q-learning (van Hasselt et al. 2016).
+
+    ``r_t + discount_t * q_t_value[argmax(q_t_selector)] - q_tm1[a_tm1]``
+
+    Parameters
+    ----------
+    q_tm1, a_tm1, r_t, discount_t, mask
+        As for `q_learning`.
+    q_t_value
+        Shape ``(..., A)``: values the next action. It usually comes from the target network.
+    q_t_selector
+        Shape ``(..., A)``: selects the next action. It usually comes from the online network.
+    stop_target_gradients
+        If True only `q_tm1` carries gradient. If False the target does too, but never the selector.
+
+    Returns
+    -------
+    td_error
+        Shape ``(...)``.
 
     Examples
     --------
     >>> rlcore.losses.double_q_learning([[1, 2]], [0], [1], [0.5], [[2, 6]], [[1, 0]])
     array([1.], dtype=float32)
     """
-    tables = {"q_t_value": q_t_value, "q_t_selector": q_t_selector}
-    be, *arrays = _read(a_tm1, mask, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, **tables)
+    be = resolve(a_tm1, mask, q_tm1, r_t, discount_t, q_t_value, q_t_selector)
+    q_tm1, r_t, discount_t, q_t_value, q_t_selector = _checks.floats(
+        be,
+        q_tm1=q_tm1,
+        r_t=r_t,
+        discount_t=discount_t,
+        q_t_value=q_t_value,
+        q_t_selector=q_t_selector,
+    )
+    a_tm1 = _check_transition(
+        be, q_tm1, a_tm1, r_t, discount_t, q_t_value=q_t_value, q_t_selector=q_t_selector
+    )
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return _greedy_error(be, read_mask(be, mask, arrays[-1]), *arrays, stop=stop)
+    mask = check_mask(be, mask, q_t_selector)
+    return _q_learning_error(
+        be, q_tm1, a_tm1, r_t, discount_t, q_t_value, q_t_selector, mask, stop=stop
+    )
