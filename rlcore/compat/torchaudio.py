@@ -6,7 +6,8 @@ from rlcore_backends import resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
-from ..losses._transducer.losses import Options, read_scores, transducer_loss
+from ..losses._transducer.checks import check_log_probs
+from ..losses._transducer.losses import transducer_loss
 
 __all__ = ["rnnt_loss"]
 
@@ -23,19 +24,49 @@ def rnnt_loss(
 ) -> ArrayT:
     """Return `rlcore.losses.rnnt_loss`, with torchaudio's signature and defaults.
 
-    A positive `clamp` clips each sample's gradient to ``[-clamp, clamp]`` before the reduction.
     Unlike torchaudio, this takes any integer dtype and any padding, and gives float32 for half.
+
+    Parameters
+    ----------
+    logits
+        Shape ``(N, T, U, V)``. Only they carry gradient: a first derivative in reverse mode.
+    targets
+        Shape ``(N, U - 1)``.
+    logit_lengths, target_lengths
+        Shape ``(N,)``.
+    blank
+        The blank's class. A negative one counts from the end.
+    clamp
+        If positive, each sample's gradient is clipped to ``[-clamp, clamp]`` before the reduction.
+    reduction
+        "mean" over the batch, "sum", or "none".
+    fused_log_softmax
+        False if `logits` are log-probabilities already.
+
+    Returns
+    -------
+    loss
+        A scalar, or of shape ``(N,)`` without a reduction.
 
     Examples
     --------
     >>> float(rlcore.compat.torchaudio.rnnt_loss(np.zeros((1, 3, 3, 4)), [[1, 2]], [3], [2]))
     5.1397...
     """
-    lengths = (logit_lengths, target_lengths)
-    x = read_scores(resolve(logits, targets, *lengths), logits, compact=False)
-    if (blank := _checks.count("blank", blank, -x.shape[-1])) < 0:
-        blank += x.shape[-1]
-    limit = clamp if _checks.number("clamp", clamp, -math.inf) > 0 else math.inf
-    from_logits = _checks.switch("fused_log_softmax", fused_log_softmax)
-    options = Options(1, from_logits, False, False, reduction, limit=float(limit))
-    return transducer_loss(x, targets, lengths, blank, False, (0.0, 0.0), options)
+    be = resolve(logits, targets, logit_lengths, target_lengths)
+    scores = check_log_probs(be, logits, compact=False)
+    vocabulary = scores.shape[-1]
+    if (blank := _checks.count("blank", blank, -vocabulary)) < 0:
+        blank += vocabulary
+    clamp = _checks.number("clamp", clamp, -math.inf)
+    return transducer_loss(
+        scores,
+        targets,
+        logit_lengths,
+        target_lengths,
+        topology="rnnt",
+        reduction=reduction,
+        blank=blank,
+        from_logits=_checks.switch("fused_log_softmax", fused_log_softmax),
+        gradient_clip=clamp if clamp > 0 else math.inf,
+    )

@@ -15,12 +15,12 @@ class Distribution(Generic[ArrayT]):
     _CONSTANTS: ClassVar[tuple[str, ...]] = ("_dtype",)
     _dtype: str  # of the parameters as they were given
 
-    def _note_dtype(self, be: Backend, *parameters: Any) -> None:
+    def _record_dtype(self, be: Backend, *parameters: Any) -> None:
         if be.enters_compilers:  # loading a framework's adapter registers this class as a pytree
             imported()
         self._dtype = be.dtype_name(_checks.result_dtype(be, *parameters))
 
-    def _as_given(self, be: Backend, x: Array) -> Array:
+    def _in_given_dtype(self, be: Backend, x: Array) -> Array:
         return be.asarray(x, be.dtype(self._dtype))
 
     def _flatten(self) -> tuple[list[Array], Any]:

@@ -1,11 +1,13 @@
 """Distributions over one of several actions."""
 
+import numpy as np
+
 from rlcore_backends import resolve, tree_node
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
 from . import _tables
-from ._discrete import Discrete, read_logits, read_mask
+from ._discrete import Discrete, check_logits_or_probs, check_mask
 
 
 @tree_node
@@ -39,22 +41,31 @@ class Categorical(Discrete[ArrayT]):
         temperature: ArrayLike = 1.0,
     ) -> None:
         be = resolve(logits, probs, mask, temperature)
-        name, values = read_logits(be, logits, probs)
-        mask = read_mask(be, mask, _checks.classes(name, values))
+        name, values = check_logits_or_probs(be, logits, probs)
+        mask = check_mask(be, mask, _checks.classes(name, values))
         if probs is not None:
-            known, legal = be.known(values), True if mask is None else be.known(mask)
-            if known is not None and legal is not None:
-                _checks.require("probs", known, (known >= 0) | (legal ^ True), "at least 0")
-            values, mask = _tables.logits_of(be, values, mask), None
-        self._note_dtype(be, logits, probs)
-        self._fill(be, name, values, mask, temperature)
+            known_probs = be.known(values)
+            known_mask = np.True_ if mask is None else be.known(mask)
+            if known_probs is not None and known_mask is not None:
+                _checks.require(
+                    "probs", known_probs, (known_probs >= 0) | ~known_mask, "at least 0"
+                )
+            values = _tables.logits_of(be, values, mask)
+            mask = None  # masked actions now have logits of -inf
+        self._record_dtype(be, logits, probs)
+        self._set_table(be, name, values, mask, temperature)
 
 
 @tree_node
 class EpsilonSoftmax(Discrete[ArrayT]):
     """``(1 - epsilon) * softmax(logits / temperature) + epsilon * uniform``, over legal actions.
 
-    `epsilon` is in ``[0, 1]``, and a scalar or one per row. The rest is as for `Categorical`.
+    Parameters
+    ----------
+    logits, mask, temperature
+        As for `Categorical`.
+    epsilon
+        In ``[0, 1]``: a scalar, or one per row. It carries gradient, as `logits` do.
 
     Examples
     --------
@@ -70,14 +81,21 @@ class EpsilonSoftmax(Discrete[ArrayT]):
         mask: ArrayLike = None,
         temperature: ArrayLike = 1.0,
     ) -> None:
-        _explore(self, "logits", logits, mask, temperature, epsilon)
+        _init_with_epsilon(self, "logits", logits, mask, temperature, epsilon)
 
 
 @tree_node
 class EpsilonGreedy(Discrete[ArrayT]):
     """The best legal action with probability ``1 - epsilon``, and otherwise any legal one.
 
-    Ties share evenly. No gradient reaches `preferences`.
+    Parameters
+    ----------
+    preferences
+        Shape ``(..., A)``, such as Q values. Ties share evenly. No gradient reaches them.
+    epsilon
+        In ``[0, 1]``: a scalar, or one per row. It carries gradient.
+    mask
+        True for legal actions, of shape ``(..., A)`` or ``(A,)``.
 
     Examples
     --------
@@ -86,18 +104,26 @@ class EpsilonGreedy(Discrete[ArrayT]):
     """
 
     def __init__(self, preferences: ArrayT, epsilon: ArrayLike, *, mask: ArrayLike = None) -> None:
-        _explore(self, "preferences", preferences, mask, 0, epsilon)
+        _init_with_epsilon(self, "preferences", preferences, mask, temperature=0, epsilon=epsilon)
 
 
 @tree_node
 class Greedy(Discrete[ArrayT]):
-    """The best legal action. Ties share evenly, and no gradient reaches `preferences`."""
+    """The best legal action.
+
+    Parameters
+    ----------
+    preferences
+        Shape ``(..., A)``, such as Q values. Ties share evenly. No gradient reaches them.
+    mask
+        True for legal actions, of shape ``(..., A)`` or ``(A,)``.
+    """
 
     def __init__(self, preferences: ArrayT, *, mask: ArrayLike = None) -> None:
-        _explore(self, "preferences", preferences, mask, 0, 0.0)
+        _init_with_epsilon(self, "preferences", preferences, mask, temperature=0, epsilon=0.0)
 
 
-def _explore(
+def _init_with_epsilon(
     self: Discrete[ArrayT],
     name: str,
     scores: ArrayLike,
@@ -109,8 +135,8 @@ def _explore(
         raise TypeError("epsilon must be a number in [0, 1], got None")
     be = resolve(scores, mask, temperature, epsilon)
     values = _checks.classes(name, *_checks.floats(be, **{name: scores}))
-    self._note_dtype(be, scores)
-    self._fill(be, name, values, read_mask(be, mask, values), temperature, epsilon)
+    self._record_dtype(be, scores)
+    self._set_table(be, name, values, check_mask(be, mask, values), temperature, epsilon)
 
 
 def categorical_kl_divergence(
@@ -118,7 +144,17 @@ def categorical_kl_divergence(
 ) -> ArrayT:
     """Return the KL divergence from the softmax of `p_logits` to that of `q_logits`.
 
-    Both have shape ``(..., A)``, are divided by `temperature`, and carry gradient.
+    Parameters
+    ----------
+    p_logits, q_logits
+        Shape ``(..., A)``. Both carry gradient.
+    temperature
+        Divides both: a scalar, or one per row.
+
+    Returns
+    -------
+    kl
+        ``sum(p * (log(p) - log(q)))``, of shape ``(...)``.
 
     Examples
     --------

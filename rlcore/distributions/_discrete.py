@@ -15,10 +15,12 @@ from .._reduce import count_valid
 from . import _tables
 from ._base import Distribution
 
-_pick, _select = fused(pick), fused(select)
+_pick = fused(pick)
+_select = fused(select)
+_entropy = fused(_tables.entropy)
 
 
-def read_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
+def check_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
     """Return a mask, or None. It has the shape of `like`, or is one row that serves all."""
     if mask is None:
         return None
@@ -26,7 +28,7 @@ def read_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
     return _checks.has_shape("mask", mask, like.shape[-1:] if mask.ndim == 1 else like.shape)
 
 
-def read_logits(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, Array]:
+def check_logits_or_probs(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, Array]:
     """Return the name and value of whichever of the two was given."""
     if (logits is None) == (probs is None):
         given = "neither" if logits is None else "both"
@@ -36,13 +38,17 @@ def read_logits(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, 
 
 
 class Discrete(Distribution[ArrayT]):
-    """A table of log-probabilities. `_factors` of its axes, before the last, make up one action."""
+    """A table of log-probabilities, of shape ``(..., A)``.
 
-    _factors = 0
+    If an action consists of several independent choices, the table has one more axis for them,
+    ``(..., choices, A)``, over which log-probabilities, entropy and KL are summed.
+    """
+
+    _choice_axes = 0  # 1 if the table has an axis of choices
     _table: Array
-    _legal: Array
+    _legal: Array  # flags shaped like the table, or None if its finite entries are the legal ones
 
-    def _fill(
+    def _set_table(
         self,
         be: Backend,
         name: str,
@@ -51,11 +57,11 @@ class Discrete(Distribution[ArrayT]):
         temperature: ArrayLike = 1.0,
         epsilon: ArrayLike = None,
     ) -> None:
-        batch = tuple(logits.shape[: logits.ndim - 1 - self._factors])
+        batch = tuple(logits.shape[: logits.ndim - 1 - self._choice_axes])
         _checks.refuse_bool("temperature", temperature)
-        plain = isinstance(temperature, int | float) and temperature in (0, 1)
-        greedy = plain and temperature == 0
-        if plain:
+        greedy = False
+        if isinstance(temperature, int | float) and temperature in (0, 1):  # no division needed
+            greedy = temperature == 0
             temperature = None
         else:
             temperature = _checks.setting(be, "temperature", temperature, logits.dtype, shape=batch)
@@ -64,10 +70,10 @@ class Discrete(Distribution[ArrayT]):
         self._table, self._legal = _tables.from_logits(
             be, logits, mask, temperature, epsilon, greedy=greedy
         )
-        if (table := be.known(self._table)) is not None and np.count_nonzero(
-            np.isnan(table[..., 0])
-        ):
-            row = np.argwhere(np.isnan(table[..., 0]))[0].tolist()
+        # One bad logit makes its whole row NaN, so the first column shows them all.
+        known = be.known(self._table)
+        if known is not None and np.count_nonzero(np.isnan(known[..., 0])):
+            row = np.argwhere(np.isnan(known[..., 0]))[0].tolist()
             raise ValueError(
                 f"{name} must be finite for legal actions, got NaN or +inf in row {row}; "
                 "mask those actions, or look for the overflow that made it"
@@ -83,23 +89,34 @@ class Discrete(Distribution[ArrayT]):
         """The probability of every action."""
         be = resolve(self._table)
         with be.scope():
-            return self._as_given(be, be.xp.exp(self.log_probs))
+            return self._in_given_dtype(be, be.xp.exp(self.log_probs))
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
-        """Draw actions, with `shape` before the batch axes.
+        """Draw actions.
 
-        A row with no legal action raises, or gives -1 where values cannot be checked.
+        Parameters
+        ----------
+        rng
+            A key, a generator, or None for the array library's global generator.
+        shape
+            How many to draw from each distribution. These axes come before the batch axes.
+
+        Returns
+        -------
+        actions
+            Integers. A row with no legal action raises, or gives -1 where values cannot be checked.
         """
-        be, shape = resolve(self._table, rng), _checks.dimensions("shape", shape)
-        key, table = single_key(be, rng), be.asarray(self._table)
-        return self._chosen(be, _tables.sample(be, key, table, shape=shape), len(shape))
+        be = resolve(self._table, rng)
+        shape = _checks.dimensions("shape", shape)
+        actions = _tables.sample(be, single_key(be, rng), be.asarray(self._table), shape=shape)
+        return self._check_chosen(be, actions, sample_axes=len(shape))
 
     def mode(self) -> ArrayT:
         """Return the likeliest action, and the first of several."""
         be = resolve(self._table)
-        return self._chosen(be, _tables.mode(be, self._table), 0)
+        return self._check_chosen(be, _tables.mode(be, self._table), sample_axes=0)
 
-    def _chosen(self, be: Backend, actions: Array, sample_axes: int) -> Array:
+    def _check_chosen(self, be: Backend, actions: Array, sample_axes: int) -> Array:
         if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
             row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
             raise ValueError(f"mask must leave an action to choose, got none in row {row}")
@@ -111,20 +128,23 @@ class Discrete(Distribution[ArrayT]):
         """Draw actions, and return their log-probabilities too."""
         actions = self.sample(rng, shape)
         be = resolve(actions)
-        return actions, self._joint(be, _pick(be, be.asarray(self._table), be.asarray(actions)))
+        log_probs = _pick(be, be.asarray(self._table), be.asarray(actions))
+        return actions, self._sum_choices(be, log_probs)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-probability of the actions `x`, which may have extra leading axes."""
         be = resolve(self._table, x)
-        x = _checks.ends_with("x", self._actions(be, x), self._table.shape[:-1], "like a sample")
-        read = _pick if be.known(x) is None else _select  # what is known has been checked
-        return self._joint(be, read(be, be.asarray(self._table), x))
+        x = self._check_actions(be, x)
+        _checks.ends_with("x", x, self._table.shape[:-1], "like a sample")
+        # Known actions have been checked. Others may be out of range, for which `pick` gives NaN.
+        look_up = _pick if be.known(x) is None else _select
+        return self._sum_choices(be, look_up(be, be.asarray(self._table), x))
 
-    def _actions(self, be: Backend, x: ArrayLike) -> Array:
+    def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         return _checks.indices(be, "x", x, self._table.shape[-1])
 
-    def _joint(self, be: Backend, x: Array) -> Array:
-        if not self._factors:
+    def _sum_choices(self, be: Backend, x: Array) -> Array:
+        if not self._choice_axes:
             return x
         with be.scope():
             return be.sum_last(x)
@@ -133,14 +153,14 @@ class Discrete(Distribution[ArrayT]):
         """Return the entropy, or ``min(entropy, clip * log(number of legal actions))``."""
         be = resolve(self._table, clip)
         table = be.asarray(self._table)
-        entropy = self._joint(be, _entropy(be, table))
+        entropy = self._sum_choices(be, _entropy(be, table))
         if clip is None:
             return entropy
         clip = _checks.setting(be, "clip", clip, table.dtype, shape=entropy.shape, allow_bool=False)
         with be.scope():
             legal = table != -math.inf if self._legal is None else be.asarray(self._legal)
-            most = self._joint(be, be.xp.log(count_valid(be, legal, table, -1)))
-        return _limited(be, entropy, clip, most)
+            max_entropy = self._sum_choices(be, be.xp.log(count_valid(be, legal, table, -1)))
+        return _clip_entropy(be, entropy, clip, max_entropy)
 
     def kl(self, other: "Discrete[Any]") -> ArrayT:
         """Return ``KL(self || other)``, for any discrete `other` over the same actions.
@@ -150,22 +170,20 @@ class Discrete(Distribution[ArrayT]):
         if not isinstance(other, Discrete):
             raise TypeError(f"other must be a discrete distribution, got {type(other).__name__}")
         be = resolve(self._table, other._table)
-        if self._space() != other._space():
+        if self._num_actions() != other._num_actions():
             raise ValueError(
-                f"other must have the same actions, {self._space()} of them, got {other._space()}"
+                f"other must have the same actions, {self._num_actions()} of them, "
+                f"got {other._num_actions()}"
             )
-        p, q = _checks.floats(be, self=self._table, other=other._table)
-        _checks.has_shape("other's log_probs", q, p.shape)
-        return self._joint(be, _tables.kl(be, p, q))
+        log_p, log_q = _checks.floats(be, self=self._table, other=other._table)
+        _checks.has_shape("other's log_probs", log_q, log_p.shape)
+        return self._sum_choices(be, _tables.kl(be, log_p, log_q))
 
-    def _space(self) -> Any:
+    def _num_actions(self) -> int | tuple[int, ...]:
         return self._table.shape[-1]
 
 
-_entropy = fused(_tables.entropy)
-
-
 @fused
-def _limited(be: Backend, entropy: Array, clip: Array, most: Array) -> Array:
-    limit = be.xp.where(most == 0, 0.0, clip * most)
+def _clip_entropy(be: Backend, entropy: Array, clip: Array, max_entropy: Array) -> Array:
+    limit = be.xp.where(max_entropy == 0, 0.0, clip * max_entropy)  # `clip` may be infinite
     return be.xp.where(be.xp.isnan(clip), clip, clamp(be, entropy, high=limit))

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from rlcore_backends import Array, Backend, resolve, tree_node
 
@@ -11,13 +10,15 @@ from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
 from .._compile import fused
 from . import _tables
-from ._discrete import Discrete, read_logits, read_mask
+from ._discrete import Discrete, check_logits_or_probs, check_mask
 
 
 @fused
 def _padded(be: Backend, logits: Array, mask: Array, *, sizes: tuple[int, ...]) -> Array:
     """Lay the choices out as the rows of a rectangle, filled up with illegal actions."""
-    xp, batch, width = be.xp, logits.shape[:-1], max(sizes)
+    xp = be.xp
+    batch = logits.shape[:-1]
+    width = max(sizes)
     logits = _tables.masked(be, logits, mask)
     if min(sizes) < width:
         filler = be.full((*batch, width), -math.inf, logits.dtype)
@@ -32,8 +33,17 @@ def _padded(be: Backend, logits: Array, mask: Array, *, sizes: tuple[int, ...]) 
 class MultiCategorical(Discrete[ArrayT]):
     """Independent categorical choices, as for Gymnasium's `MultiDiscrete`.
 
-    `logits`, `mask`, `probs` and `log_probs` have shape ``(..., sum(sizes))``, and actions have
-    shape ``(..., len(sizes))``. Log-probabilities, entropy and KL are summed over the choices.
+    Actions have shape ``(..., len(sizes))``, and `log_prob`, entropy and KL are summed over the
+    choices. `probs` and `log_probs` are laid out like `logits`.
+
+    Parameters
+    ----------
+    logits
+        Shape ``(..., sum(sizes))``: those of each choice, one after another. They carry gradient.
+    sizes
+        The number of options in each choice.
+    mask
+        True for legal options, shaped like `logits` or like its last axis.
 
     Examples
     --------
@@ -42,7 +52,7 @@ class MultiCategorical(Discrete[ArrayT]):
     """
 
     _CONSTANTS = ("_dtype", "_sizes")
-    _factors = 1
+    _choice_axes = 1
 
     def __init__(self, logits: ArrayT, sizes: Sequence[int], *, mask: ArrayLike = None) -> None:
         be = resolve(logits, mask)
@@ -51,9 +61,9 @@ class MultiCategorical(Discrete[ArrayT]):
             raise ValueError(f"sizes must be one or more positive ints, got {sizes}")
         (values,) = _checks.floats(be, logits=logits)
         _checks.ends_with("logits", values, (sum(self._sizes),), "the sum of sizes")
-        self._note_dtype(be, logits)
-        mask = read_mask(be, mask, values)
-        self._fill(be, "logits", _padded(be, values, mask, sizes=self._sizes), None)
+        self._record_dtype(be, logits)
+        mask = check_mask(be, mask, values)
+        self._set_table(be, "logits", _padded(be, values, mask, sizes=self._sizes), mask=None)
 
     @property
     def log_probs(self) -> ArrayT:
@@ -63,7 +73,7 @@ class MultiCategorical(Discrete[ArrayT]):
         with be.scope():
             return be.xp.concat(pieces, axis=-1)
 
-    def _actions(self, be: Backend, x: ArrayLike) -> Array:
+    def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         x = _checks.integers(be, "x", x)
         _checks.ends_with("x", x, (len(self._sizes),), "one for each of sizes")
         if (known := be.known(x)) is not None:
@@ -71,15 +81,16 @@ class MultiCategorical(Discrete[ArrayT]):
                 "x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}"
             )
         x = be.asarray(x, be.index)
-        with be.scope():
+        with be.scope():  # an unchecked action beyond its own choice's size must not read padding
             return be.xp.where(x < be.asarray(list(self._sizes), be.index), x, -1)
 
-    def _space(self) -> Any:
+    def _num_actions(self) -> tuple[int, ...]:
         return self._sizes
 
 
 @fused
-def _two_scores(be: Backend, x: Array, *, are_probs: bool) -> Array:
+def _logits_of_0_and_1(be: Backend, x: Array, *, are_probs: bool) -> Array:
+    """Return a pair of logits for each entry. Neither is positive, so `x` may be infinite."""
     xp = be.xp
     if are_probs:
         return _tables.logits_of(be, xp.stack([1 - x, x], axis=-1), None)
@@ -88,9 +99,16 @@ def _two_scores(be: Backend, x: Array, *, are_probs: bool) -> Array:
 
 @tree_node
 class Bernoulli(Discrete[ArrayT]):
-    """A choice between 0 and 1 for every entry of `logits`, or of `probs`, the chances of 1.
+    """An independent choice between 0 and 1 for every entry.
 
-    Nothing is summed: results have the shape of the parameters. Logits may be infinite.
+    Nothing is summed: results have the shape of the parameters.
+
+    Parameters
+    ----------
+    logits
+        The log-odds of 1, of any shape. They may be infinite, and carry gradient.
+    probs
+        Instead of `logits`: the probabilities of 1.
 
     Examples
     --------
@@ -100,18 +118,19 @@ class Bernoulli(Discrete[ArrayT]):
 
     def __init__(self, logits: ArrayT | None = None, *, probs: ArrayT | None = None) -> None:
         be = resolve(logits, probs)
-        name, values = read_logits(be, logits, probs)
+        name, values = check_logits_or_probs(be, logits, probs)
         if probs is not None:
             values = _checks.setting(be, "probs", values, values.dtype, 0, 1, shape=None)
-        self._note_dtype(be, logits, probs)
-        self._fill(be, name, _two_scores(be, values, are_probs=probs is not None), None)
+        self._record_dtype(be, logits, probs)
+        pairs = _logits_of_0_and_1(be, values, are_probs=probs is not None)
+        self._set_table(be, name, pairs, mask=None)
 
     @property
     def log_probs(self) -> ArrayT:
         """The log-probability of 1."""
         return self._table[..., 1]
 
-    def _actions(self, be: Backend, x: ArrayLike) -> Array:
+    def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         ones = be.asarray(_checks.flags(be, "x", x), be.index)
         holder, x = _checks.array_without_moving(be, "x", x)
         if _checks.kind(holder, x) == "bool" or holder.known(x) is not None:  # checked by `flags`

@@ -36,7 +36,8 @@ def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
 
 @fused
 def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Array) -> Array:
-    log_variance_ratio, gap = 2 * be.xp.log(std / other_std), (mean - other_mean) / other_std
+    log_variance_ratio = 2 * be.xp.log(std / other_std)
+    gap = (mean - other_mean) / other_std
     terms = be.xp.expm1(log_variance_ratio) - log_variance_ratio + gap * gap
     return never_negative(be, 0.5 * be.sum_last(terms))
 
@@ -45,33 +46,37 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
     """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
     if x.ndim:
         row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
-        _checks.has_shape(
-            name, x, row if x.ndim == 1 or x.shape == row else mean.shape, " like mean"
-        )
+        is_one_row = x.ndim == 1 or x.shape == row
+        _checks.has_shape(name, x, row if is_one_row else mean.shape, " like mean")
     with be.scope():
         return be.xp.broadcast_to(x, mean.shape)
 
 
 class _Gaussian(Distribution[ArrayT]):
-    def _fill(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
-        self._note_dtype(be, mean, std)
+    def _set_mean_and_std(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
+        self._record_dtype(be, mean, std)
         dtype = _checks.working_dtype(be, mean, std)
         self._mean = _checks.classes("mean", _checks.array(be, "mean", mean, dtype))
         std = _checks.setting(be, "std", std, dtype, positive=True, shape=None)
         self._std = _per_dimension(be, "std", std, self._mean)
 
-    def _parameters(self, be: Backend) -> tuple[Array, Array]:
+    def _mean_and_std(self, be: Backend) -> tuple[Array, Array]:
         return be.asarray(self._mean), be.asarray(self._std)
 
-    def _draw(self, rng: Any, shape: int | Shape) -> tuple[Backend, Array, Array]:
-        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
-        return be, *_sample(be, single_key(be, rng), *self._parameters(be), shape=shape)
+    def _sample_gaussian(self, rng: Any, shape: int | Shape) -> tuple[Backend, Array, Array]:
+        """Return the backend, draws before any squashing, and their log-densities."""
+        be = resolve(self._mean, rng)
+        shape = _checks.dimensions("shape", shape)
+        mean, std = self._mean_and_std(be)
+        x, log_prob = _sample(be, single_key(be, rng), mean, std, shape=shape)
+        return be, x, log_prob
 
-    def _point(self, be: Backend, x: ArrayLike) -> Array:
+    def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         x = _checks.array(be, "x", x, be.asarray(self._mean).dtype)
         return _checks.ends_with("x", x, self._mean.shape, "like mean")
 
-    def _divergence(self, other: Any) -> tuple[Backend, Array]:
+    def _gaussian_kl(self, other: Any) -> tuple[Backend, Array]:
+        """Return the backend and the KL, if both are squashed or neither is."""
         if not isinstance(other, _Gaussian) or hasattr(self, "_low") != hasattr(other, "_low"):
             raise TypeError(
                 f"other must be a {type(self).__name__} for a closed form, got "
@@ -79,19 +84,29 @@ class _Gaussian(Distribution[ArrayT]):
             )
         be = resolve(self._mean, other._mean)
         _checks.has_shape("other's mean", other._mean, self._mean.shape)
-        arrays = _checks.floats(be, a=self._mean, b=self._std, c=other._mean, d=other._std)
-        return be, _kl(be, *arrays)
+        mean, std, other_mean, other_std = _checks.floats(
+            be, mean=self._mean, std=self._std, other_mean=other._mean, other_std=other._std
+        )
+        return be, _kl(be, mean, std, other_mean, other_std)
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
-        """Draw actions, with `shape` before the batch axes. They carry gradient."""
+        """Draw actions, which carry gradient to the mean and `std` by reparameterisation.
+
+        Parameters
+        ----------
+        rng
+            A key, a generator, or None for the array library's global generator.
+        shape
+            How many to draw from each distribution. These axes come before the batch axes.
+        """
         return self.sample_and_log_prob(rng, shape)[0]
 
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities too."""
-        be, x, log_prob = self._draw(rng, shape)
-        return self._as_given(be, x), log_prob
+        be, x, log_prob = self._sample_gaussian(rng, shape)
+        return self._in_given_dtype(be, x), log_prob
 
 
 @tree_node
@@ -112,12 +127,13 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
     """
 
     def __init__(self, mean: ArrayT, std: ArrayLike) -> None:
-        self._fill(resolve(mean, std), mean, std)
+        self._set_mean_and_std(resolve(mean, std), mean, std)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, which may have extra leading axes."""
         be = resolve(self._mean, x)
-        return _log_prob(be, self._point(be, x), *self._parameters(be))
+        mean, std = self._mean_and_std(be)
+        return _log_prob(be, self._check_actions(be, x), mean, std)
 
     def entropy(self) -> ArrayT:
         """Return the differential entropy."""
@@ -127,39 +143,46 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
 
     def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``."""
-        return self._divergence(other)[1]
+        _, divergence = self._gaussian_kl(other)
+        return divergence
 
     def mode(self) -> ArrayT:
         """Return the mean."""
         be = resolve(self._mean)
         with be.scope():
-            return self._as_given(be, self._mean + 0)  # a copy
+            return self._in_given_dtype(be, self._mean + 0)  # a copy
 
 
 def _centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
-    """Halving comes first, as the sum or the difference of two bounds may overflow."""
+    # Halving comes first, as the sum or the difference of two bounds may overflow.
     return high / 2 + low / 2, high / 2 - low / 2
 
 
 def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
     """Return the log-determinant of the squashing at `u`, exact where tanh has rounded to 1."""
-    xp, size = be.xp, magnitude(be, u)
-    log_tanh_slope = 2 * (math.log(2) - size - xp.log1p(xp.exp(-2 * size)))
-    return be.sum_last(xp.log(_centre_and_radius(low, high)[1]) + log_tanh_slope)
+    xp = be.xp
+    abs_u = magnitude(be, u)
+    log_tanh_slope = 2 * (math.log(2) - abs_u - xp.log1p(xp.exp(-2 * abs_u)))
+    _, radius = _centre_and_radius(low, high)
+    return be.sum_last(xp.log(radius) + log_tanh_slope)
 
 
 @fused
-def _squash(be: Backend, u: Array, low: Array, high: Array, *, result: str) -> tuple[Array, Array]:
-    xp, dtype = be.xp, be.dtype(result)
+def _squash(
+    be: Backend, u: Array, low: Array, high: Array, *, dtype_name: str
+) -> tuple[Array, Array]:
+    """Return the actions in the named dtype, and the `_log_slope`."""
+    xp = be.xp
+    dtype = be.dtype(dtype_name)
     centre, radius = _centre_and_radius(low, high)
     # This is `centre + radius * tanh(u)`. In that plain form XLA fuses the multiply and the add
     # differently, which would change the last bit of a seed's draws.
     x = clamp(be, 2 * (centre / 2 + radius / 2 * xp.tanh(u)), low, high)
     if x.dtype != dtype:  # rounding to half precision must not cross a bound
-        rounded, step = xp.astype(xp.astype(x, dtype), x.dtype), xp.abs(x) * xp.finfo(dtype).eps
-        x = xp.astype(
-            xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x)), dtype
-        )
+        rounded = xp.astype(xp.astype(x, dtype), x.dtype)
+        step = xp.abs(x) * xp.finfo(dtype).eps
+        inside = xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x))
+        x = xp.astype(inside, dtype)
     return x, _log_slope(be, u, low, high)
 
 
@@ -177,7 +200,15 @@ def _squashed_log_prob(
 class SquashedGaussian(_Gaussian[ArrayT]):
     """A `DiagonalGaussian` squashed by tanh into ``[low, high]`` (Haarnoja et al. 2018).
 
-    The bounds are finite, and scalars or shaped like `std`. Densities include their scale.
+    An action is ``(high + low) / 2 + (high - low) / 2 * tanh(u)``, for a Gaussian `u`. Densities
+    are those of the action, so they include the slope of tanh and the width of the bounds.
+
+    Parameters
+    ----------
+    mean, std
+        Those of `u`, as for `DiagonalGaussian`. Both carry gradient.
+    low, high
+        Finite: scalars, or of shape ``(D,)`` or ``(..., D)``.
 
     Examples
     --------
@@ -191,22 +222,22 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         self, mean: ArrayT, std: ArrayLike, *, low: ArrayLike = -1.0, high: ArrayLike = 1.0
     ) -> None:
         be = resolve(mean, std, low, high)
-        self._fill(be, mean, std)
-        xp, dtype = be.xp, self._mean.dtype
-        low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)
+        self._set_mean_and_std(be, mean, std)
+        xp = be.xp
+        low = _checks.array(be, "low", low, self._mean.dtype)
+        high = _checks.array(be, "high", high, self._mean.dtype)
         self._low = _per_dimension(be, "low", low, self._mean)
         self._high = _per_dimension(be, "high", high, self._mean)
-        lows, highs = be.known(low), be.known(high)
-        if lows is None or highs is None:
+        known_low, known_high = be.known(low), be.known(high)
+        if known_low is None or known_high is None:  # bad bounds cannot raise, so they give NaN
             with be.scope():
-                sound = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
-                self._high = xp.where(sound, self._high, math.nan)
+                good = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
+                self._high = xp.where(good, self._high, math.nan)
         else:
-            lows, highs = np.broadcast_arrays(lows, highs)
-            _checks.require("low", lows, np.isfinite(lows), "finite")
-            _checks.require(
-                "high", highs, np.isfinite(highs) & (highs > lows), "finite and above low"
-            )
+            known_low, known_high = np.broadcast_arrays(known_low, known_high)
+            _checks.require("low", known_low, np.isfinite(known_low), "finite")
+            good = np.isfinite(known_high) & (known_high > known_low)
+            _checks.require("high", known_high, good, "finite and above low")
 
     def _bounds(self, be: Backend) -> tuple[Array, Array]:
         return be.asarray(self._low), be.asarray(self._high)
@@ -215,15 +246,18 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities, which are exact even at a bound."""
-        be, u, log_prob = self._draw(rng, shape)
-        x, log_slope = _squash(be, u, *self._bounds(be), result=self._dtype)
+        be, u, log_prob = self._sample_gaussian(rng, shape)
+        low, high = self._bounds(be)
+        x, log_slope = _squash(be, u, low, high, dtype_name=self._dtype)
         with be.scope():
             return x, log_prob - log_slope
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, after clamping it to just inside the bounds."""
         be = resolve(self._mean, x)
-        return _squashed_log_prob(be, self._point(be, x), *self._parameters(be), *self._bounds(be))
+        mean, std = self._mean_and_std(be)
+        low, high = self._bounds(be)
+        return _squashed_log_prob(be, self._check_actions(be, x), mean, std, low, high)
 
     def entropy(self) -> ArrayT:
         """Raise, because there is no closed form."""
@@ -234,8 +268,9 @@ class SquashedGaussian(_Gaussian[ArrayT]):
 
     def kl(self, other: "SquashedGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)`` for equal bounds, which is that of the Gaussians inside."""
-        be, divergence = self._divergence(other)
-        (low, high), (other_low, other_high) = self._bounds(be), other._bounds(be)
+        be, divergence = self._gaussian_kl(other)
+        low, high = self._bounds(be)
+        other_low, other_high = other._bounds(be)
         with be.scope():
             same = be.xp.all((low == other_low) & (high == other_high), axis=-1)
             divergence = be.xp.where(same, divergence, math.nan)
@@ -249,4 +284,6 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     def mode(self) -> ArrayT:
         """Return the squashed mean: the usual deterministic action, and each dimension's median."""
         be = resolve(self._mean)
-        return _squash(be, self._mean, *self._bounds(be), result=self._dtype)[0]
+        low, high = self._bounds(be)
+        x, _ = _squash(be, self._mean, low, high, dtype_name=self._dtype)
+        return x

@@ -11,7 +11,9 @@ from .._keys import draw
 from .._primitives import softmax
 from .._reduce import count_valid
 
-_WIDEST_GAP = -1e20  # a mask such as `finfo.min` would overflow the temperature's gradient
+# A logit's distance below the row's largest is limited to this. Otherwise a logit that was masked
+# with `finfo.min` would overflow the temperature's gradient.
+_WIDEST_GAP = -1e20
 
 
 def masked(be: Backend, logits: Array, mask: Array) -> Array:
@@ -23,29 +25,35 @@ def entropy(be: Backend, log_probs: Array) -> Array:
     return shaped(be, entropies, log_probs.shape[:-1])
 
 
-def _greedy_scores(be: Backend, scores: Array) -> Array:
-    xp, scores = be.xp, be.stop_gradient(scores)
-    best = xp.max(scores, axis=-1, keepdims=True)
-    ties = xp.where((scores == best) & (best > -math.inf), xp.zeros_like(scores), -math.inf)
-    return xp.where(xp.isnan(best), best, ties)
+def _greedy_logits(be: Backend, logits: Array) -> Array:
+    """Return 0 for the best legal actions and -inf for the rest. A row with a NaN becomes NaN."""
+    xp = be.xp
+    logits = be.stop_gradient(logits)
+    best = xp.max(logits, axis=-1, keepdims=True)
+    greedy = xp.where((logits == best) & (best > -math.inf), xp.zeros_like(logits), -math.inf)
+    return xp.where(xp.isnan(best), best, greedy)
 
 
-def _tempered(be: Backend, scores: Array, temperature: Array) -> Array:
-    # Dividing differences from the peak cannot overflow, and no infinity meets a gradient.
-    xp, temperature = be.xp, temperature[..., None]
-    cold, illegal = temperature == 0, scores == -math.inf
-    peak = xp.max(be.stop_gradient(scores), axis=-1, keepdims=True)
-    gaps = xp.where(illegal | cold, 0.0, clamp(be, scores - peak, _WIDEST_GAP)) / xp.where(
-        cold, 1.0, temperature
-    )
-    return xp.where(cold, _greedy_scores(be, scores), xp.where(illegal, -math.inf, gaps))
+def _tempered(be: Backend, logits: Array, temperature: Array) -> Array:
+    """Return ``(logits - max(logits)) / temperature``, or greedy logits at a temperature of 0."""
+    xp = be.xp
+    temperature = temperature[..., None]
+    is_greedy = temperature == 0
+    illegal = logits == -math.inf
+    peak = xp.max(be.stop_gradient(logits), axis=-1, keepdims=True)
+    # Infinities and zeros are kept out of the division, where they would make the gradient NaN.
+    gaps = xp.where(illegal | is_greedy, 0.0, clamp(be, logits - peak, _WIDEST_GAP))
+    tempered = gaps / xp.where(is_greedy, 1.0, temperature)
+    return xp.where(is_greedy, _greedy_logits(be, logits), xp.where(illegal, -math.inf, tempered))
 
 
 def _with_epsilon(be: Backend, log_probs: Array, legal: Array, epsilon: Array) -> Array:
-    xp, epsilon = be.xp, epsilon[..., None]
-    share = epsilon / count_valid(be, legal, log_probs, -1)[..., None]
-    mixed = legal & (share != 0)
-    probs = (1 - epsilon) * xp.exp(log_probs) + share
+    """Return the log of ``(1 - epsilon) * probs + epsilon * uniform``, over the legal actions."""
+    xp = be.xp
+    epsilon = epsilon[..., None]
+    uniform_share = epsilon / count_valid(be, legal, log_probs, -1)[..., None]
+    mixed = legal & (uniform_share != 0)
+    probs = (1 - epsilon) * xp.exp(log_probs) + uniform_share
     return xp.where(mixed, xp.log(xp.where(mixed, probs, 1.0)), log_probs)
 
 
@@ -53,17 +61,22 @@ def _with_epsilon(be: Backend, log_probs: Array, legal: Array, epsilon: Array) -
 def from_logits(
     be: Backend, logits: Array, mask: Array, temperature: Array, epsilon: Array, *, greedy: bool
 ) -> tuple[Array, Array]:
-    """Return log-probabilities, and the legal actions unless the former show which they are."""
-    scores = masked(be, logits, mask)
+    """Return log-probabilities, and flags for the legal actions.
+
+    For a plain softmax the flags are None, since exactly the illegal actions have -inf.
+    """
+    logits = masked(be, logits, mask)
     if not greedy and temperature is None and epsilon is None:
-        return softmax.normalized(be, scores), None
-    legal = scores != -math.inf
+        return softmax.normalized(be, logits), None
+    legal = logits != -math.inf
     if greedy:
-        scores = _greedy_scores(be, scores)
+        logits = _greedy_logits(be, logits)
     elif temperature is not None:
-        scores = _tempered(be, scores, temperature)
-    log_probs = softmax.normalized(be, scores)
-    return log_probs if epsilon is None else _with_epsilon(be, log_probs, legal, epsilon), legal
+        logits = _tempered(be, logits, temperature)
+    log_probs = softmax.normalized(be, logits)
+    if epsilon is not None:
+        log_probs = _with_epsilon(be, log_probs, legal, epsilon)
+    return log_probs, legal
 
 
 @fused
@@ -74,7 +87,8 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
-    xp, rows = be.xp, as_rows(be, log_probs)
+    xp = be.xp
+    rows = as_rows(be, log_probs)
     uniforms = draw(be, key, shape=(rows.shape[0], math.prod(shape)), form=UNIFORM)
     (actions,) = softmax.choose(be, rows, uniforms)
     return xp.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
@@ -87,18 +101,21 @@ def mode(be: Backend, log_probs: Array) -> Array:
 
 
 @fused
-def kl(be: Backend, p: Array, q: Array) -> Array:
-    """Return ``KL(P || Q)``, given the log-probabilities `p` and `q`.
+def kl(be: Backend, log_p: Array, log_q: Array) -> Array:
+    """Return ``KL(p || q)``, as the sum of ``(q - p) - p * (log_q - log_p)``.
 
-    The textbook terms ``P * (p - q)`` have both signs, and between close distributions their sum is
-    mostly rounding. With the surplus ``Q - P``, which sums to 0, each term is small and positive.
+    The textbook terms ``p * (log_p - log_q)`` have both signs, so between close distributions their
+    sum is mostly rounding. Adding ``q - p``, which sums to 0, makes each term small and positive.
     """
-    xp, in_p, in_q = be.xp, p != -math.inf, q != -math.inf
-    counted = in_q & ~(p < softmax.VANISHING)
-    gaps = xp.where(counted, q, 0.0) - xp.where(counted, p, 0.0)
-    close, probs = counted & (gaps < 1), xp.exp(p)  # for larger gaps, expm1 could overflow
-    surplus = xp.where(close, probs * xp.expm1(xp.where(close, gaps, 0.0)), xp.exp(q) - probs)
-    divergence = never_negative(be, be.sum_last(surplus - probs * gaps))
-    divergence = xp.where(xp.any(in_p & ~in_q, axis=-1), math.inf, divergence)
-    padding = ~(xp.any(in_p, axis=-1) & xp.any(in_q, axis=-1))
-    return xp.where(padding, 0.0, divergence)
+    xp = be.xp
+    p_allows = log_p != -math.inf
+    q_allows = log_q != -math.inf
+    both_allow = q_allows & ~(log_p < softmax.VANISHING)
+    log_ratios = xp.where(both_allow, log_q, 0.0) - xp.where(both_allow, log_p, 0.0)
+    close = both_allow & (log_ratios < 1)  # for larger ratios, expm1 could overflow
+    p = xp.exp(log_p)
+    q_minus_p = xp.where(close, p * xp.expm1(xp.where(close, log_ratios, 0.0)), xp.exp(log_q) - p)
+    divergence = never_negative(be, be.sum_last(q_minus_p - p * log_ratios))
+    divergence = xp.where(xp.any(p_allows & ~q_allows, axis=-1), math.inf, divergence)
+    is_padding = ~(xp.any(p_allows, axis=-1) & xp.any(q_allows, axis=-1))
+    return xp.where(is_padding, 0.0, divergence)

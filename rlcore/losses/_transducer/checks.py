@@ -1,5 +1,6 @@
 """Checks on a transducer's input. Errors about values name the sample."""
 
+import math
 import warnings
 from typing import Any
 
@@ -14,11 +15,13 @@ SKEWS = {"rnnt": 1, "rna": 0}
 _NORMALIZED_WITHIN = 0.1  # bfloat16 log-probabilities are off by less
 
 
-def read_skew(topology: str) -> int:
+def check_topology(topology: str) -> int:
+    """Return the topology's skew."""
     return SKEWS[_checks.choice("topology", topology, SKEWS)]
 
 
-def read_blank(blank: Any, vocabulary: int) -> int:
+def check_blank(blank: Any, vocabulary: int) -> int:
+    """Return the blank's class, counted from the start."""
     blank = _checks.count("blank", blank, -vocabulary)
     if blank >= vocabulary:
         raise ValueError(f"blank must be below the {vocabulary} classes, got {blank}")
@@ -30,74 +33,105 @@ def read_blank(blank: Any, vocabulary: int) -> int:
     return blank % vocabulary
 
 
-def has_axes(name: str, x: Array, axes: str) -> Shape:
+def check_axes(name: str, x: Array, axes: str) -> Shape:
     """Return the shape of `x`, which has the named `axes`. Only the first may be empty."""
     if x.ndim != axes.count(",") + 1 or 0 in x.shape[1:]:
         raise ValueError(f"{name} must have shape ({axes}), got {tuple(x.shape)}")
     return tuple(x.shape)
 
 
-def read_pair(be: Backend, widen: bool = True, **named: ArrayLike) -> tuple[Array, Array]:
-    """Return the encoder's and the predictor's output, in their common working dtype or as is."""
-    (first, a), (second, b) = named.items()
-    if widen:
-        a, b = _checks.floats(be, **named)
-    else:
-        a, b = (_checks.array(be, n, x, own_dtype(be, x, a, b)) for n, x in named.items())
-    batch = has_axes(first, a, "N, T, features")[0]
+def check_log_probs(be: Backend, log_probs: ArrayLike, compact: bool) -> Array:
+    """Return padded or compact scores as an array, in their own precision."""
+    log_probs = _checks.stored_floats(be, "log_probs", log_probs)
+    if log_probs.ndim != (2 if compact else 4) or 0 in log_probs.shape[1:]:
+        expected = "(rows, V) with compact=True" if compact else "(N, T, U, V)"
+        raise ValueError(f"log_probs must have shape {expected}, got {tuple(log_probs.shape)}")
+    return log_probs
+
+
+def check_regularizers(
+    be: Backend, fastemit_lambda: ArrayLike, delay_penalty: ArrayLike, dtype: DType
+) -> tuple[Array, Array]:
+    """Return FastEmit's factor on the label arcs' gradient, and the delay penalty or None for 0."""
+    with be.scope():
+        fastemit_scale = 1 + _checks.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
+    if isinstance(delay_penalty, int | float) and delay_penalty == 0:
+        return fastemit_scale, None
+    delay_penalty = _checks.setting(be, "delay_penalty", delay_penalty, dtype, -math.inf)
+    return fastemit_scale, be.stop_gradient(delay_penalty)
+
+
+def check_joiner_inputs(
+    encoder_name: str, encoded: Array, predictor_name: str, predicted: Array
+) -> None:
+    """Check the shapes of the encoder's and the predictor's output."""
+    batch, _, _ = check_axes(encoder_name, encoded, "N, T, features")
+    _, positions, features = check_axes(predictor_name, predicted, "N, U, features")
     _checks.has_shape(
-        second, b, (batch, *has_axes(second, b, "N, U, features")[1:]), f" for {first}"
+        predictor_name, predicted, (batch, positions, features), f" for {encoder_name}"
     )
-    return a, b
 
 
-def own_dtype(be: Backend, x: ArrayLike, *pair: ArrayLike) -> DType:
-    """Return the float dtype of `x`, or if it is only a guest, that of the `pair` that it is in."""
-    return _checks.result_dtype(be, x) if be.owns(x) else _checks.result_dtype(be, *pair)
+def joiner_dtypes(be: Backend, encoded: ArrayLike, predicted: ArrayLike) -> tuple[DType, DType]:
+    """Return each input's own float dtype. Host data, such as a list, takes the other input's."""
+    encoder_dtype, predictor_dtype = (
+        _checks.result_dtype(be, x) if be.owns(x) else _checks.result_dtype(be, encoded, predicted)
+        for x in (encoded, predicted)
+    )
+    return encoder_dtype, predictor_dtype
 
 
-def _require(name: str, values: Array, good: Array, expected: str, samples: Array = None) -> None:
+def _require(name: str, values: Array, good: Array, expected: str, sample_of: Array = None) -> None:
+    """Raise unless all are `good`. The first axis counts samples, unless `sample_of` maps it."""
     if not good.all():
-        place = np.argwhere(~good)[0]
-        sample = place[0] if samples is None else samples[place[0]]
+        index = np.argwhere(~good)[0]
+        sample = index[0] if sample_of is None else sample_of[index[0]]
         raise ValueError(
-            f"{name} must be {expected}, got {values[tuple(place)]} in sample {sample}"
+            f"{name} must be {expected}, got {values[tuple(index)]} in sample {sample}"
         )
 
 
-def read_lengths(
-    be: Backend, frames: ArrayLike, labels: ArrayLike, batch: int | None, limits: tuple[int, int]
+def check_lengths(
+    be: Backend,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    *,
+    batch: int | None,
+    max_frames: int,
+    max_labels: int,
 ) -> tuple[Array, Array]:
-    """Return the two lengths of each sample, which may not exceed `limits`."""
-    lengths = []
-    for name, value, least, most in (
-        ("frames_lengths", frames, 1, limits[0]),
-        ("labels_lengths", labels, 0, limits[1]),
+    """Return the two lengths as vectors. With a `batch` of None, `frames_lengths` sets its size."""
+    checked = []
+    for name, lengths, least, most in (
+        ("frames_lengths", frames_lengths, 1, max_frames),
+        ("labels_lengths", labels_lengths, 0, max_labels),
     ):
-        value = _checks.integers(be, name, value)
+        lengths = _checks.integers(be, name, lengths)
         if batch is None:
-            batch = value.shape[0] if value.ndim else 1
-        _checks.has_shape(name, value, (batch,), ", one per sample")
-        if (known := be.known(value)) is not None:
+            batch = lengths.shape[0] if lengths.ndim else 1
+        _checks.has_shape(name, lengths, (batch,), ", one per sample")
+        if (known := be.known(lengths)) is not None:
             _require(name, known, (known >= least) & (known <= most), f"from {least} to {most}")
-        lengths.append(value)
-    return lengths[0], lengths[1]
+        checked.append(lengths)
+    return checked[0], checked[1]
 
 
-def check_labels(labels: Array, lengths: Array, vocabulary: int, blank: int) -> None:
-    """Check host labels, padded or flat."""
-    good, owners = (labels >= 0) & (labels < vocabulary) & (labels != blank), None
+def check_labels(labels: Array, labels_lengths: Array, vocabulary: int, blank: int) -> None:
+    """Check NumPy labels, which are padded, `(N, U - 1)`, or flat."""
+    good = (labels >= 0) & (labels < vocabulary) & (labels != blank)
     if labels.ndim == 2:
-        good |= np.arange(labels.shape[1]) >= lengths[:, None]
+        good |= np.arange(labels.shape[1]) >= labels_lengths[:, None]
+        sample_of = None
     else:
-        _checks.has_shape("labels", labels, (int(lengths.sum()),), ", the sum of labels_lengths")
-        owners = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
-    _require("labels", labels, good, f"in [0, {vocabulary}) and not the blank, {blank}", owners)
+        total = int(labels_lengths.sum())
+        _checks.has_shape("labels", labels, (total,), ", the sum of labels_lengths")
+        sample_of = np.repeat(np.arange(len(labels_lengths)), labels_lengths.astype(np.int64))
+    _require("labels", labels, good, f"in [0, {vocabulary}) and not the blank, {blank}", sample_of)
 
 
-def compact_offsets(frames: Array, labels: Array, rows: int) -> Array:
-    """Return each sample's first row, given host lengths that must account for all rows."""
-    sizes = frames.astype(np.int64) * (labels.astype(np.int64) + 1)
+def compact_offsets(frames_lengths: Array, labels_lengths: Array, rows: int) -> Array:
+    """Return each sample's first row, given NumPy lengths that must account for all rows."""
+    sizes = frames_lengths.astype(np.int64) * (labels_lengths.astype(np.int64) + 1)
     if sizes.sum() != rows:
         raise ValueError(
             f"log_probs must have sum(frames_lengths * (labels_lengths + 1)) = {sizes.sum()} rows "

@@ -11,20 +11,27 @@ from ..._compile import fused
 from ..._primitives.lattice import lattice
 from . import checks
 
-Lengths = tuple[ArrayLike, ArrayLike]  # frames and labels
+#: The columns of `Layout.samples`. Cell `(t, u)` of a sample is row ``offset + t * stride + u``.
+OFFSET, STRIDE, FRAMES, LABELS = range(4)
+
+Grid = tuple[int, int]  # upper bounds on any sample's frames and label positions
 
 
 class Layout(NamedTuple):
-    """A batch as the primitives take it. A sample with bad values has 0 frames, and costs NaN."""
+    """A batch as the primitives take it, with one row for each cell.
 
-    samples: Array  # (N, 4): offset, stride, frames, labels
-    classes: Array  # (rows,): the label that each cell emits
-    owners: Array  # (rows,): each row's sample; empty if all samples have as many rows
-    bonus: Array  # (rows,) or scalar: added to the label arcs
+    A sample with bad lengths or labels that could not be checked gets 0 frames, and so costs NaN.
+    """
+
+    samples: Array  # (N, 4)
+    classes: Array  # (rows,): each cell's label; NO_CLASS after the last one, SKIP_ROW in padding
+    row_samples: Array  # (rows,): each row's sample; empty if all samples have equally many rows
+    delay_bonus: Array  # (rows,), added to the label arcs' scores; a scalar 0 without a penalty
 
 
-def _delay_bonus(be: Backend, penalty: Array, frames: Array, t: Array) -> Array:
-    return penalty * (cast_to(be, frames - 1 - 2 * t, penalty.dtype) / 2)
+def _delay_bonus(be: Backend, delay_penalty: Array, frames: Array, t: Array) -> Array:
+    """Return ``delay_penalty * ((frames - 1) / 2 - t)``."""
+    return delay_penalty * (cast_to(be, frames - 1 - 2 * t, delay_penalty.dtype) / 2)
 
 
 def _is_label(labels: Array, vocabulary: int, blank: int) -> Array:
@@ -32,172 +39,243 @@ def _is_label(labels: Array, vocabulary: int, blank: int) -> Array:
 
 
 @fused
-def padded_samples(be: Backend, frames: Array, lengths: Array, *, grid: tuple[int, int]) -> Array:
-    xp, (steps, width) = be.xp, grid
-    frames, lengths = cast_to(be, frames, be.index), cast_to(be, lengths, be.index)
-    sound = (frames <= steps) & (lengths >= 0) & (lengths < width)
-    offsets = be.arange(frames.shape[0]) * (steps * width)
-    return xp.stack(
-        [offsets, xp.full_like(frames, width), xp.where(sound, frames, 0), lengths], axis=1
-    )
+def padded_samples(
+    be: Backend, frames_lengths: Array, labels_lengths: Array, *, grid: Grid
+) -> Array:
+    """Return the `Layout.samples` of a padded batch."""
+    xp = be.xp
+    max_frames, positions = grid
+    frames = cast_to(be, frames_lengths, be.index)
+    num_labels = cast_to(be, labels_lengths, be.index)
+    fits = (frames <= max_frames) & (num_labels >= 0) & (num_labels < positions)
+    offsets = be.arange(frames.shape[0]) * (max_frames * positions)
+    strides = xp.full_like(frames, positions)
+    return xp.stack([offsets, strides, xp.where(fits, frames, 0), num_labels], axis=1)
 
 
-def padded_bonus(be: Backend, penalty: Array, samples: Array, grid: Shape) -> Array:
-    if penalty is None:
+def padded_delay_bonus(be: Backend, delay_penalty: Array, samples: Array, grid: Shape) -> Array:
+    """Return the `Layout.delay_bonus` of a padded batch."""
+    if delay_penalty is None:
         return be.full((), 0, be.xp.float32)
-    bonus = _delay_bonus(be, penalty, samples[:, 2:3], be.arange(grid[0]))[..., None]
+    frames = samples[:, FRAMES : FRAMES + 1]
+    bonus = _delay_bonus(be, delay_penalty, frames, be.arange(grid[0]))[..., None]
     return be.xp.reshape(be.xp.broadcast_to(bonus, (samples.shape[0], *grid)), (-1,))
 
 
 @fused
-def _padded(
+def _padded_layout(
     be: Backend,
     labels: Array,
-    frames: Array,
-    lengths: Array,
-    penalty: Array,
+    frames_lengths: Array,
+    labels_lengths: Array,
+    delay_penalty: Array,
     *,
-    grid: tuple[int, int],
+    grid: Grid,
     vocabulary: int,
     blank: int,
 ) -> Layout:
     xp = be.xp
-    labels, frames, lengths = (cast_to(be, x, be.index) for x in (labels, frames, lengths))
+    max_frames, positions = grid
+    labels = cast_to(be, labels, be.index)
+    frames = cast_to(be, frames_lengths, be.index)
+    num_labels = cast_to(be, labels_lengths, be.index)
     labels = xp.concat([labels, be.full((labels.shape[0], 1), 0, be.index)], axis=1)
-    u, ends = be.arange(grid[1]), lengths[:, None]
-    sound = xp.all(_is_label(labels, vocabulary, blank) | (u >= ends), axis=1)
-    samples = padded_samples(be, xp.where(sound, frames, 0), lengths, grid=grid)
+    u = be.arange(positions)
+    last_u = num_labels[:, None]
+    labels_are_good = xp.all(_is_label(labels, vocabulary, blank) | (u >= last_u), axis=1)
+    samples = padded_samples(be, xp.where(labels_are_good, frames, 0), num_labels, grid=grid)
     classes = xp.where(
-        u < ends, labels, xp.where(u == ends, NO_CLASS, xp.full_like(labels, SKIP_ROW))
+        u < last_u, labels, xp.where(u == last_u, NO_CLASS, xp.full_like(labels, SKIP_ROW))
     )
-    live = (be.arange(grid[0]) < samples[:, 2:3])[..., None]
-    classes = xp.where(live, xp.astype(classes, xp.int32)[:, None, :], SKIP_ROW)
-    bonus = padded_bonus(be, penalty, samples, grid)
-    return Layout(samples, xp.reshape(classes, (-1,)), be.arange(0), bonus)
+    is_frame = (be.arange(max_frames) < samples[:, FRAMES : FRAMES + 1])[..., None]
+    classes = xp.where(is_frame, xp.astype(classes, xp.int32)[:, None, :], SKIP_ROW)
+    delay_bonus = padded_delay_bonus(be, delay_penalty, samples, grid)
+    return Layout(samples, xp.reshape(classes, (-1,)), be.arange(0), delay_bonus)
 
 
 @fused
-def _compact(
+def _compact_layout(
     be: Backend,
     labels: Array,
-    frames: Array,
-    lengths: Array,
-    penalty: Array,
+    frames_lengths: Array,
+    labels_lengths: Array,
+    delay_penalty: Array,
     *,
     rows: int,
     vocabulary: int,
     blank: int,
 ) -> Layout:
-    xp, count = be.xp, labels.shape[0]
-    labels, frames, lengths = (cast_to(be, x, be.index) for x in (labels, frames, lengths))
-    strides = clamp(be, lengths, 0, count) + 1
-    sound = (frames > 0) & (frames <= rows // strides) & (lengths == strides - 1)
-    bounds = boundaries(be, xp.where(sound, frames * strides, 0))
-    starts = boundaries(be, strides - 1)
-    sound = sound & (bounds[1:] <= rows) & (starts[1:] <= count)
-    starts = clamp(be, starts, high=count)
-    bad = xp.astype(~_is_label(labels, vocabulary, blank), be.index)
-    bad = be.take(boundaries(be, bad), starts)
-    frames = xp.where(sound & (bad[1:] == bad[:-1]), frames, 0)
+    xp = be.xp
+    total_labels = labels.shape[0]
+    labels = cast_to(be, labels, be.index)
+    frames = cast_to(be, frames_lengths, be.index)
+    num_labels = cast_to(be, labels_lengths, be.index)
 
+    # Find each sample's rows and labels. Traced lengths may hold anything, so they are clamped.
+    strides = clamp(be, num_labels, 0, total_labels) + 1
+    fits = (frames > 0) & (frames <= rows // strides) & (num_labels == strides - 1)
+    row_offsets = boundaries(be, xp.where(fits, frames * strides, 0))
+    label_offsets = boundaries(be, strides - 1)
+    fits = fits & (row_offsets[1:] <= rows) & (label_offsets[1:] <= total_labels)
+    label_offsets = clamp(be, label_offsets, high=total_labels)
+    is_bad_label = xp.astype(~_is_label(labels, vocabulary, blank), be.index)
+    bad_labels_before = be.take(boundaries(be, is_bad_label), label_offsets)
+    frames = xp.where(fits & (bad_labels_before[1:] == bad_labels_before[:-1]), frames, 0)
+
+    # Find each row's sample, and its cell (t, u) in that sample.
     row = be.arange(rows)
-    owners = xp.searchsorted(bounds, row, side="right") - 1
-    owners = cast_to(be, clamp(be, owners, 0, frames.shape[0] - 1), be.index)
-    place, stride = row - be.take(bounds, owners), be.take(strides, owners)
-    t, u, steps = place // stride, place % stride, be.take(frames, owners)
+    row_samples = xp.searchsorted(row_offsets, row, side="right") - 1
+    row_samples = cast_to(be, clamp(be, row_samples, 0, frames.shape[0] - 1), be.index)
+    cell = row - be.take(row_offsets, row_samples)
+    row_strides = be.take(strides, row_samples)
+    t, u = cell // row_strides, cell % row_strides
+    row_frames = be.take(frames, row_samples)
+
+    # A sample's last label position emits nothing, so it reads an appended NO_CLASS.
     labels = xp.concat([labels, be.full((1,), NO_CLASS, be.index)])
-    emitted = xp.where(u < stride - 1, clamp(be, be.take(starts, owners) + u, high=count), count)
-    classes = xp.astype(xp.where(t < steps, be.take(labels, emitted), SKIP_ROW), xp.int32)
-    bonus = be.full((), 0, xp.float32) if penalty is None else _delay_bonus(be, penalty, steps, t)
-    return Layout(xp.stack([bounds[:-1], strides, frames, lengths], axis=1), classes, owners, bonus)
+    label_index = clamp(be, be.take(label_offsets, row_samples) + u, high=total_labels)
+    label_index = xp.where(u < row_strides - 1, label_index, total_labels)
+    classes = xp.astype(xp.where(t < row_frames, be.take(labels, label_index), SKIP_ROW), xp.int32)
+    if delay_penalty is None:
+        delay_bonus = be.full((), 0, xp.float32)
+    else:
+        delay_bonus = _delay_bonus(be, delay_penalty, row_frames, t)
+    samples = xp.stack([row_offsets[:-1], strides, frames, num_labels], axis=1)
+    return Layout(samples, classes, row_samples, delay_bonus)
 
 
-def _read_labels(
-    be: Backend, shape: Shape, labels: ArrayLike, lengths: Lengths, penalty: Array, blank: int
+def _check_targets(
+    be: Backend,
+    shape: Shape,
+    labels: ArrayLike,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    delay_penalty: Array,
+    blank: int,
 ) -> Layout:
-    batch, steps, width, vocabulary = shape
+    """Check padded labels and lengths against scores of `shape`, `(N, T, U, V)`."""
+    batch, max_frames, positions, vocabulary = shape
     labels = _checks.integers(be, "labels", labels)
-    _checks.has_shape("labels", labels, (batch, width - 1), ", which is (N, U - 1)")
-    frames, counts = checks.read_lengths(be, *lengths, batch, (steps, width - 1))
-    known_labels, known_counts = be.known(labels), be.known(counts)
-    if known_labels is not None and known_counts is not None:
-        checks.check_labels(known_labels, known_counts, vocabulary, blank)
-    grid = steps, width
-    return _padded(
-        be, labels, frames, counts, penalty, grid=grid, vocabulary=vocabulary, blank=blank
+    _checks.has_shape("labels", labels, (batch, positions - 1), ", which is (N, U - 1)")
+    frames_lengths, labels_lengths = checks.check_lengths(
+        be,
+        frames_lengths,
+        labels_lengths,
+        batch=batch,
+        max_frames=max_frames,
+        max_labels=positions - 1,
+    )
+    known_labels, known_lengths = be.known(labels), be.known(labels_lengths)
+    if known_labels is not None and known_lengths is not None:
+        checks.check_labels(known_labels, known_lengths, vocabulary, blank)
+    return _padded_layout(
+        be,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        delay_penalty,
+        grid=(max_frames, positions),
+        vocabulary=vocabulary,
+        blank=blank,
     )
 
 
-def read_cells(
-    be: Backend, shape: Shape, labels: ArrayLike, lengths: Lengths, blank: int
+def check_cells(
+    be: Backend,
+    shape: Shape,
+    labels: ArrayLike,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    blank: int,
 ) -> tuple[Array, Array]:
-    """Return the samples and the `(N, T, U)` classes that scores of `shape` would have."""
-    cells = _read_labels(be, shape, labels, lengths, None, blank)
+    """Return the `samples` and the `(N, T, U)` classes that scores of `shape` would have."""
+    cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, None, blank)
     with be.scope():
         return cells.samples, be.xp.reshape(cells.classes, shape[:3])
 
 
-def read_padded(
+def check_padded(
     be: Backend,
-    x: Array,
+    log_probs: Array,
     labels: ArrayLike,
-    lengths: Lengths,
-    penalty: Array,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    *,
+    delay_penalty: Array,
     blank: int,
-    check_norm: bool,
-) -> tuple[Layout, tuple[int, int]]:
-    """Return the layout of `(N, T, U, V)` scores, and bounds on its frames and label positions."""
-    cells = _read_labels(be, tuple(x.shape), labels, lengths, penalty, blank)
-    if check_norm and (first_cells := be.known(x[:, 0, 0, :])) is not None:
+    from_logits: bool,
+) -> tuple[Layout, Grid]:
+    """Check a batch with `(N, T, U, V)` scores, and return its layout and its grid."""
+    shape = tuple(log_probs.shape)
+    cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, delay_penalty, blank)
+    if not from_logits and (first_cells := be.known(log_probs[:, 0, 0, :])) is not None:
         checks.warn_if_unnormalized(first_cells)
-    return cells, (x.shape[1], x.shape[2])
+    return cells, (shape[1], shape[2])
 
 
-def read_compact(
+def check_compact(
     be: Backend,
-    x: Array,
+    log_probs: Array,
     labels: ArrayLike,
-    lengths: Lengths,
-    penalty: Array,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    *,
+    delay_penalty: Array,
     blank: int,
-    check_norm: bool,
-) -> tuple[Layout, tuple[int, int]]:
-    """Like `read_padded`, for `(rows, V)` scores and flat labels."""
-    rows, vocabulary = x.shape
+    from_logits: bool,
+) -> tuple[Layout, Grid]:
+    """Like `check_padded`, for `(rows, V)` scores and flat labels."""
+    rows, vocabulary = log_probs.shape
     labels = _checks.integers(be, "labels", labels)
     if labels.ndim != 1:
         raise ValueError(f"labels must be flat with compact=True, got shape {tuple(labels.shape)}")
-    frames, counts = checks.read_lengths(be, *lengths, None, (rows, labels.shape[0]))
-    known = [be.known(value) for value in (labels, frames, counts)]
-    if all(value is not None for value in known):
-        checks.check_labels(known[0], known[2], vocabulary, blank)
-        offsets = checks.compact_offsets(known[1], known[2], rows)
-        if check_norm:
+    frames_lengths, labels_lengths = checks.check_lengths(
+        be, frames_lengths, labels_lengths, batch=None, max_frames=rows, max_labels=labels.shape[0]
+    )
+    known_labels = be.known(labels)
+    known_frames, known_lengths = be.known(frames_lengths), be.known(labels_lengths)
+    if known_labels is not None and known_frames is not None and known_lengths is not None:
+        checks.check_labels(known_labels, known_lengths, vocabulary, blank)
+        offsets = checks.compact_offsets(known_frames, known_lengths, rows)
+        if not from_logits:
             with be.scope():
-                first_cells = be.known(be.take(x, be.asarray(offsets, be.index)))
+                first_cells = be.known(be.take(log_probs, be.asarray(offsets, be.index)))
             if first_cells is not None:
                 checks.warn_if_unnormalized(first_cells)
-    layout = _compact(
-        be, labels, frames, counts, penalty, rows=rows, vocabulary=vocabulary, blank=blank
+    cells = _compact_layout(
+        be,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        delay_penalty,
+        rows=rows,
+        vocabulary=vocabulary,
+        blank=blank,
     )
-    return layout, _compact_bounds(be, x, layout.samples, labels.shape[0])
+    return cells, _compact_grid(be, log_probs, cells.samples, labels.shape[0])
 
 
-def _compact_bounds(be: Backend, x: Array, samples: Array, label_count: int) -> tuple[int, int]:
+def _compact_grid(be: Backend, log_probs: Array, samples: Array, total_labels: int) -> Grid:
     """Bound the frames and label positions of any sample.
 
-    The portable sweep's memory grows with the bounds, so for it they are worth a wait for the GPU.
-    A kernel's memory does not.
+    The shapes alone give loose bounds. Tight ones mean reading the lengths, which waits for the
+    GPU. That is worthwhile only for the portable sweep, whose memory grows with the bounds.
     """
-    rows = x.shape[0]
-    loose = max(rows, 1), label_count + 1
+    rows = log_probs.shape[0]
+    max_frames = max(rows, 1)
+    max_width = total_labels + 1
     if rows == 0 or is_tracing():
-        return loose
-    arcs, costs = (((size,), widened(be, x.dtype)) for size in (rows, samples.shape[0]))
-    arrays = [arcs, arcs, (tuple(samples.shape), samples.dtype), costs]
-    options = {"skew": 1, "best": 0, "flows": 0, "max_frames": loose[0], "max_width": loose[1]}
-    if runs_as_kernel(be, lattice, arrays, **options):
-        return loose
+        return max_frames, max_width
+    dtype = widened(be, log_probs.dtype)
+    scores_spec = (rows,), dtype
+    samples_spec = tuple(samples.shape), samples.dtype
+    costs_spec = (samples.shape[0],), dtype
+    specs = [scores_spec, scores_spec, samples_spec, costs_spec]
+    if runs_as_kernel(
+        be, lattice, specs, skew=1, best=0, flows=0, max_frames=max_frames, max_width=max_width
+    ):
+        return max_frames, max_width
     with be.scope():
-        longest, widest = (int(be.xp.max(samples[:, i])) for i in (2, 1))
+        longest = int(be.xp.max(samples[:, FRAMES]))
+        widest = int(be.xp.max(samples[:, STRIDE]))
     return max(longest, 1), widest

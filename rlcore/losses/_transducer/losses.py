@@ -1,109 +1,117 @@
 """The RNN-T and RNA losses."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlcore_backends import Array, Backend, DType, resolve
+from rlcore_backends import Array, Backend, resolve
 
 from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, as_rows, widened
 from ..._compile import fused
-from ..._reduce import read_reduction
 from . import checks, layout, rules
-
-
-class Options(NamedTuple):
-    """The constants of one call."""
-
-    skew: int
-    from_logits: bool
-    average_frames: bool
-    zero_infinity: bool
-    reduction: str | None
-    with_gradient: bool = False
-    limit: float = math.inf  # on each entry of a sample's gradient
-
-
-def read_scores(be: Backend, log_probs: ArrayLike, compact: bool) -> Array:
-    x = _checks.stored_floats(be, "log_probs", log_probs)
-    if x.ndim != (2 if compact else 4) or 0 in x.shape[1:]:
-        expected = "(rows, V) with compact=True" if compact else "(N, T, U, V)"
-        raise ValueError(f"log_probs must have shape {expected}, got {tuple(x.shape)}")
-    return x
-
-
-def read_regularizers(
-    be: Backend, fastemit_lambda: Any, delay_penalty: Any, dtype: DType
-) -> tuple[Array, Array]:
-    """Return the factor on the label arcs' gradient, and the penalty or None."""
-    with be.scope():
-        emit = 1 + _checks.setting(be, "fastemit_lambda", fastemit_lambda, dtype)
-    if isinstance(delay_penalty, int | float) and delay_penalty == 0:
-        return emit, None
-    return emit, be.stop_gradient(
-        _checks.setting(be, "delay_penalty", delay_penalty, dtype, -math.inf)
-    )
+from .grid import LossOptions, check_options, frame_counts, reduce_costs
 
 
 def transducer_loss(
     log_probs: ArrayLike,
     labels: ArrayLike,
-    lengths: tuple[ArrayLike, ArrayLike],
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    *,
+    topology: str,
+    reduction: str | None,
     blank: int,
-    compact: bool,
-    regularizers: tuple[ArrayLike, ArrayLike],
-    options: Options,
+    from_logits: bool,
+    average_frames: bool = False,
     gather: Any = False,
+    fastemit_lambda: ArrayLike = 0.0,
+    compact: bool = False,
+    delay_penalty: ArrayLike = 0.0,
+    zero_infinity: bool = False,
+    with_gradient: bool = False,
+    gradient_clip: float = math.inf,
 ) -> Any:
-    be = resolve(log_probs, labels, *lengths, *regularizers)
-    options = options._replace(
-        from_logits=_checks.switch("from_logits", options.from_logits),
-        average_frames=_checks.switch("average_frames", options.average_frames),
-        zero_infinity=_checks.switch("zero_infinity", options.zero_infinity),
-        reduction=read_reduction(options.reduction),
+    """Return `rnnt_loss` or `rna_loss`, and if `with_gradient` also the gradient of its sum.
+
+    `gradient_clip` limits each entry of a sample's gradient, before the reduction.
+    """
+    be = resolve(log_probs, labels, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty)
+    from_logits = _checks.switch("from_logits", from_logits)
+    options = check_options(
+        topology=topology,
+        average_frames=average_frames,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
     )
-    if not (be.owns(gather) and gather.ndim == 0):  # it changes nothing, so it may be traced
+    if not (be.owns(gather) and gather.ndim == 0):  # `gather` changes nothing, so it may be traced
         _checks.switch("gather", gather)
     compact = _checks.switch("compact", compact)
-    x = read_scores(be, log_probs, compact)
-    blank = checks.read_blank(blank, x.shape[-1])
-    emit, penalty = read_regularizers(be, *regularizers, widened(be, x.dtype))
-    read = layout.read_compact if compact else layout.read_padded
-    cells, grid = read(be, x, labels, lengths, penalty, blank, not options.from_logits)
-    return _loss(be, x, cells, emit, grid=grid, blank=blank, options=options)
+    log_probs = checks.check_log_probs(be, log_probs, compact)
+    blank = checks.check_blank(blank, log_probs.shape[-1])
+    fastemit_scale, delay_penalty = checks.check_regularizers(
+        be, fastemit_lambda, delay_penalty, widened(be, log_probs.dtype)
+    )
+    check_batch = layout.check_compact if compact else layout.check_padded
+    cells, grid = check_batch(
+        be,
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        delay_penalty=delay_penalty,
+        blank=blank,
+        from_logits=from_logits,
+    )
+    return _loss(
+        be,
+        log_probs,
+        cells,
+        fastemit_scale,
+        options=options,
+        grid=grid,
+        blank=blank,
+        from_logits=from_logits,
+        with_gradient=with_gradient,
+        gradient_clip=gradient_clip,
+    )
 
 
 @fused
 def _loss(
     be: Backend,
-    x: Array,
+    log_probs: Array,
     cells: layout.Layout,
-    emit: Array,
+    fastemit_scale: Array,
     *,
-    grid: Any,
+    options: LossOptions,
+    grid: layout.Grid,
     blank: int,
-    options: Options,
+    from_logits: bool,
+    with_gradient: bool,
+    gradient_clip: float,
 ) -> Any:
-    skew, from_logits, average_frames, zero_infinity, reduction, with_gradient, limit = options
-    rule, inputs = rules.loss_costs, (as_rows(be, x), *cells, emit)
+    rows = as_rows(be, log_probs)
+    samples, classes, row_samples, delay_bonus = cells
+    inputs: tuple[Array, ...] = rows, samples, classes, row_samples, delay_bonus, fastemit_scale
     constants = {
-        "skew": skew,
+        "skew": options.skew,
         "grid": grid,
         "blank": blank,
         "from_logits": from_logits,
-        "limit": limit,
+        "gradient_clip": gradient_clip,
     }
-    ending = (cells.samples, average_frames, zero_infinity, str(reduction))
     if not with_gradient:
-        return rules.finish(be, rule(be, *inputs, **constants), *ending)
+        return reduce_costs(be, rules.loss_costs(be, *inputs, **constants), samples, options)
 
-    inputs = tuple(be.stop_gradient(value) for value in inputs)
-    costs, *saved = rule.forward(be, *inputs, save=True, **constants)
-    weights = be.xp.full_like(costs, 1 / max(costs.shape[0], 1) if reduction == "mean" else 1)
-    if average_frames:
-        weights = weights / rules.frame_counts(be, cells.samples, costs)
-    (gradient,) = rule.backward(be, weights, *inputs, *saved, **constants)
-    return rules.finish(be, costs, *ending), be.xp.reshape(gradient, x.shape)
+    # Run both halves of the rule by hand, as an autodiff library would.
+    inputs = tuple(be.stop_gradient(x) for x in inputs)
+    costs, *saved = rules.loss_costs.forward(be, *inputs, save=True, **constants)
+    weight = 1 / max(costs.shape[0], 1) if options.reduction == "mean" else 1
+    d_costs = be.xp.full_like(costs, weight)
+    if options.average_frames:
+        d_costs = d_costs / frame_counts(be, samples, costs)
+    (d_rows,) = rules.loss_costs.backward(be, d_costs, *inputs, *saved, **constants)
+    return reduce_costs(be, costs, samples, options), be.xp.reshape(d_rows, log_probs.shape)
 
 
 def rnnt_loss(
@@ -159,16 +167,32 @@ def rnnt_loss(
     zero_infinity
         Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
 
+    Returns
+    -------
+    loss
+        Shape ``(N,)``, or a scalar after a reduction.
+
     Examples
     --------
     >>> logits = np.zeros((1, 3, 3, 4), np.float32)
     >>> rlcore.losses.rnnt_loss(logits, [[1, 2]], [3], [2], from_logits=True).round(4)
     array([5.1397], dtype=float32)
     """
-    options = Options(1, from_logits, average_frames, zero_infinity, reduction)
-    lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
     return transducer_loss(
-        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        topology="rnnt",
+        average_frames=average_frames,
+        reduction=reduction,
+        blank=blank,
+        gather=gather,
+        fastemit_lambda=fastemit_lambda,
+        compact=compact,
+        from_logits=from_logits,
+        delay_penalty=delay_penalty,
+        zero_infinity=zero_infinity,
     )
 
 
@@ -193,16 +217,41 @@ def rna_loss(
     It is `rnnt_loss` with one output per frame: a label moves to ``(t + 1, u + 1)``, and a path
     ends at ``(T, L)``. A sample with more labels than frames has no path.
 
+    Parameters
+    ----------
+    log_probs
+        Shape ``(N, T, U, V)``. Only it carries gradient: a first derivative in reverse mode.
+    labels
+        Shape ``(N, U - 1)``.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``. The options are those of `rnnt_loss`.
+
+    Returns
+    -------
+    loss
+        Shape ``(N,)``, or a scalar after a reduction.
+
     Examples
     --------
     >>> logits = np.zeros((1, 3, 3, 4), np.float32)
     >>> rlcore.losses.rna_loss(logits, [[1, 2]], [3], [2], from_logits=True).round(4)
     array([3.0603], dtype=float32)
     """
-    options = Options(0, from_logits, average_frames, zero_infinity, reduction)
-    lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
     return transducer_loss(
-        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        topology="rna",
+        average_frames=average_frames,
+        reduction=reduction,
+        blank=blank,
+        gather=gather,
+        fastemit_lambda=fastemit_lambda,
+        compact=compact,
+        from_logits=from_logits,
+        delay_penalty=delay_penalty,
+        zero_infinity=zero_infinity,
     )
 
 
@@ -226,10 +275,22 @@ def rnnt_loss_and_grad(
 
     The gradient has the shape and dtype of `log_probs`. Both results are constants to autodiff.
     """
-    options = Options(1, from_logits, average_frames, zero_infinity, reduction, with_gradient=True)
-    lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
     return transducer_loss(
-        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        topology="rnnt",
+        average_frames=average_frames,
+        reduction=reduction,
+        blank=blank,
+        gather=gather,
+        fastemit_lambda=fastemit_lambda,
+        compact=compact,
+        from_logits=from_logits,
+        delay_penalty=delay_penalty,
+        zero_infinity=zero_infinity,
+        with_gradient=True,
     )
 
 
@@ -250,8 +311,20 @@ def rna_loss_and_grad(
     zero_infinity: bool = False,
 ) -> tuple[ArrayT, ArrayT]:
     """Return `rna_loss` and the gradient of its sum, as `rnnt_loss_and_grad` does."""
-    options = Options(0, from_logits, average_frames, zero_infinity, reduction, with_gradient=True)
-    lengths, regularizers = (frames_lengths, labels_lengths), (fastemit_lambda, delay_penalty)
     return transducer_loss(
-        log_probs, labels, lengths, blank, compact, regularizers, options, gather
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        topology="rna",
+        average_frames=average_frames,
+        reduction=reduction,
+        blank=blank,
+        gather=gather,
+        fastemit_lambda=fastemit_lambda,
+        compact=compact,
+        from_logits=from_logits,
+        delay_penalty=delay_penalty,
+        zero_infinity=zero_infinity,
+        with_gradient=True,
     )

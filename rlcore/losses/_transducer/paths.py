@@ -1,7 +1,6 @@
 """The lattice by itself, and its best path."""
 
 import math
-from typing import Any
 
 from rlcore_backends import Array, Backend, resolve
 
@@ -9,8 +8,7 @@ from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, as_rows
 from ..._compile import fused
 from . import checks, layout, rules
-from .grid import grid_loss, read_options
-from .losses import read_scores
+from .grid import check_options, grid_loss
 
 
 def transducer_lattice(
@@ -39,6 +37,11 @@ def transducer_lattice(
     topology
         "rnnt" or "rna". The other options are those of `rnnt_loss`.
 
+    Returns
+    -------
+    loss
+        Shape ``(N,)``, or a scalar after a reduction.
+
     Examples
     --------
     >>> scores = np.zeros((1, 3, 3))
@@ -48,37 +51,64 @@ def transducer_lattice(
     be = resolve(
         blank_scores, label_scores, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty
     )
-    blank, label = _checks.floats(be, blank_scores=blank_scores, label_scores=label_scores)
-    batch, steps, width = checks.has_axes("blank_scores", blank, "N, T, U")
-    _checks.same_shape(blank_scores=blank, label_scores=label)
-    lengths = checks.read_lengths(be, frames_lengths, labels_lengths, batch, (steps, width - 1))
-    options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
-    regularizers, ending = read_options(be, blank.dtype, *options)
-    samples = layout.padded_samples(be, *lengths, grid=(steps, width))
-    return grid_loss(be, blank, label, samples, regularizers, ending=ending, normalized=False)
+    blank_scores, label_scores = _checks.floats(
+        be, blank_scores=blank_scores, label_scores=label_scores
+    )
+    batch, max_frames, positions = checks.check_axes("blank_scores", blank_scores, "N, T, U")
+    _checks.same_shape(blank_scores=blank_scores, label_scores=label_scores)
+    frames_lengths, labels_lengths = checks.check_lengths(
+        be,
+        frames_lengths,
+        labels_lengths,
+        batch=batch,
+        max_frames=max_frames,
+        max_labels=positions - 1,
+    )
+    options = check_options(
+        topology=topology,
+        average_frames=average_frames,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
+    )
+    fastemit_scale, delay_penalty = checks.check_regularizers(
+        be, fastemit_lambda, delay_penalty, label_scores.dtype
+    )
+    samples = layout.padded_samples(
+        be, frames_lengths, labels_lengths, grid=(max_frames, positions)
+    )
+    return grid_loss(
+        be,
+        blank_scores,
+        label_scores,
+        samples,
+        fastemit_scale,
+        delay_penalty,
+        options=options,
+        normalized=False,
+    )
 
 
 @fused
 def _align(
     be: Backend,
-    x: Array,
+    log_probs: Array,
     cells: layout.Layout,
     *,
     skew: int,
-    grid: Any,
+    grid: layout.Grid,
     blank: int,
     from_logits: bool,
 ) -> Array:
     xp = be.xp
-    label, stay, _, _ = rules.arc_scores(
-        be, as_rows(be, be.stop_gradient(x)), cells.classes, blank, from_logits
+    rows = as_rows(be, be.stop_gradient(log_probs))
+    label_scores, blank_scores, _, _ = rules.arc_scores(be, rows, cells.classes, blank, from_logits)
+    # When only the best path counts, an arc's flow is 1 on that path and 0 elsewhere.
+    costs, _, label_flows = rules.sweep(
+        be, blank_scores, label_scores, cells.samples, skew=skew, grid=grid, flows=True, best=True
     )
-    costs, _, taken = rules.sweep(
-        be, stay, label, cells.samples, skew=skew, grid=grid, flows=True, best=True
-    )
-    taken = xp.reshape(taken, x.shape[:-1])[..., :-1]
-    found = (xp.max(taken, axis=1) > 0) & (costs < math.inf)[:, None]
-    return xp.where(found, xp.argmax(taken, axis=1), -1)
+    label_flows = xp.reshape(label_flows, log_probs.shape[:-1])[..., :-1]
+    is_emitted = (xp.max(label_flows, axis=1) > 0) & (costs < math.inf)[:, None]
+    return xp.where(is_emitted, xp.argmax(label_flows, axis=1), -1)
 
 
 def transducer_align(
@@ -91,10 +121,25 @@ def transducer_align(
     blank: int = 0,
     from_logits: bool = False,
 ) -> ArrayT:
-    """Return the frame at which the likeliest path emits each label, of shape ``(N, U - 1)``.
+    """Return the frame at which the likeliest path emits each label.
 
-    Padding gets -1, as does every label of a sample with no path. Of equally likely paths, the one
-    that emits earliest wins. The arguments are those of `rnnt_loss` and `transducer_lattice`.
+    Of equally likely paths, the one that emits earliest wins.
+
+    Parameters
+    ----------
+    log_probs
+        Shape ``(N, T, U, V)``.
+    labels
+        Shape ``(N, U - 1)``.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``.
+    topology
+        "rnnt" or "rna". The other options are those of `rnnt_loss`.
+
+    Returns
+    -------
+    frames
+        Shape ``(N, U - 1)``. Padding gets -1, as does every label of a sample with no path.
 
     Examples
     --------
@@ -103,12 +148,19 @@ def transducer_align(
     >>> rlcore.losses.transducer_align(logits, [[1]], [4], [1], topology="rna", from_logits=True)
     array([[2]])
     """
-    be, skew = (
-        resolve(log_probs, labels, frames_lengths, labels_lengths),
-        checks.read_skew(topology),
-    )
-    x = read_scores(be, log_probs, compact=False)
+    be = resolve(log_probs, labels, frames_lengths, labels_lengths)
+    skew = checks.check_topology(topology)
+    scores = checks.check_log_probs(be, log_probs, compact=False)
     from_logits = _checks.switch("from_logits", from_logits)
-    blank, lengths = checks.read_blank(blank, x.shape[-1]), (frames_lengths, labels_lengths)
-    cells, grid = layout.read_padded(be, x, labels, lengths, None, blank, not from_logits)
-    return _align(be, x, cells, skew=skew, grid=grid, blank=blank, from_logits=from_logits)
+    blank = checks.check_blank(blank, scores.shape[-1])
+    cells, grid = layout.check_padded(
+        be,
+        scores,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        delay_penalty=None,
+        blank=blank,
+        from_logits=from_logits,
+    )
+    return _align(be, scores, cells, skew=skew, grid=grid, blank=blank, from_logits=from_logits)

@@ -12,27 +12,30 @@ from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, boundaries, cast_to, clamp, widened
 from ..._compile import fused
 from . import checks, layout
-from .grid import Ending, arcs_of, grid_loss, read_options
+from .grid import LossOptions, arc_log_probs, check_options, grid_loss
 
-# Where several bands hold all the paths, the one centred on them wins, rather than rounding.
+# Several bands may hold all the paths. This small preference for the one that is centred on them
+# breaks the tie, which rounding would otherwise decide.
 _CENTRING = 1e-4
 
 
-def _require_width(be: Backend, name: str, width: int, frames: Array, lengths: Array) -> None:
-    """An RNN-T path emits at most ``width - 1`` labels in a frame. An RNA path needs no room."""
-    frames, lengths = be.known(frames), be.known(lengths)
-    if frames is None or lengths is None:
+def _check_rnnt_width(
+    be: Backend, name: str, width: int, frames_lengths: Array, labels_lengths: Array
+) -> None:
+    """Check that a band leaves each sample a path, which emits under `width` labels per frame."""
+    frames, num_labels = be.known(frames_lengths), be.known(labels_lengths)
+    if frames is None or num_labels is None:
         return
-    needed = -(-lengths.astype(np.int64) // frames.astype(np.int64)) + 1
+    needed = -(-num_labels.astype(np.int64) // frames.astype(np.int64)) + 1
     if (needed > width).any():
         n = needed.argmax()
         raise ValueError(
-            f"{name} must be at least {needed[n]} for the {lengths[n]} labels in {frames[n]} "
+            f"{name} must be at least {needed[n]} for the {num_labels[n]} labels in {frames[n]} "
             f"frames of sample {n}, got {width}, which leaves it no path"
         )
 
 
-def _from_the_end(be: Backend, combine: Any, x: Array) -> Array:
+def _reverse_accumulate(be: Backend, combine: Any, x: Array) -> Array:
     """Return the running minimum or maximum of each row, from its last entry backwards."""
     span = 1
     while span < x.shape[1]:
@@ -43,27 +46,42 @@ def _from_the_end(be: Backend, combine: Any, x: Array) -> Array:
 
 @fused
 def _band(
-    be: Backend, occupancy: Array, frames: Array, lengths: Array, *, width: int, skew: int
+    be: Backend,
+    occupancy: Array,
+    frames_lengths: Array,
+    labels_lengths: Array,
+    *,
+    width: int,
+    skew: int,
 ) -> Array:
-    xp, (_, steps, positions) = be.xp, occupancy.shape
-    frames, lengths = (cast_to(be, x, be.index)[:, None] for x in (frames, lengths))
-    u, t = be.arange(positions), be.arange(steps)
-    occupancy = xp.where(u <= lengths[..., None], be.stop_gradient(occupancy), 0.0)
-    # A path lies within a frame's band if it neither enters below it nor leaves above it.
-    enters = boundaries(be, occupancy)
-    leaves = xp.concat([enters[:, 1:, :], enters[:, -1:, :]], axis=1) if skew else enters
-    held = leaves[..., width:] - enters[..., : positions + 1 - width]
-    centre = positions - xp.sum(enters[..., 1:] + leaves[..., 1:], axis=2, keepdims=True) / 2
-    offsets = be.arange(positions + 1 - width, held.dtype) + (width - 1) / 2 - centre
-    starts = xp.argmax(held - _CENTRING * xp.abs(offsets), axis=2)
+    xp = be.xp
+    _, max_frames, positions = occupancy.shape
+    frames = cast_to(be, frames_lengths, be.index)[:, None]
+    num_labels = cast_to(be, labels_lengths, be.index)[:, None]
+    u, t = be.arange(positions), be.arange(max_frames)
+    occupancy = xp.where(u <= num_labels[..., None], be.stop_gradient(occupancy), 0.0)
 
-    # Bands must begin at the first cell, reach the last, and overlap as they move up.
-    pace = width - 1 if skew else 1
-    last = clamp(be, xp.minimum(lengths + 1 - width, (frames - 1) * pace), 0, positions - width)
-    lowest = clamp(be, last - clamp(be, frames - 1 - t, 0) * pace, 0)
-    starts = xp.minimum(xp.maximum(starts, lowest), xp.minimum(last, t * pace))
-    starts = _from_the_end(be, xp.minimum, starts)
-    starts = _from_the_end(be, xp.maximum, starts - t * pace) + t * pace
+    # Choose each frame's best band. A path lies within it if it neither enters the frame below the
+    # band nor leaves the frame above it. An RNN-T path leaves where it enters the next frame.
+    enters_below = boundaries(be, occupancy)
+    leaves_below = enters_below
+    if skew:
+        leaves_below = xp.concat([enters_below[:, 1:, :], enters_below[:, -1:, :]], axis=1)
+    share_inside = leaves_below[..., width:] - enters_below[..., : positions + 1 - width]
+    totals = xp.sum(enters_below[..., 1:] + leaves_below[..., 1:], axis=2, keepdims=True)
+    mean_position = positions - totals / 2
+    band_centres = be.arange(positions + 1 - width, share_inside.dtype) + (width - 1) / 2
+    starts = xp.argmax(share_inside - _CENTRING * xp.abs(band_centres - mean_position), axis=2)
+
+    # Shift the bands so that they begin at the first cell, reach the last, never move down, and
+    # never move up by more than a path can follow.
+    max_rise = width - 1 if skew else 1
+    last_start = xp.minimum(num_labels + 1 - width, (frames - 1) * max_rise)
+    last_start = clamp(be, last_start, 0, positions - width)
+    lowest = clamp(be, last_start - clamp(be, frames - 1 - t, 0) * max_rise, 0)
+    starts = xp.minimum(xp.maximum(starts, lowest), xp.minimum(last_start, t * max_rise))
+    starts = _reverse_accumulate(be, xp.minimum, starts)
+    starts = _reverse_accumulate(be, xp.maximum, starts - t * max_rise) + t * max_rise
     return starts[..., None] + be.arange(width)
 
 
@@ -78,14 +96,22 @@ def transducer_band(
     """Return the `width` consecutive label positions of each frame that hold the most paths.
 
     The bands are then shifted as far as it takes to leave a path from the first cell to the last.
-    The result has shape ``(N, T, min(width, U))``.
 
     Parameters
     ----------
     occupancy
         Shape ``(N, T, U)``, from `simple_transducer_loss` with the same `topology`.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``: each sample's `T` and `L`.
     width
         For RNN-T at least ``ceil(L / T) + 1`` of every sample.
+    topology
+        "rnnt" or "rna".
+
+    Returns
+    -------
+    band
+        Label positions, of shape ``(N, T, min(width, U))``.
 
     Examples
     --------
@@ -94,42 +120,56 @@ def transducer_band(
     array([[0, 0, 1, 2],
            [1, 1, 2, 3]])
     """
-    be, skew = resolve(occupancy, frames_lengths, labels_lengths), checks.read_skew(topology)
+    be = resolve(occupancy, frames_lengths, labels_lengths)
+    skew = checks.check_topology(topology)
     (occupancy,) = _checks.floats(be, occupancy=occupancy)
-    batch, steps, positions = checks.has_axes("occupancy", occupancy, "N, T, U")
-    lengths = checks.read_lengths(be, frames_lengths, labels_lengths, batch, (steps, positions - 1))
+    batch, max_frames, positions = checks.check_axes("occupancy", occupancy, "N, T, U")
+    frames_lengths, labels_lengths = checks.check_lengths(
+        be,
+        frames_lengths,
+        labels_lengths,
+        batch=batch,
+        max_frames=max_frames,
+        max_labels=positions - 1,
+    )
     width = min(_checks.count("width", width), positions)
     if skew:
-        _require_width(be, "width", width, *lengths)
-    return _band(be, occupancy, *lengths, width=width, skew=skew)
+        _check_rnnt_width(be, "width", width, frames_lengths, labels_lengths)
+    return _band(be, occupancy, frames_lengths, labels_lengths, width=width, skew=skew)
 
 
-def _read_band(be: Backend, band: ArrayLike, lead: tuple[int, ...], positions: int) -> Array:
+def _check_band(be: Backend, band: ArrayLike, batch: int, max_frames: int, positions: int) -> Array:
     band = _checks.indices(be, "band", band, positions)
-    width = checks.has_axes("band", band, "N, T, width")[2]
-    return _checks.has_shape("band", band, (*lead, width), ", with a row for each frame")
+    _, _, width = checks.check_axes("band", band, "N, T, width")
+    shape = batch, max_frames, width
+    return _checks.has_shape("band", band, shape, ", with a row for each frame")
 
 
 @fused
 def _gather(be: Backend, predicted: Array, band: Array) -> Array:
-    xp, (batch, positions, size) = be.xp, predicted.shape
-    # One more row, of NaN, serves positions that are out of range and could not be checked.
-    rows = xp.concat(
-        [xp.reshape(predicted, (-1, size)), be.full((1, size), math.nan, predicted.dtype)]
-    )
-    places = be.arange(batch)[:, None, None] * positions + band
-    return be.take(rows, xp.where((band >= 0) & (band < positions), places, batch * positions))
+    xp = be.xp
+    batch, positions, features = predicted.shape
+    # An appended row of NaN serves positions that are out of range and could not be checked.
+    rows = xp.reshape(predicted, (-1, features))
+    rows = xp.concat([rows, be.full((1, features), math.nan, predicted.dtype)])
+    row_index = be.arange(batch)[:, None, None] * positions + band
+    return be.take(rows, xp.where((band >= 0) & (band < positions), row_index, batch * positions))
 
 
 def gather_band(encoded: ArrayT, predicted: ArrayLike, band: ArrayLike) -> tuple[ArrayT, ArrayT]:
-    """Return the joiner's inputs on a band, of shapes ``(N, T, 1, H)`` and ``(N, T, width, H')``.
+    """Return the joiner's inputs at the cells of a band.
 
     Parameters
     ----------
     encoded, predicted
         Shapes ``(N, T, H)`` and ``(N, U, H')``. Both carry gradient, and keep their dtypes.
     band
-        From `transducer_band`.
+        Shape ``(N, T, width)``, from `transducer_band`.
+
+    Returns
+    -------
+    encoded, predicted
+        Shapes ``(N, T, 1, H)`` and ``(N, T, width, H')``, which broadcast against each other.
 
     Examples
     --------
@@ -139,8 +179,12 @@ def gather_band(encoded: ArrayT, predicted: ArrayLike, band: ArrayLike) -> tuple
            [11., 12.]])
     """
     be = resolve(encoded, predicted, band)
-    encoded, predicted = checks.read_pair(be, widen=False, encoded=encoded, predicted=predicted)
-    band = _read_band(be, band, tuple(encoded.shape[:2]), predicted.shape[1])
+    encoder_dtype, predictor_dtype = checks.joiner_dtypes(be, encoded, predicted)
+    encoded = _checks.array(be, "encoded", encoded, encoder_dtype)
+    predicted = _checks.array(be, "predicted", predicted, predictor_dtype)
+    checks.check_joiner_inputs("encoded", encoded, "predicted", predicted)
+    batch, max_frames, _ = encoded.shape
+    band = _check_band(be, band, batch, max_frames, predicted.shape[1])
     return encoded[:, :, None, :], _gather(be, predicted, band)
 
 
@@ -151,25 +195,36 @@ def _loss(
     band: Array,
     samples: Array,
     classes: Array,
-    regularizers: Any,
+    fastemit_scale: Array,
+    delay_penalty: Array,
     *,
     blank: int,
-    ending: Ending,
+    options: LossOptions,
 ) -> Array:
-    xp, width, positions = be.xp, band.shape[2], classes.shape[2]
-    frames, lengths, starts = samples[:, 2], samples[:, 3], band[..., :1]
-    in_order = (band == starts + be.arange(width)) & (starts >= 0) & (band < positions)
-    sound = xp.all(in_order, axis=(1, 2))
-    if ending.skew:
-        sound = sound & (lengths <= frames * (width - 1))
-    samples = xp.where(sound[:, None], samples, 0)
-    on_band = be.take_along(classes, clamp(be, band, 0, positions - 1), axis=2)
-    arcs = arcs_of(be, logits, xp.where(sound[:, None, None], on_band, SKIP_ROW), blank)
-    places = be.arange(positions) - starts
-    inside = (places >= 0) & (places < width)
-    places = xp.where(inside, places, 0)
-    stay, move = (xp.where(inside, be.take_along(x, places, axis=2), -math.inf) for x in arcs)
-    return grid_loss(be, stay, move, samples, regularizers, ending=ending)
+    xp = be.xp
+    width, positions = band.shape[2], classes.shape[2]
+    frames, num_labels = samples[:, layout.FRAMES], samples[:, layout.LABELS]
+    starts = band[..., :1]
+
+    # A sample with a bad band that could not be checked gets 0 frames, and so costs NaN.
+    consecutive = (band == starts + be.arange(width)) & (starts >= 0) & (band < positions)
+    is_good = xp.all(consecutive, axis=(1, 2))
+    if options.skew:
+        is_good = is_good & (num_labels <= frames * (width - 1))
+    samples = xp.where(is_good[:, None], samples, 0)
+    band_classes = be.take_along(classes, clamp(be, band, 0, positions - 1), axis=2)
+    band_classes = xp.where(is_good[:, None, None], band_classes, SKIP_ROW)
+    blank_scores, label_scores = arc_log_probs(be, logits, band_classes, blank)
+
+    # Spread the scores over the whole lattice, with -inf outside the band.
+    band_index = be.arange(positions) - starts
+    inside = (band_index >= 0) & (band_index < width)
+    band_index = xp.where(inside, band_index, 0)
+    blank_scores = xp.where(inside, be.take_along(blank_scores, band_index, axis=2), -math.inf)
+    label_scores = xp.where(inside, be.take_along(label_scores, band_index, axis=2), -math.inf)
+    return grid_loss(
+        be, blank_scores, label_scores, samples, fastemit_scale, delay_penalty, options=options
+    )
 
 
 def pruned_transducer_loss(
@@ -197,9 +252,18 @@ def pruned_transducer_loss(
     logits
         Shape ``(N, T, width, V)``: the joiner's output on `gather_band`'s.
     band
-        From `transducer_band`.
+        Shape ``(N, T, width)``, from `transducer_band`.
+    labels
+        Shape ``(N, U - 1)``.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``.
     topology
         "rnnt" or "rna". The options not listed here are those of `rnnt_loss`.
+
+    Returns
+    -------
+    loss
+        Shape ``(N,)``, or a scalar after a reduction.
 
     Examples
     --------
@@ -207,25 +271,40 @@ def pruned_transducer_loss(
     >>> rlcore.losses.pruned_transducer_loss(logits, band, [[1, 2]], [2], [2]).round(4)
     array([5.5452], dtype=float32)
     """
-    lengths = frames_lengths, labels_lengths
-    be = resolve(logits, band, labels, *lengths, fastemit_lambda, delay_penalty)
-    logits, labels = (
-        _checks.stored_floats(be, "logits", logits),
-        _checks.integers(be, "labels", labels),
+    be = resolve(
+        logits, band, labels, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty
     )
-    batch, steps, width, vocabulary = checks.has_axes("logits", logits, "N, T, width, V")
-    options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
-    regularizers, ending = read_options(be, widened(be, logits.dtype), *options)
-    positions, blank = (
-        labels.shape[-1] + 1 if labels.ndim else 1,
-        checks.read_blank(blank, vocabulary),
+    logits = _checks.stored_floats(be, "logits", logits)
+    labels = _checks.integers(be, "labels", labels)
+    batch, max_frames, width, vocabulary = checks.check_axes("logits", logits, "N, T, width, V")
+    options = check_options(
+        topology=topology,
+        average_frames=average_frames,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
     )
-    shape = batch, steps, positions, vocabulary
-    samples, classes = layout.read_cells(be, shape, labels, lengths, blank)
-    band = _read_band(be, band, (batch, steps), positions)
-    _checks.has_shape("band", band, (batch, steps, width), " like logits")
+    fastemit_scale, delay_penalty = checks.check_regularizers(
+        be, fastemit_lambda, delay_penalty, widened(be, logits.dtype)
+    )
+    blank = checks.check_blank(blank, vocabulary)
+    positions = labels.shape[-1] + 1 if labels.ndim else 1
+    shape = batch, max_frames, positions, vocabulary
+    samples, classes = layout.check_cells(be, shape, labels, frames_lengths, labels_lengths, blank)
+    band = _check_band(be, band, batch, max_frames, positions)
+    _checks.has_shape("band", band, (batch, max_frames, width), " like logits")
     if (known := be.known(band)) is not None:
         _checks.require("band", known, known == known[..., :1] + np.arange(width), "consecutive")
-    if ending.skew:
-        _require_width(be, "the band's width", width, samples[:, 2], samples[:, 3])
-    return _loss(be, logits, band, samples, classes, regularizers, blank=blank, ending=ending)
+    if options.skew:
+        frames, num_labels = samples[:, layout.FRAMES], samples[:, layout.LABELS]
+        _check_rnnt_width(be, "the band's width", width, frames, num_labels)
+    return _loss(
+        be,
+        logits,
+        band,
+        samples,
+        classes,
+        fastemit_scale,
+        delay_penalty,
+        blank=blank,
+        options=options,
+    )

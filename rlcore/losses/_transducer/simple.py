@@ -1,8 +1,11 @@
-"""The loss of an additive joiner, whose normaliser is a matrix product."""
+"""The loss of an additive joiner, whose normaliser is a matrix product.
 
-from typing import Any
+As in k2, `am` (acoustic model) is the encoder's side and `lm` (language model) the predictor's.
+"""
 
-from rlcore_backends import Array, Backend, resolve
+from typing import NamedTuple
+
+from rlcore_backends import Array, Backend, DType, resolve
 from rlcore_kernels.shared import SKIP_ROW
 
 from ... import _checks
@@ -10,32 +13,52 @@ from ..._array_ops import ArrayLike, ArrayT, cast_to, clamp, weighted
 from ..._compile import fused
 from ..._primitives.softmax import normalized
 from . import checks, layout
-from .grid import Ending, grid_loss, read_options
+from .grid import LossOptions, check_options, grid_loss
 
-# Under sums of probabilities, whose reciprocals the gradient multiplies.
-_FLOORS = {"float32": 1e-30, "float64": 1e-300}
+# Sums of probabilities are kept above this, since the gradient divides by them.
+_SMALLEST_SUM = {"float32": 1e-30, "float64": 1e-300}
 
 
-def _read_scales(be: Backend, dtype: Any, **scales: ArrayLike) -> tuple[Array, ...] | None:
-    """Return the weights of the sum and of each side alone, or None if there is no smoothing."""
-    lm, am = (_checks.setting(be, name, x, dtype, 0, 1) for name, x in scales.items())
-    if all(isinstance(x, int | float) and x == 0 for x in scales.values()):
+class _Smoothing(NamedTuple):
+    """The shares of an arc's score that come from the joiner, and from each side alone."""
+
+    joint: Array
+    lm_only: Array
+    am_only: Array
+
+
+def _check_smoothing(
+    be: Backend, lm_only_scale: ArrayLike, am_only_scale: ArrayLike, dtype: DType
+) -> _Smoothing | None:
+    """Return the three shares, or None if there is no smoothing."""
+    lm_only = _checks.setting(be, "lm_only_scale", lm_only_scale, dtype, 0, 1)
+    am_only = _checks.setting(be, "am_only_scale", am_only_scale, dtype, 0, 1)
+    if all(isinstance(x, int | float) and x == 0 for x in (lm_only_scale, am_only_scale)):
         return None
-    name = " + ".join(scales)
+    are_floats = type(lm_only_scale) is float and type(am_only_scale) is float
     with be.scope():
-        both = sum(scales.values()) if all(type(x) is float for x in scales.values()) else lm + am
-        rest = 1 - _checks.setting(be, name, both, dtype, 0, 1)
-    return tuple(map(be.stop_gradient, (rest, lm, am)))
+        # A sum of Python floats can be checked even under a compiler.
+        total = lm_only_scale + am_only_scale if are_floats else lm_only + am_only
+        joint = 1 - _checks.setting(be, "lm_only_scale + am_only_scale", total, dtype, 0, 1)
+    return _Smoothing(be.stop_gradient(joint), be.stop_gradient(lm_only), be.stop_gradient(am_only))
 
 
-def _arcs(be: Backend, classes: Array, blank: int, am: Array, lm: Array) -> tuple[Array, ...]:
-    """Return each side's log-probabilities of the blank and of the labels, to broadcast."""
-    xp, labels = be.xp, cast_to(be, clamp(be, classes[:, :1, :], 0), be.index)
+def _am_arcs(be: Backend, am: Array, labels: Array, blank: int) -> tuple[Array, Array]:
+    """Return the encoder's scores of the blank, `(N, T, 1)`, and of the labels, `(N, T, U)`."""
+    labels = be.xp.broadcast_to(labels, (*am.shape[:2], labels.shape[2]))
+    return am[:, :, blank, None], be.take_along(am, labels, axis=2)
+
+
+def _lm_arcs(be: Backend, lm: Array, labels: Array, blank: int) -> tuple[Array, Array]:
+    """Return the predictor's scores of the blank and of the labels, both `(N, 1, U)`."""
+    return lm[:, None, :, blank], be.take_along(lm, labels.mT, axis=2).mT
+
+
+def _smoothed(be: Backend, shares: _Smoothing, joint: Array, lm: Array, am: Array) -> Array:
     return (
-        am[:, :, blank, None],
-        be.take_along(am, xp.broadcast_to(labels, classes.shape), axis=2),
-        lm[:, None, :, blank],
-        be.take_along(lm, labels.mT, axis=2).mT,
+        weighted(be, shares.joint, joint)
+        + weighted(be, shares.lm_only, lm)
+        + weighted(be, shares.am_only, am)
     )
 
 
@@ -46,38 +69,49 @@ def _loss(
     lm: Array,
     samples: Array,
     classes: Array,
-    scales: Any,
-    regularizers: Any,
+    smoothing: _Smoothing | None,
+    fastemit_scale: Array,
+    delay_penalty: Array,
     *,
     blank: int,
-    ending: Ending,
+    options: LossOptions,
 ) -> tuple[Array, Array]:
-    xp, positions = be.xp, classes[:, 0, :, None] != SKIP_ROW
-    floor = _FLOORS[be.dtype_name(am.dtype)]
-    am = normalized(be, xp.where(classes[:, :, :1] != SKIP_ROW, am, 0.0))
-    lm = normalized(be, xp.where(positions, lm, 0.0))
-    log_mass = xp.log(clamp(be, be.matmul(xp.exp(am), xp.exp(lm).mT), floor))
-    am_stay, am_move, *lm_arcs = _arcs(be, classes, blank, am, lm)
-    arcs = [am_stay + lm_arcs[0] - log_mass, am_move + lm_arcs[1] - log_mass]
-    if scales is not None:
-        unigram = xp.log(clamp(be, xp.sum(xp.where(positions, xp.exp(lm), 0.0), axis=1), floor))
-        am_arcs = _arcs(be, classes, blank, normalized(be, am + unigram[:, None, :]), lm)[:2]
-        arcs = [
-            sum(weighted(be, scale, x) for scale, x in zip(scales, kinds, strict=True))
-            for kinds in zip(arcs, lm_arcs, am_arcs, strict=True)
-        ]
-    stay, move = arcs
-    loss, stays, moves = grid_loss(
-        be, stay, move, samples, regularizers, ending=ending, with_flows=True
+    xp = be.xp
+    smallest_sum = _SMALLEST_SUM[be.dtype_name(am.dtype)]
+    is_frame = classes[:, :, :1] != SKIP_ROW
+    is_position = classes[:, 0, :, None] != SKIP_ROW
+    labels = cast_to(be, clamp(be, classes[:, :1, :], 0), be.index)  # (N, 1, U)
+    am = normalized(be, xp.where(is_frame, am, 0.0))
+    lm = normalized(be, xp.where(is_position, lm, 0.0))
+    log_normalizer = xp.log(clamp(be, be.matmul(xp.exp(am), xp.exp(lm).mT), smallest_sum))
+    am_blank, am_label = _am_arcs(be, am, labels, blank)
+    lm_blank, lm_label = _lm_arcs(be, lm, labels, blank)
+    blank_scores = am_blank + lm_blank - log_normalizer
+    label_scores = am_label + lm_label - log_normalizer
+    if smoothing is not None:
+        unigram = xp.sum(xp.where(is_position, xp.exp(lm), 0.0), axis=1)
+        log_unigram = xp.log(clamp(be, unigram, smallest_sum))
+        am_only = normalized(be, am + log_unigram[:, None, :])
+        am_blank, am_label = _am_arcs(be, am_only, labels, blank)
+        blank_scores = _smoothed(be, smoothing, blank_scores, lm_blank, am_blank)
+        label_scores = _smoothed(be, smoothing, label_scores, lm_label, am_label)
+    loss, blank_flows, label_flows = grid_loss(
+        be,
+        blank_scores,
+        label_scores,
+        samples,
+        fastemit_scale,
+        delay_penalty,
+        options=options,
+        with_flows=True,
     )
-    if not ending.skew:
-        return loss, stays + moves
+    if not options.skew:  # an RNA path takes exactly one arc in each frame
+        return loss, blank_flows + label_flows
     # An RNN-T path starts at position 0, and enters each later frame by a blank.
-    start = xp.where(
-        be.arange(classes.shape[2]) == 0, xp.sum(stays[:, :1, :], axis=2)[..., None], 0.0
-    )
-    occupancy = xp.concat([start, stays[:, :-1, :]], axis=1)
-    return loss, xp.where(classes[:, :, :1] != SKIP_ROW, occupancy, 0.0)
+    has_path = xp.sum(blank_flows[:, :1, :], axis=2)[..., None]
+    first_frame = xp.where(be.arange(classes.shape[2]) == 0, has_path, 0.0)
+    occupancy = xp.concat([first_frame, blank_flows[:, :-1, :]], axis=1)
+    return loss, xp.where(is_frame, occupancy, 0.0)
 
 
 def simple_transducer_loss(
@@ -108,6 +142,10 @@ def simple_transducer_loss(
     ----------
     encoder_logits, predictor_logits
         Shapes ``(N, T, V)`` and ``(N, U, V)``.
+    labels
+        Shape ``(N, U - 1)``.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``.
     topology
         "rnnt" or "rna". The options not listed here are those of `rnnt_loss`.
     lm_only_scale, am_only_scale
@@ -117,7 +155,7 @@ def simple_transducer_loss(
     Returns
     -------
     loss
-        As `reduction` asks.
+        Shape ``(N,)``, or a scalar after a reduction.
     occupancy
         Shape ``(N, T, U)``: the probability that exactly `u` labels come before frame `t`, for
         `transducer_band`. It carries no gradient.
@@ -131,14 +169,43 @@ def simple_transducer_loss(
             [3., 2., 1.],
             [1., 2., 3.]]], dtype=float32))
     """
-    lengths = frames_lengths, labels_lengths
-    settings = lm_only_scale, am_only_scale, fastemit_lambda, delay_penalty
-    be = resolve(encoder_logits, predictor_logits, labels, *lengths, *settings)
-    am, lm = checks.read_pair(be, encoder_logits=encoder_logits, predictor_logits=predictor_logits)
-    _checks.ends_with("predictor_logits", lm, am.shape[2:], "the classes of encoder_logits")
-    options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
-    regularizers, ending = read_options(be, am.dtype, *options)
-    scales = _read_scales(be, am.dtype, lm_only_scale=lm_only_scale, am_only_scale=am_only_scale)
-    blank = checks.read_blank(blank, am.shape[2])
-    cells = layout.read_cells(be, (*am.shape[:2], *lm.shape[1:]), labels, lengths, blank)
-    return _loss(be, am, lm, *cells, scales, regularizers, blank=blank, ending=ending)
+    be = resolve(
+        encoder_logits,
+        predictor_logits,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        lm_only_scale,
+        am_only_scale,
+        fastemit_lambda,
+        delay_penalty,
+    )
+    am, lm = _checks.floats(be, encoder_logits=encoder_logits, predictor_logits=predictor_logits)
+    checks.check_joiner_inputs("encoder_logits", am, "predictor_logits", lm)
+    batch, max_frames, vocabulary = am.shape
+    _checks.ends_with("predictor_logits", lm, (vocabulary,), "the classes of encoder_logits")
+    options = check_options(
+        topology=topology,
+        average_frames=average_frames,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
+    )
+    fastemit_scale, delay_penalty = checks.check_regularizers(
+        be, fastemit_lambda, delay_penalty, am.dtype
+    )
+    smoothing = _check_smoothing(be, lm_only_scale, am_only_scale, am.dtype)
+    blank = checks.check_blank(blank, vocabulary)
+    shape = batch, max_frames, lm.shape[1], vocabulary
+    samples, classes = layout.check_cells(be, shape, labels, frames_lengths, labels_lengths, blank)
+    return _loss(
+        be,
+        am,
+        lm,
+        samples,
+        classes,
+        smoothing,
+        fastemit_scale,
+        delay_penalty,
+        blank=blank,
+        options=options,
+    )

@@ -1,6 +1,7 @@
 """The exact loss, with the joiner evaluated one tile of cells at a time.
 
-A tile is several short samples, or some frames of a long one, with all their label positions.
+A batch is split into blocks of samples, and each block into tiles along its frames. So a tile is
+several short samples, or some frames of a long one, with all their label positions.
 """
 
 from collections.abc import Callable
@@ -13,86 +14,127 @@ from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, along, cast_to, padded
 from ..._keys import draw, single_key
 from . import checks, layout
-from .grid import arcs_of, grid_loss, read_options
+from .grid import arc_log_probs, check_options, grid_loss
 
 # A CPU is quickest while a tile stays in its cache. A GPU needs enough work for each launch.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 12, 1 << 16
 
-Arcs = tuple[Array, Array]
+Arcs = tuple[Array, Array]  # the scores of the blank arcs and of the label arcs
+ScoreTile = Callable[[Array, Array, Array, Array], Arcs]  # of encoded, predicted, classes and key
 
 
-def _swapped(be: Backend, x: Array, axis: int) -> Array:
+def _swap_with_first(be: Backend, x: Array, axis: int) -> Array:
     """Exchange the first axis with `axis`, which is 0 or 1."""
     return be.xp.permute_dims(x, (1, 0, *range(2, x.ndim))) if axis else x
 
 
-def _parts(be: Backend, x: Array, axis: int, most: int, fill: int = 0) -> Array:
-    """Cut an axis into equal parts of at most `most`, and number them along a new first axis."""
-    count = -(-x.shape[axis] // most)
+def _split(be: Backend, x: Array, axis: int, max_size: int, fill: int = 0) -> Array:
+    """Cut an axis into equal parts, padding the last, and stack them along a new first axis."""
+    count = -(-x.shape[axis] // max_size)
     size = -(-x.shape[axis] // count)
     shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
-    return _swapped(be, be.xp.reshape(padded(be, x, axis, count * size, fill), shape), axis)
+    return _swap_with_first(be, be.xp.reshape(padded(be, x, axis, count * size, fill), shape), axis)
 
 
-def _joined(be: Backend, x: Array, axis: int, length: int) -> Array:
-    """Undo `_parts`."""
-    x = _swapped(be, x, axis)
+def _merge(be: Backend, x: Array, axis: int, length: int) -> Array:
+    """Undo `_split`, for an axis that had this `length`."""
+    x = _swap_with_first(be, x, axis)
     x = be.xp.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + 2 :]))
     return x[:, :length, ...] if axis else x[:length, ...]
 
 
-def _along_frames(be: Backend, score: Callable[..., Any], cells: int, *block: Array) -> Arcs:
-    """Score a block of samples, tile by tile."""
-    encoded, predicted, classes, key = block
-    most = max(1, cells // (classes.shape[0] * classes.shape[2]))
-    tiles = _parts(be, encoded, 1, most), _parts(be, classes, 1, most, SKIP_ROW)
-    keys = draw(be, key, shape=tiles[0].shape[:1], form=WORDS)
-    stay, move = be.map(lambda x, *rest: score(x, predicted, *rest), *tiles, keys)
-    return _joined(be, stay, 1, classes.shape[1]), _joined(be, move, 1, classes.shape[1])
-
-
-def _all_arcs(
-    be: Backend, score: Callable[..., Any], cells: int, lengths: Any, *batch: Array
+def _score_block(
+    be: Backend,
+    score_tile: ScoreTile,
+    tile_size: int,
+    encoded: Array,
+    predicted: Array,
+    classes: Array,
+    key: Array,
 ) -> Arcs:
-    """Score a batch, block by block. Known `lengths` let each block be cut down to its samples."""
-    (encoded, predicted, classes, key), xp = batch, be.xp
-    count, steps, width = classes.shape
-    most = max(1, cells // (steps * width))
-    blocks = [_parts(be, x, 0, most) for x in (encoded, predicted)]
-    blocks.append(_parts(be, classes, 0, most, SKIP_ROW))
-    blocks.append(draw(be, key, shape=blocks[0].shape[:1], form=WORDS))
-    if lengths is None:
-        arcs = be.map(lambda *block: _along_frames(be, score, cells, *block), *blocks)
+    """Score a block of samples, tile by tile."""
+    batch, max_frames, positions = classes.shape
+    frames_per_tile = max(1, tile_size // (batch * positions))
+    encoded = _split(be, encoded, 1, frames_per_tile)
+    classes = _split(be, classes, 1, frames_per_tile, SKIP_ROW)
+    keys = draw(be, key, shape=encoded.shape[:1], form=WORDS)
+
+    def score_frames(encoded: Array, classes: Array, key: Array) -> Arcs:
+        return score_tile(encoded, predicted, classes, key)
+
+    blank_scores, label_scores = be.map(score_frames, encoded, classes, keys)
+    return _merge(be, blank_scores, 1, max_frames), _merge(be, label_scores, 1, max_frames)
+
+
+def _score_batch(
+    be: Backend,
+    score_tile: ScoreTile,
+    tile_size: int,
+    encoded: Array,
+    predicted: Array,
+    classes: Array,
+    key: Array,
+    host_lengths: tuple[Array, Array] | None,
+) -> Arcs:
+    """Score a batch, block by block. With `host_lengths`, each block's padding is cut off first."""
+    batch, max_frames, positions = classes.shape
+    samples_per_block = max(1, tile_size // (max_frames * positions))
+    encoded = _split(be, encoded, 0, samples_per_block)
+    predicted = _split(be, predicted, 0, samples_per_block)
+    classes = _split(be, classes, 0, samples_per_block, SKIP_ROW)
+    keys = draw(be, key, shape=encoded.shape[:1], form=WORDS)
+
+    def score_block(encoded: Array, predicted: Array, classes: Array, key: Array) -> Arcs:
+        return _score_block(be, score_tile, tile_size, encoded, predicted, classes, key)
+
+    if host_lengths is None:
+        blank_scores, label_scores = be.map(score_block, encoded, predicted, classes, keys)
     else:
-        size, results = blocks[0].shape[1], []
-        for i, block in enumerate(zip(*map(be.unstack, blocks), strict=True)):
-            t, u = (int(x[i * size : (i + 1) * size].max()) for x in lengths)
-            block = block[0][:, :t, :], block[1][:, : u + 1, :], block[2][:, :t, : u + 1], block[3]
-            found = _along_frames(be, score, cells, *block)
-            results.append([padded(be, padded(be, x, 2, width), 1, steps) for x in found])
-        arcs = tuple(xp.stack(column) for column in zip(*results, strict=True))
-    return _joined(be, arcs[0], 0, count), _joined(be, arcs[1], 0, count)
+        frames_lengths, labels_lengths = host_lengths
+        size = encoded.shape[1]
+        blocks = zip(*map(be.unstack, (encoded, predicted, classes, keys)), strict=True)
+        blank_blocks, label_blocks = [], []
+        for i, (block_encoded, block_predicted, block_classes, block_key) in enumerate(blocks):
+            t = int(frames_lengths[i * size : (i + 1) * size].max())
+            u = int(labels_lengths[i * size : (i + 1) * size].max()) + 1
+            blanks, labels = score_block(
+                block_encoded[:, :t, :],
+                block_predicted[:, :u, :],
+                block_classes[:, :t, :u],
+                block_key,
+            )
+            blank_blocks.append(padded(be, padded(be, blanks, 2, positions), 1, max_frames))
+            label_blocks.append(padded(be, padded(be, labels, 2, positions), 1, max_frames))
+        blank_scores, label_scores = be.xp.stack(blank_blocks), be.xp.stack(label_blocks)
+    return _merge(be, blank_scores, 0, batch), _merge(be, label_scores, 0, batch)
 
 
-def _vocabulary(be: Backend, join: Callable[..., Array], encoded: Array, predicted: Array) -> int:
-    """Try the joiner on six cells."""
-    shapes = (1, 2, 1, encoded.shape[-1]), (1, 1, 3, predicted.shape[-1])
-    logits = join(be.full(shapes[0], 0, encoded.dtype), be.full(shapes[1], 0, predicted.dtype))
+def _check_joiner(be: Backend, join: Callable[..., Array], encoded: Array, predicted: Array) -> int:
+    """Try the joiner on two frames and three label positions, and return its number of classes."""
+    encoder_shape, predictor_shape = (1, 2, 1, encoded.shape[-1]), (1, 1, 3, predicted.shape[-1])
+    logits = join(
+        be.full(encoder_shape, 0, encoded.dtype), be.full(predictor_shape, 0, predicted.dtype)
+    )
     if not be.owns(logits) or logits.ndim != 4 or tuple(logits.shape[:3]) != (1, 2, 3):
         found = tuple(logits.shape) if be.owns(logits) else f"a {type(logits).__name__}"
         raise ValueError(
-            f"joiner must map {be.name} arrays of shapes {shapes[0]} and {shapes[1]} to logits of "
-            f"shape (1, 2, 3, V), got {found}; broadcast its two inputs against each other"
+            f"joiner must map {be.name} arrays of shapes {encoder_shape} and {predictor_shape} to "
+            f"logits of shape (1, 2, 3, V), got {found}; "
+            "broadcast its two inputs against each other"
         )
     return logits.shape[-1]
 
 
-def _host_lengths(be: Backend, *lengths: Any) -> Any:
-    """Return the lengths as NumPy arrays, if that costs no wait and shapes may follow them."""
+def _host_lengths(
+    be: Backend, frames_lengths: ArrayLike, labels_lengths: ArrayLike
+) -> tuple[Array, Array] | None:
+    """Return the lengths as NumPy arrays, or None if that would wait for a GPU or recompile."""
     if be.compiles or is_tracing():
         return None
-    known = [be.known(x) if be.owns(x) else to_host(x) for x in lengths]
-    return None if any(x is None for x in known) else known
+    frames, num_labels = (
+        be.known(x) if be.owns(x) else to_host(x) for x in (frames_lengths, labels_lengths)
+    )
+    return None if frames is None or num_labels is None else (frames, num_labels)
 
 
 def tiled_transducer_loss(
@@ -129,13 +171,22 @@ def tiled_transducer_loss(
         buffers once for all tiles.
     encoded, predicted
         Shapes ``(N, T, H)`` and ``(N, U, H')``.
+    labels
+        Shape ``(N, U - 1)``.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``.
     topology
         "rnnt" or "rna". The options not listed here are those of `rnnt_loss`.
     tile_size
-        The cells in a tile, of which one frame's are the least. By default 4,096 on a CPU and
-        65,536 elsewhere.
+        The number of cells in a tile, though a tile always holds at least one whole frame. By
+        default 4,096 on a CPU and 65,536 elsewhere.
     rng
         If given, the joiner gets a third argument: a key of each tile's own, as for dropout in JAX.
+
+    Returns
+    -------
+    loss
+        Shape ``(N,)``, or a scalar after a reduction.
 
     Examples
     --------
@@ -143,42 +194,71 @@ def tiled_transducer_loss(
     >>> rlcore.losses.tiled_transducer_loss(np.add, encoded, predicted, [[1, 2]], [3], [2]).round(4)
     array([5.1397], dtype=float32)
     """
-    lengths = frames_lengths, labels_lengths
-    be = resolve(encoded, predicted, labels, *lengths, rng, fastemit_lambda, delay_penalty)
+    be = resolve(
+        encoded,
+        predicted,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        rng,
+        fastemit_lambda,
+        delay_penalty,
+    )
     callback = be.callback(_checks.function("joiner", joiner))
-    dtypes = [checks.own_dtype(be, x, encoded, predicted) for x in (encoded, predicted)]
-    encoded, predicted = checks.read_pair(be, encoded=encoded, predicted=predicted)
-    options = topology, average_frames, reduction, fastemit_lambda, delay_penalty, zero_infinity
-    regularizers, ending = read_options(be, encoded.dtype, *options)
-    default = _TILE_ON_CPU if be.platform in ("cpu", None) else _TILE_ELSEWHERE
-    cells = default if tile_size is None else _checks.count("tile_size", tile_size)
+    encoder_dtype, predictor_dtype = checks.joiner_dtypes(be, encoded, predicted)
+    # The inputs are widened, so that their gradients add up over the tiles in float32.
+    encoded, predicted = _checks.floats(be, encoded=encoded, predicted=predicted)
+    checks.check_joiner_inputs("encoded", encoded, "predicted", predicted)
+    options = check_options(
+        topology=topology,
+        average_frames=average_frames,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
+    )
+    fastemit_scale, delay_penalty = checks.check_regularizers(
+        be, fastemit_lambda, delay_penalty, encoded.dtype
+    )
+    if tile_size is None:
+        tile_size = _TILE_ON_CPU if be.platform in ("cpu", None) else _TILE_ELSEWHERE
+    tile_size = _checks.count("tile_size", tile_size)
     key = be.full((2,), 0, be.xp.uint32) if rng is None else single_key(be, rng)
 
     def join(encoded: Array, predicted: Array, key: Array = key) -> Array:
-        # The inputs were widened, so that their gradients add up over the tiles in float32.
-        inputs = cast_to(be, encoded, dtypes[0]), cast_to(be, predicted, dtypes[1])
-        return callback(*inputs) if rng is None else callback(*inputs, key)
+        encoded = cast_to(be, encoded, encoder_dtype)
+        predicted = cast_to(be, predicted, predictor_dtype)
+        return callback(encoded, predicted) if rng is None else callback(encoded, predicted, key)
 
     def score(encoded: Array, predicted: Array, classes: Array, key: Array) -> Arcs:
         logits = join(encoded[:, :, None, :], predicted[:, None, :, :], key)
-        stay, move = arcs_of(be, logits, classes, blank)
-        return cast_to(be, stay, predicted.dtype), cast_to(be, move, predicted.dtype)
+        blank_scores, label_scores = arc_log_probs(be, logits, classes, blank)
+        dtype = predicted.dtype
+        return cast_to(be, blank_scores, dtype), cast_to(be, label_scores, dtype)
 
     @be.recomputed
-    def tile(encoded: Array, predicted: Array, classes: Array, key: Array) -> Any:
-        nothing = be.full(classes.shape, 0, predicted.dtype)
-        operands = encoded, predicted, classes, key
-        return be.when(be.xp.any(classes != SKIP_ROW), score, operands, (nothing, nothing))
+    def score_tile(encoded: Array, predicted: Array, classes: Array, key: Array) -> Any:
+        zeros = be.full(classes.shape, 0, predicted.dtype)
+        has_cells = be.xp.any(classes != SKIP_ROW)
+        return be.when(has_cells, score, (encoded, predicted, classes, key), (zeros, zeros))
 
     with be.scope():
-        shape = (*encoded.shape[:2], predicted.shape[1], _vocabulary(be, join, encoded, predicted))
-        blank = checks.read_blank(blank, shape[-1])
-        samples, classes = layout.read_cells(be, shape, labels, lengths, blank)
+        batch, max_frames, _ = encoded.shape
+        vocabulary = _check_joiner(be, join, encoded, predicted)
+        blank = checks.check_blank(blank, vocabulary)
+        shape = batch, max_frames, predicted.shape[1], vocabulary
+        samples, classes = layout.check_cells(
+            be, shape, labels, frames_lengths, labels_lengths, blank
+        )
         # Padding is zeroed, as a NaN in it would reach the gradient of the joiner's parameters.
         encoded = be.xp.where(along(be, classes[:, :, 0] != SKIP_ROW, encoded), encoded, 0.0)
         predicted = be.xp.where(along(be, classes[:, 0, :] != SKIP_ROW, predicted), predicted, 0.0)
-        batch = encoded, predicted, classes, key
-        known = _host_lengths(be, *lengths)
-        arcs = _all_arcs(be, tile, cells, known, *batch) if shape[0] else score(*batch)
+        if batch == 0:
+            blank_scores, label_scores = score(encoded, predicted, classes, key)
+        else:
+            host_lengths = _host_lengths(be, frames_lengths, labels_lengths)
+            blank_scores, label_scores = _score_batch(
+                be, score_tile, tile_size, encoded, predicted, classes, key, host_lengths
+            )
     callback.close()
-    return grid_loss(be, *arcs, samples, regularizers, ending=ending)
+    return grid_loss(
+        be, blank_scores, label_scores, samples, fastemit_scale, delay_penalty, options=options
+    )
