@@ -29,14 +29,16 @@ def _problem(be: Backend, case: Case) -> str | None:
             case.compare(be, seed, size, dtype)
         except Exception as error:  # whatever it is, the other kernels are still worth checking
             return f"{name} in {dtype} at size {size}: {str(error).strip()}"
-        if be.platform == "cuda" and name in cuda_failures:  # the definition agreed with itself
+        # A CUDA kernel that fails to compile is replaced by its definition, which of course agrees.
+        if be.platform == "cuda" and name in cuda_failures:
             return f"{name}: {cuda_failures[name]}"
     return None
 
 
 def check() -> bool:
     """Compare every kernel with its definition on each device, and say whether all agree."""
-    backends, sound = with_kernels(), True
+    backends = with_kernels()
+    all_agree = True
     for be in backends:
         print(
             f"{be.name} on {be.platform if be.device is None else be.device}: ", end="", flush=True
@@ -44,10 +46,10 @@ def check() -> bool:
         cases = [case for case in CASES.values() if case.primitive.kernel(be)]
         problems = list(filter(None, (_problem(be, case) for case in cases)))
         print(f"{len(cases) - len(problems)} of {len(cases)} kernels agree", *problems, sep="\n  ")
-        sound = sound and not problems
+        all_agree = all_agree and not problems
     if not backends:
         print("no kernel can run here")
-    return sound and bool(backends)
+    return all_agree and bool(backends)
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def delayed(be: Backend, x: Array, first: Array) -> Array:
 
 
 def clamp(be: Backend, x: Array, low: Any = None, high: Any = None) -> Array:
-    """Clip, keeping NaN. The gradient at a bound is 1, on which the libraries' own disagree."""
+    """Clip, keeping NaN. The gradient at a bound is 1, where the libraries' own clips disagree."""
     if low is not None:
         x = be.xp.where(x < low, low, x)
     return x if high is None else be.xp.where(x > high, high, x)
@@ -73,11 +73,12 @@ def magnitude(be: Backend, x: Array) -> Array:
 
 
 def never_negative(be: Backend, x: Array) -> Array:
-    """Lift to 0 what only rounding can have made negative, and keep its gradient."""
+    """Clip at 0 a quantity, such as a KL, that only rounding makes negative. Keep its gradient."""
     return x - be.stop_gradient(be.xp.where(x < 0, x, 0.0))
 
 
 def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
+    """Stop the gradient of `x`, if `stop`."""
     return be.stop_gradient(x) if stop else x
 
 

@@ -1,6 +1,9 @@
 """Turning what callers pass into arrays and numbers, or into errors that name the argument.
 
-Shapes and dtypes are always checked. Values are checked where they are known and on the host.
+Shapes and dtypes are always checked. Values are checked only where they are known, which means on
+the host and not traced: `be.known(x)` gives them as a NumPy array, and otherwise None.
+
+Host data is a NumPy array, a list or a Python scalar. Every backend takes it beside its own arrays.
 """
 
 import math
@@ -52,7 +55,7 @@ def array(be: Backend, name: str, x: Any, dtype: DType = None) -> Array:
 
 
 def array_without_moving(be: Backend, name: str, x: Any) -> tuple[Backend, Array]:
-    """Return the backend that holds `x`, which is NumPy for a guest, and `x` as its array.
+    """Return the backend that holds `x`, which is NumPy for host data, and `x` as its array.
 
     `x` keeps its dtype. That may be float64, which must not reach a device that lacks it.
     """
@@ -60,8 +63,8 @@ def array_without_moving(be: Backend, name: str, x: Any) -> tuple[Backend, Array
     return holder, array(holder, name, x)
 
 
-def _deciding(be: Backend, values: Any) -> list[Array]:
-    """Return the arrays of `be`, without those that only stand for Python scalars beside them."""
+def _dtype_deciders(be: Backend, values: Any) -> list[Array]:
+    """Return the arrays of `be`. JAX's weakly typed scalars count only if there are no others."""
     arrays = [x for x in values if x is not None and be.owns(x)]
     if len(arrays) < 2:
         return arrays
@@ -70,7 +73,7 @@ def _deciding(be: Backend, values: Any) -> list[Array]:
 
 def working_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype to compute in: float64 if an array of `be` has it, and otherwise float32."""
-    names = [be.dtype_name(x.dtype) for x in _deciding(be, values)]
+    names = [be.dtype_name(x.dtype) for x in _dtype_deciders(be, values)]
     if not names:  # scalars count only where no array does
         return be.dtype("float64" if any(be.is_double_scalar(x) for x in values) else "float32")
     return be.dtype("float64" if "float64" in names else "float32")
@@ -78,7 +81,7 @@ def working_dtype(be: Backend, *values: Any) -> DType:
 
 def result_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype of results that follow their inputs into half precision."""
-    dtypes = [x.dtype for x in _deciding(be, values) if kind(be, x) == "float"]
+    dtypes = [x.dtype for x in _dtype_deciders(be, values) if kind(be, x) == "float"]
     if dtypes and dtypes.count(dtypes[0]) == len(dtypes):
         return be.dtype(be.dtype_name(dtypes[0]))  # in this machine's byte order
     return working_dtype(be, *values)
@@ -96,6 +99,7 @@ def stored_floats(be: Backend, name: str, x: Any) -> Array:
 
 
 def integers(be: Backend, name: str, x: Any) -> Array:
+    """Return an integer array on `be`. Floats are refused, not rounded."""
     holder, x = array_without_moving(be, name, x)
     if kind(holder, x) == "integer":
         return x if holder is be else array(be, name, x)
@@ -108,10 +112,11 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
     """Return integers in `be.index`, which should lie in ``range(size)`` wherever `valid` holds."""
     x = integers(be, name, x)
     values = be.known(x)
-    counted = values if valid is None else be.known(valid)
-    if values is not None and counted is not None:
+    known_valid = values if valid is None else be.known(valid)
+    if values is not None and known_valid is not None:
         inside = values.astype(np.uint64) < size  # a negative one wraps round to a huge one
-        require(name, values, inside if valid is None else inside | ~counted, f"in [0, {size})")
+        good = inside if valid is None else inside | ~known_valid
+        require(name, values, good, f"in [0, {size})")
     return be.asarray(x, be.index)
 
 
@@ -148,7 +153,7 @@ def number(
     """Return a plain number in a closed interval, or above 0 if `positive`."""
     if not isinstance(value, _PLAIN_NUMBERS):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    if value is True and high != 1:  # as a probability it means always; else it gives no amount
+    if value is True and high != 1:  # True is a probability of 1, but not an amount
         raise TypeError(f"{name} must be a number, got True; give its value")
     if not low <= value <= high or (positive and value == 0):
         raise ValueError(f"{name} must be {_range_in_words(low, high, positive)}, got {value}")
@@ -156,7 +161,7 @@ def number(
 
 
 def refuse_bool(name: str, value: Any) -> None:
-    """Raise if a number that 0 does not turn off, such as a clip, is given as a bool."""
+    """Raise for a bool. A caller who passes ``clip=False`` means no clip, not a clip at 0."""
     if type(value) is float:
         return
     be = adapter_of(value)
@@ -204,9 +209,10 @@ def setting(
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    """Return a Python int of at least `least`, given a Python or NumPy integer."""
     if type(value) is int and value >= least:
         return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:  # as a compiler sees a NumPy integer
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # a NumPy integer under torch.compile
         value = resolve(value).constant_integers(value)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, got {value!r:.40}")

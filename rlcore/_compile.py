@@ -23,7 +23,7 @@ def fused(function: Function) -> Function:
 
 
 def consuming(function: Function) -> Function:
-    """Like `fused`, for a function whose result takes over the memory of its first operand."""
+    """Like `fused`, for a function whose result reuses (donates) the memory of its first array."""
 
     @functools.wraps(function)
     def update(be: Backend, *arrays: Any, **static: Any) -> Any:

@@ -23,8 +23,23 @@ def namespace(*arrays: ArrayLike) -> Any:
 def asarray(x: ArrayLike, dtype: Any = None, *, backend: Any = None, device: Any = None) -> Any:
     """Convert any array, list or scalar to a backend, by default the current one.
 
-    Python floats become float32. Between two libraries the data passes through the host and loses
-    its gradient, and bfloat16 becomes float32. The result may share memory with `x`.
+    Between two libraries the data passes through the host and loses its gradient, and bfloat16
+    becomes float32.
+
+    Parameters
+    ----------
+    x
+        An array of any library, a list or a scalar.
+    dtype
+        A name, or any library's dtype. By default an array keeps its own, and Python floats become
+        float32.
+    backend, device
+        As for `use_backend`.
+
+    Returns
+    -------
+    array
+        It may share memory with `x`.
 
     Examples
     --------

@@ -19,14 +19,26 @@ _SKIPPED_BY_DEFAULT = ("LayerNorm", "running_mean", "running_var", "batch_stats"
 
 
 class Parameters:
-    """A flattened tree."""
+    """A flattened tree, whose leaves are referred to by their index.
+
+    `member_axes`, wherever it appears, is 1 for a population and 0 for a single member.
+
+    Attributes
+    ----------
+    name
+        The argument that the tree came in, for error messages.
+    leaves, paths
+        Every leaf, and its dotted path.
+    array_indices
+        The indices of the leaves that are arrays.
+    """
 
     def __init__(self, name: str, tree: Any) -> None:
         self.name = name
         paths, self.leaves, self._rebuild = trees.flatten(tree, is_leaf=lambda x: x is None)
         self.paths = [".".join([str(key) for key in path]) for path in paths]
-        self.arrays = [i for i, leaf in enumerate(self.leaves) if adapter_of(leaf) is not None]
-        if not self.arrays:
+        self.array_indices = [i for i, x in enumerate(self.leaves) if adapter_of(x) is not None]
+        if not self.array_indices:
             raise TypeError(
                 f"{name} must be a tree with arrays in it, got a {type(tree).__name__} with none; "
                 "for a Torch module, pass dict(module.named_parameters()) or its state_dict()"
@@ -39,9 +51,13 @@ class Parameters:
     def describe(self, i: int) -> str:
         return f"{self.name}'s leaf {self.paths[i]!r}" if self.paths[i] else self.name
 
-    def members(self) -> int:
-        """Return the size of a population. Leaves without any axis are shared by its members."""
-        stacked = [i for i in self.arrays if self.leaves[i].ndim]
+    def stacked_indices(self) -> list[int]:
+        """Return the leaves that have a member axis. A population's members share the others."""
+        return [i for i in self.array_indices if self.leaves[i].ndim]
+
+    def population_size(self) -> int:
+        """Return the number of members, after checking that all leaves agree on it."""
+        stacked = self.stacked_indices()
         if not stacked:
             raise ValueError(f"{self.name} must have a leading member axis; use evolution.stack")
         first, size = stacked[0], self.leaves[stacked[0]].shape[0]
@@ -53,51 +69,57 @@ class Parameters:
                 )
         return size
 
-    def counterparts(
-        self, other: "Parameters", among: Iterable[int], lead: int = 0
+    def matching_leaves(
+        self, other: "Parameters", indices: Iterable[int], member_axes: int = 0
     ) -> dict[int, Any]:
-        """Return `other`'s leaves at the same paths, which have our shapes after `lead` axes."""
+        """Return the leaves of `other` at the paths of our `indices`.
+
+        They must have the shapes of our leaves, without the first `member_axes` axes.
+        """
         if sorted(self.paths) != sorted(other.paths):
             odd = sorted(set(self.paths) ^ set(other.paths))
             raise ValueError(
                 f"{other.name} must have the paths of {self.name}, but differs in {odd}"
             )
-        places = dict(zip(self._by_path(), other._by_path(), strict=True))
-        for i in among:
-            shape, leaf = tuple(self.leaves[i].shape[lead:]), other.leaves[places[i]]
+        index_in_other = dict(zip(self._sorted_by_path(), other._sorted_by_path(), strict=True))
+        matches = {}
+        for i in indices:
+            shape = tuple(self.leaves[i].shape[member_axes:])
+            leaf = matches[i] = other.leaves[index_in_other[i]]
             if adapter_of(leaf) is None or tuple(leaf.shape) != shape:
                 found = tuple(leaf.shape) if adapter_of(leaf) else type(leaf).__name__
                 raise ValueError(
-                    f"{other.describe(places[i])} must have shape {shape}, got {found}"
+                    f"{other.describe(index_in_other[i])} must have shape {shape}, got {found}"
                 )
-        return {i: other.leaves[places[i]] for i in among}
+        return matches
 
-    def _by_path(self) -> list[int]:
+    def _sorted_by_path(self) -> list[int]:
         return [i for _, i in sorted((path, i) for i, path in enumerate(self.paths))]
 
-    def changeable(self, skip: Skip, lead: int) -> dict[int, int]:
-        """Map each float leaf that is neither skipped nor empty to the number of its random stream.
+    def random_streams(self, skip: Skip, member_axes: int) -> dict[int, int]:
+        """Map each leaf that evolution may change to the number of its own random stream.
 
-        Numbers follow sorted paths, because frameworks disagree on the order of a dict.
+        Those are the float leaves that are neither skipped nor empty. They are numbered in the
+        order of their paths, because frameworks disagree on the order of a dict.
         """
-        skipped = self._predicate(skip)
-        adapters = {i: adapter_of(self.leaves[i]) for i in self._by_path()}
+        is_skipped = self._skip_predicate(skip)
         floats = [
-            i for i, be in adapters.items() if be and _checks.kind(be, self.leaves[i]) == "float"
+            i
+            for i in self._sorted_by_path()
+            if _is_float_array(self.leaves[i]) and self.leaves[i].ndim >= member_axes
         ]
-        floats = [i for i in floats if self.leaves[i].ndim >= lead]
         return {
             i: stream
             for stream, i in enumerate(floats)
-            if 0 not in self.leaves[i].shape and not skipped(self.paths[i])
+            if 0 not in self.leaves[i].shape and not is_skipped(self.paths[i])
         }
 
-    def _predicate(self, skip: Skip) -> Callable[[str], bool]:
+    def _skip_predicate(self, skip: Skip) -> Callable[[str], bool]:
         if skip is None:
             return lambda path: any(word in path for word in _SKIPPED_BY_DEFAULT)
         if callable(skip):
             return skip
-        prefixes = read_prefixes(skip)
+        prefixes = check_prefixes(skip)
         for prefix in prefixes:
             if not any(is_under(path, prefix) for path in self.paths):
                 raise ValueError(
@@ -106,16 +128,16 @@ class Parameters:
                 )
         return lambda path: any(is_under(path, prefix) for prefix in prefixes)
 
-    def warn_of_ties(self, among: Iterable[int], stacklevel: int = 3) -> None:
+    def warn_of_tied_weights(self, indices: Iterable[int], stacklevel: int = 3) -> None:
         """Warn if two of these leaves are one float tensor, about to become two that differ."""
-        first_with: dict[int, int] = {}
-        for i in among:
+        first_by_storage: dict[int, int] = {}
+        for i in indices:
             be = adapter_of(self.leaves[i])
             if be is None or (storage := be.tied_storage(self.leaves[i])) is None:
                 continue
             if _checks.kind(be, self.leaves[i]) != "float":
                 continue
-            if (first := first_with.setdefault(storage, i)) != i:
+            if (first := first_by_storage.setdefault(storage, i)) != i:
                 warnings.warn(
                     f"{self.describe(i)} shares its storage with {self.paths[first]!r}, but the "
                     "two will change separately. To keep them tied, take the tree from "
@@ -128,11 +150,11 @@ class Parameters:
         return resolve(*self.leaves, *others)
 
     def member_keys(self, be: Backend, rng: Any, population: bool = False) -> tuple[Array, int]:
-        """Return one key per member, and the number of member axes that the leaves have: 0 or 1."""
+        """Return one key per member, and `member_axes`. A batch of keys implies a population."""
         keys = as_keys(be, rng)
         if keys.ndim == 1 and not population:
             return keys[None, :], 0
-        size = self.members()
+        size = self.population_size()
         if keys.ndim == 1:
             return draw(be, keys, shape=(size,), form=WORDS), 1
         if tuple(keys.shape) != (size, 2):
@@ -143,7 +165,13 @@ class Parameters:
         return keys, 1
 
 
-def read_prefixes(skip: Any) -> tuple[str, ...]:
+def _is_float_array(leaf: Any) -> bool:
+    be = adapter_of(leaf)
+    return be is not None and _checks.kind(be, leaf) == "float"
+
+
+def check_prefixes(skip: Any) -> tuple[str, ...]:
+    """Return a `skip` that is not a predicate as a tuple of path prefixes."""
     prefixes = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
     # A dict gives its keys. One such as {"bias": False} would skip just what it means to keep.
     values = skip.values() if isinstance(skip, Mapping) else ()

@@ -25,45 +25,49 @@ from . import _checks
 from ._array_ops import ArrayLike, cast_to, widened
 from ._compile import fused
 from ._keys import draw
-from ._parameters import Parameters, Skip, TreeT, is_under, read_prefixes
+from ._parameters import Parameters, Skip, TreeT, check_prefixes, is_under
 from ._primitives.perturb import MAX_SIZE, SETTINGS, perturb
 
 __all__ = ["ERLMutation", "erl_mutate", "gaussian_mutate", "skip_normalization"]
 
-_ONE = 1 + 1e-6  # what two float32 probabilities that make 1 may sum to
+_MAX_TOTAL_PROB = 1 + 1e-6  # two float32 probabilities that make 1 may round to this much
 
 
-def _entries(fraction: float, size: int) -> int:
+def _num_mutated(fraction: float, size: int) -> int:
+    """Return how many of a leaf's entries change: at least one, if the fraction is positive."""
     return max(round(fraction * size), int(fraction > 0))
 
 
 @fused
-def _perturbed(
+def _perturb_leaves(
     be: Backend,
     keys: Array,
     leaves: list[Array],
-    settings: list[Array],
+    leaf_settings: list[Array],
     *,
     streams: tuple[int, ...],
     counts: tuple[int, ...],
     dense: bool,
 ) -> list[Array]:
-    xp, members, results = be.xp, keys.shape[0], []
-    keys = draw(be, keys, shape=(max(streams) + 1,), form=WORDS)
-    for leaf, row, stream, count in zip(leaves, settings, streams, counts, strict=True):
-        rows, dtype = xp.reshape(be.stop_gradient(leaf), (members, -1)), widened(be, leaf.dtype)
-        row = cast_to(be, be.stop_gradient(row), dtype)
-        if dense:  # in order, which is much faster than visiting every entry at random
-            noise = draw(be, keys[:, stream, :], shape=rows.shape[1:], form=NORMAL)
-            rows = cast_to(
-                be, rows + cast_to(be, noise, dtype) * row[SETTINGS.index("flat_scale")], leaf.dtype
-            )
+    xp = be.xp
+    members = keys.shape[0]
+    stream_keys = draw(be, keys, shape=(max(streams) + 1,), form=WORDS)
+    results = []
+    for leaf, settings, stream, count in zip(leaves, leaf_settings, streams, counts, strict=True):
+        leaf_keys = stream_keys[:, stream, :]
+        dtype = widened(be, leaf.dtype)
+        weights = xp.reshape(be.stop_gradient(leaf), (members, -1))
+        settings = cast_to(be, be.stop_gradient(settings), dtype)
+        if dense:  # every entry changes, and visiting them in order is much faster than at random
+            noise = cast_to(be, draw(be, leaf_keys, shape=weights.shape[1:], form=NORMAL), dtype)
+            std = settings[SETTINGS.index("flat_scale")]
+            weights = cast_to(be, weights + noise * std, leaf.dtype)
         else:
             largest = float(xp.finfo(leaf.dtype).max)  # a limit beyond it would round to infinity
-            row = xp.where((row > largest) & (row < math.inf), largest, row)
-            row = xp.broadcast_to(row, (members, len(SETTINGS)))
-            (rows,) = perturb(be, rows, keys[:, stream, :], row, count=count)
-        results.append(xp.reshape(rows, leaf.shape))
+            settings = xp.where((settings > largest) & (settings < math.inf), largest, settings)
+            settings = xp.broadcast_to(settings, (members, len(SETTINGS)))
+            (weights,) = perturb(be, weights, leaf_keys, settings, count=count)
+        results.append(xp.reshape(weights, leaf.shape))
     return results
 
 
@@ -71,38 +75,49 @@ def _mutate(
     be: Backend,
     tree: Parameters,
     keys: Array,
-    lead: int,
-    plan: dict[int, tuple[int, Array]],
+    streams: dict[int, int],
+    settings: dict[int, Array],
+    *,
+    member_axes: int,
     fraction: float,
     dense: bool = False,
 ) -> Any:
-    """Perturb the leaves in `plan`, which gives each one's stream and settings."""
-    sizes = {i: math.prod(tree.leaves[i].shape[lead:]) for i in plan}
+    """Perturb the leaves that have `settings`, each with random numbers from its own stream."""
+    sizes = {i: math.prod(tree.leaves[i].shape[member_axes:]) for i in settings}
     for i, size in sizes.items():
         if size > MAX_SIZE:
             raise ValueError(
                 f"{tree.describe(i)} must have at most 2**30 entries per member; split it"
             )
-    if not plan:
+    if not settings:
         return tree.replace({})
-    leaves, settings = [be.asarray(tree.leaves[i]) for i in plan], [row for _, row in plan.values()]
-    streams = tuple(stream for stream, _ in plan.values())
-    # The counts are compiled in, not the fraction, so annealing it compiles only when one changes.
-    counts = tuple(_entries(fraction, size) for size in sizes.values())
-    changed = _perturbed(be, keys, leaves, settings, streams=streams, counts=counts, dense=dense)
-    return tree.replace(dict(zip(plan, changed, strict=True)))
+    mutated = _perturb_leaves(
+        be,
+        keys,
+        [be.asarray(tree.leaves[i]) for i in settings],
+        list(settings.values()),
+        streams=tuple(streams[i] for i in settings),
+        # Counts are compiled in, not the fraction, so annealing it seldom recompiles.
+        counts=tuple(_num_mutated(fraction, size) for size in sizes.values()),
+        dense=dense,
+    )
+    return tree.replace(dict(zip(settings, mutated, strict=True)))
 
 
 @fused
-def _settings(be: Backend, columns: dict[str, Array]) -> Array:
-    """Return a row of `SETTINGS`. If it is bad and could not be checked, one that writes NaN."""
-    xp, zero = be.xp, be.xp.zeros_like(columns["gate"])
-    row = xp.stack([columns.get(name, zero) for name in SETTINGS])
-    branches = row[SETTINGS.index("rare_prob")] + row[SETTINGS.index("reset_prob")]
-    poison = xp.where(
-        be.arange(len(SETTINGS)) == SETTINGS.index("gate"), xp.ones_like(row), math.nan
-    )
-    return xp.where(xp.any(xp.isnan(row)) | (branches > _ONE), poison, row)
+def _stack_settings(be: Backend, named: dict[str, Array]) -> Array:
+    """Return the vector of `SETTINGS`, with 0 for those not named.
+
+    Bad values that could not be checked give settings that always mutate, and write NaN.
+    """
+    xp = be.xp
+    zero = xp.zeros_like(named["gate"])
+    settings = xp.stack([named.get(name, zero) for name in SETTINGS])
+    total_prob = settings[SETTINGS.index("rare_prob")] + settings[SETTINGS.index("reset_prob")]
+    is_gate = be.arange(len(SETTINGS)) == SETTINGS.index("gate")
+    writes_nan = xp.where(is_gate, xp.ones_like(settings), math.nan)
+    is_bad = xp.any(xp.isnan(settings)) | (total_prob > _MAX_TOTAL_PROB)
+    return xp.where(is_bad, writes_nan, settings)
 
 
 _PROBABILITIES = ("super_mut_prob", "reset_prob", "vec_relative_prob", "matrix_prob")
@@ -139,12 +154,11 @@ class ERLMutation:
         for name in _PROBABILITIES + _MAGNITUDES:
             if adapter_of(value := getattr(self, name)) is None:  # a call checks arrays
                 _checks.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)
-        if isinstance(self.super_mut_prob, int | float) and isinstance(
-            self.reset_prob, int | float
-        ):
-            _check_branches(self.super_mut_prob + self.reset_prob)
+        super_mut_prob, reset_prob = self.super_mut_prob, self.reset_prob
+        if isinstance(super_mut_prob, int | float) and isinstance(reset_prob, int | float):
+            _check_total_prob(super_mut_prob + reset_prob)
         if self.skip is not None and not callable(self.skip):
-            object.__setattr__(self, "skip", read_prefixes(self.skip))
+            object.__setattr__(self, "skip", check_prefixes(self.skip))
 
     def __call__(self, population: TreeT, rng: Any) -> TreeT:
         return self._apply(Parameters("population", population), rng, population=True)
@@ -159,33 +173,39 @@ class ERLMutation:
             )
             for name, value in given.items()
         }
-        rare, reset = be.known(values["super_mut_prob"]), be.known(values["reset_prob"])
-        if rare is not None and reset is not None:
-            _check_branches(float(rare) + float(reset))
-        columns = {
+        super_mut_prob = be.known(values["super_mut_prob"])
+        reset_prob = be.known(values["reset_prob"])
+        if super_mut_prob is not None and reset_prob is not None:
+            _check_total_prob(float(super_mut_prob) + float(reset_prob))
+        shared = {
             "limit": values["weight_max_magnitude"],
             "rare_prob": values["super_mut_prob"],
             "reset_prob": values["reset_prob"],
             "rare_scale": values["super_mut_strength"],
             "scale": values["mut_strength"],
         }
-        rows = {
-            name: _settings(be, {"gate": values[name], **columns})
-            for name in ("vec_relative_prob", "matrix_prob")
-            if not (isinstance(given[name], int | float) and given[name] == 0)
+        # Vectors and matrices differ only in their gate: the probability that a leaf is mutated.
+        settings_by_gate = {
+            gate: _stack_settings(be, {"gate": values[gate], **shared})
+            for gate in ("vec_relative_prob", "matrix_prob")
+            if not (isinstance(given[gate], int | float) and given[gate] == 0)
         }
-        keys, lead = tree.member_keys(be, rng, population)
-        plan = {}
-        for i, stream in tree.changeable(self.skip, lead).items():
-            gate = "matrix_prob" if tree.leaves[i].ndim - lead >= 2 else "vec_relative_prob"
-            if gate in rows:
-                plan[i] = stream, rows[gate]
-        tree.warn_of_ties(plan, stacklevel=4)
-        return _mutate(be, tree, keys, lead, plan, fraction=float(self.num_mutation_frac))
+        keys, member_axes = tree.member_keys(be, rng, population)
+        streams = tree.random_streams(self.skip, member_axes)
+        settings = {}
+        for i in streams:
+            gate = "matrix_prob" if tree.leaves[i].ndim - member_axes >= 2 else "vec_relative_prob"
+            if gate in settings_by_gate:
+                settings[i] = settings_by_gate[gate]
+        tree.warn_of_tied_weights(settings, stacklevel=4)
+        fraction = float(self.num_mutation_frac)
+        return _mutate(
+            be, tree, keys, streams, settings, member_axes=member_axes, fraction=fraction
+        )
 
 
-def _check_branches(total: float) -> None:
-    if total > _ONE:
+def _check_total_prob(total: float) -> None:
+    if total > _MAX_TOTAL_PROB:
         raise ValueError(f"super_mut_prob and reset_prob must sum to at most 1, got {total:g}")
 
 
@@ -217,6 +237,24 @@ def erl_mutate(
     Every leaf that could be mutated is then clipped to ``±weight_max_magnitude``. All options but
     `num_mutation_frac` and `skip` may be traced.
 
+    Parameters
+    ----------
+    x
+        A tree of parameters, or a population.
+    rng
+        A key or a generator. For a population, a batch of keys with one per member.
+    weight_max_magnitude, mut_strength, super_mut_strength
+        Scalars, at least 0.
+    num_mutation_frac, super_mut_prob, reset_prob, vec_relative_prob, matrix_prob
+        Scalars in ``[0, 1]``. `super_mut_prob` and `reset_prob` add up to at most 1.
+    skip
+        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+
+    Returns
+    -------
+    child
+        A tree like `x`. Its mutated leaves keep their dtype, and carry no gradient.
+
     Examples
     --------
     >>> layer = {"weight": np.ones((4, 5)), "bias": np.ones(4)}
@@ -241,10 +279,26 @@ def erl_mutate(
 def gaussian_mutate(
     x: TreeT, rng: Any, *, std: ArrayLike = 0.1, num_mutation_frac: float = 1.0, skip: Skip = None
 ) -> TreeT:
-    """Add normal noise of deviation `std`, which may be traced, to every float leaf.
+    """Add normal noise to every float leaf: ``w + std * z``, with `z` standard normal.
 
-    In each, ``round(num_mutation_frac * size)`` distinct entries change, and at least one if the
-    fraction is positive.
+    Parameters
+    ----------
+    x
+        A tree of parameters, or a population.
+    rng
+        A key or a generator. For a population, a batch of keys with one per member.
+    std
+        A scalar, which may be traced.
+    num_mutation_frac
+        In each leaf ``round(num_mutation_frac * size)`` distinct entries change, and at least one
+        if the fraction is positive.
+    skip
+        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+
+    Returns
+    -------
+    child
+        A tree like `x`. Its mutated leaves keep their dtype, and carry no gradient.
 
     Examples
     --------
@@ -253,27 +307,44 @@ def gaussian_mutate(
     >>> int((child != 0).sum())
     4
     """
-    tree, fraction = (
-        Parameters("x", x),
-        _checks.number("num_mutation_frac", num_mutation_frac, 0, 1),
-    )
+    tree = Parameters("x", x)
+    fraction = _checks.number("num_mutation_frac", num_mutation_frac, 0, 1)
     be = tree.backend(rng, std)
     dtype = _checks.working_dtype(be, *tree.leaves)
     always, unbounded = be.full((), 1, dtype), be.full((), math.inf, dtype)
     std = _checks.setting(be, "std", std, dtype)
-    row = _settings(be, {"gate": always, "limit": unbounded, "flat_scale": std})
-    keys, lead = tree.member_keys(be, rng)
-    plan = {i: (stream, row) for i, stream in tree.changeable(skip, lead).items()}
-    tree.warn_of_ties(plan)
-    return _mutate(be, tree, keys, lead, plan, fraction=fraction, dense=fraction == 1)
+    settings = _stack_settings(be, {"gate": always, "limit": unbounded, "flat_scale": std})
+    keys, member_axes = tree.member_keys(be, rng)
+    streams = tree.random_streams(skip, member_axes)
+    tree.warn_of_tied_weights(streams)
+    return _mutate(
+        be,
+        tree,
+        keys,
+        streams,
+        dict.fromkeys(streams, settings),
+        member_axes=member_axes,
+        fraction=fraction,
+        dense=fraction == 1,
+    )
 
 
 def skip_normalization(module: Any) -> Callable[[str], bool]:
     """Return a `skip` for a Torch module's normalisation layers and all of its buffers.
 
-    Paths show neither. The layers are the submodules with "Norm" in the name of their class or of
-    one of its bases, and no submodules of their own. Buffers, such as a causal mask or a table of
-    positions, are in a `state_dict` but are not learned.
+    A Torch path such as "1.weight" does not say what kind of layer it is in, so the default `skip`
+    cannot find them. Buffers, such as a causal mask, are in a `state_dict` but are not learned.
+
+    Parameters
+    ----------
+    module
+        A `torch.nn.Module`. Its normalisation layers are the submodules with "Norm" in the name of
+        their class or of one of its bases, and no submodules of their own.
+
+    Returns
+    -------
+    skip
+        A predicate on dotted paths, which can be pickled.
     """
     if not hasattr(module, "named_modules"):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")

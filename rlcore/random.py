@@ -45,6 +45,11 @@ def key(seed: ArrayLike) -> Any:
     seed
         An int in ``[0, 2**64)``, or an array of them in ``[0, 2**32)``, which may be traced.
 
+    Returns
+    -------
+    key
+        uint32 of shape ``(2,)``, or ``(..., 2)`` for an array of seeds.
+
     Examples
     --------
     >>> rlcore.random.key(7)
@@ -53,12 +58,12 @@ def key(seed: ArrayLike) -> Any:
     if isinstance(seed, int | np.integer):
         return current().asarray(seed_words("seed", seed))
     be = resolve(seed)
-    low = _word(be, "seed", seed)
+    low = _check_word(be, "seed", seed)
     with be.scope():
         return be.xp.astype(be.xp.stack([be.xp.zeros_like(low), low], axis=-1), be.xp.uint32)
 
 
-def _word(be: Backend, name: str, x: Any) -> Array:
+def _check_word(be: Backend, name: str, x: Any) -> Array:
     """Return unsigned 32-bit integers as the int32 of the same bits."""
     if isinstance(x, int):
         if not 0 <= x < 2 * _INT32:
@@ -71,7 +76,19 @@ def _word(be: Backend, name: str, x: Any) -> Array:
 
 
 def split(key: ArrayT, n: int = 2) -> ArrayT:
-    """Return `n` independent keys, of shape ``(n, 2)``.
+    """Return `n` independent keys.
+
+    Parameters
+    ----------
+    key
+        Shape ``(..., 2)``: a key, or a batch of them.
+    n
+        How many to derive from each.
+
+    Returns
+    -------
+    keys
+        Shape ``(..., n, 2)``.
 
     Examples
     --------
@@ -85,12 +102,23 @@ def split(key: ArrayT, n: int = 2) -> ArrayT:
 
 
 def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
-    """Return the key that `data`, an integer in ``[0, 2**32)``, derives from `key`.
+    """Return the key that an integer derives from `key`, which is ``split(key, n)[data]``.
 
-    It equals ``split(key, n)[data]``. An array of data gives a batch of keys.
+    Parameters
+    ----------
+    key
+        Shape ``(..., 2)``: a key, or a batch of them.
+    data
+        An integer in ``[0, 2**32)``, or an array of them, of shape ``(...)`` for a batch of keys.
+
+    Returns
+    -------
+    key
+        One for each entry of `data`, or for each of the batch of keys.
     """
     be = resolve(key, data)
-    keys, data = as_keys(be, key, "key", stateful=False), _word(be, "data", data)
+    keys = as_keys(be, key, "key", stateful=False)
+    data = _check_word(be, "data", data)
     if keys.ndim > 1:
         _checks.scalar_or_shape("data", data, keys.shape[:-1])
     shape = tuple(keys.shape[:-1] if keys.ndim > 1 else data.shape)
@@ -99,12 +127,21 @@ def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
 
 
 def bits(rng: Any, shape: int | Shape = ()) -> Any:
-    """Return uniform uint32 values."""
-    be, shape = resolve(rng), _checks.dimensions("shape", shape)
+    """Return uniform uint32 values.
+
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+    """
+    be = resolve(rng)
+    shape = _checks.dimensions("shape", shape)
     return draw(be, as_keys(be, rng), shape=shape, form=BITS)
 
 
-def _float_dtype(be: Backend, dtype: Any) -> DType:
+def _check_float_dtype(be: Backend, dtype: Any) -> DType:
     name = "float32" if dtype is None else _checks.dtype_name(dtype)
     if "float" not in name:
         raise TypeError(f"dtype must be a float type, got {dtype}")
@@ -112,16 +149,18 @@ def _float_dtype(be: Backend, dtype: Any) -> DType:
 
 
 @fused
-def _unit_interval(be: Backend, keys: Array, *, shape: Shape, name: str) -> Array:
-    xp, dtype = be.xp, be.dtype(name)
-    if name == "float64":
-        pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
-        high, low = (xp.astype(shift_right(pairs[..., i], 6), dtype) for i in (0, 1))
+def _unit_interval(be: Backend, keys: Array, *, shape: Shape, dtype_name: str) -> Array:
+    xp = be.xp
+    dtype = be.dtype(dtype_name)
+    if dtype_name == "float64":  # 26 bits from each of two words
+        words = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
+        high, low = (xp.astype(shift_right(words[..., i], 6), dtype) for i in (0, 1))
         return (high + low * 2.0**-26) * 2.0**-26
     u = draw(be, keys, shape=shape, form=UNIFORM)
-    if name == "float32":
+    if dtype_name == "float32":
         return u
-    steps = 2.0 ** (10 if name == "float16" else 7)  # rounding to nearest could give 1
+    # Round down to half precision, since rounding to the nearest could give 1.
+    steps = 2.0 ** (10 if dtype_name == "float16" else 7)
     return xp.astype(xp.floor(u * steps) / steps, dtype)
 
 
@@ -135,23 +174,31 @@ def uniform(
 ) -> Any:
     """Return ``low + (high - low) * u``, for `u` uniform in ``[0, 1)``.
 
-    `low` and `high` are finite, are rounded to the dtype, and may be arrays that match the last
-    axes of `shape`. No value equals `high`, unless `low` does. The default dtype is float32, with
-    23 random bits.
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+    low, high
+        Finite scalars, or arrays that match the last axes of `shape`. They are rounded to the
+        dtype, and carry gradient. No value equals `high`, unless `low` does.
+    dtype
+        A float type. The default is float32, with 23 random bits.
 
     Examples
     --------
     >>> rlcore.random.uniform(rlcore.random.key(0), 2)
     array([0.947667 , 0.9785799], dtype=float32)
     """
-    be, shape = resolve(rng, low, high), _checks.dimensions("shape", shape)
-    dtype = _float_dtype(be, dtype)
-    standard = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
-    if standard:
-        return _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
+    be = resolve(rng, low, high)
+    shape = _checks.dimensions("shape", shape)
+    dtype = _check_float_dtype(be, dtype)
+    if isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1):
+        return _unit_interval(be, as_keys(be, rng), shape=shape, dtype_name=be.dtype_name(dtype))
     low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)
-    _check_bounds(be, shape, low, high, empty=True)
-    u = _unit_interval(be, as_keys(be, rng), shape=shape, name=be.dtype_name(dtype))
+    _check_bounds(be, shape, low, high, allow_equal=True)
+    u = _unit_interval(be, as_keys(be, rng), shape=shape, dtype_name=be.dtype_name(dtype))
     unit, start, width, largest = _scaling(be, low, high)
     with be.scope():  # not fused: XLA would join product and sum, and round differently from NumPy
         return be.xp.minimum(unit * (start + width * u), largest)
@@ -169,12 +216,12 @@ def _scaling(be: Backend, low: Array, high: Array) -> tuple[Array, ...]:
     unit = xp.where(wide, xp.full_like(low, 2), xp.ones_like(low))
     constant_high = be.stop_gradient(high)  # nextafter has no gradient, so that of `high` is added
     below_high = xp.nextafter(constant_high, be.stop_gradient(low)) + (high - constant_high)
-    sound = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
-    start = xp.where(sound, low / unit, xp.full_like(low, math.nan))
+    is_good = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
+    start = xp.where(is_good, low / unit, xp.full_like(low, math.nan))
     return unit, start, high / unit - low / unit, below_high
 
 
-def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: bool) -> None:
+def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, allow_equal: bool) -> None:
     for name, bound in (("low", low), ("high", high)):
         if bound.ndim > len(shape) or tuple(bound.shape) != shape[len(shape) - bound.ndim :]:
             raise ValueError(
@@ -185,26 +232,48 @@ def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, empty: 
         low, high = np.broadcast_arrays(low, high)
         for name, bound in (("low", low), ("high", high)):
             _checks.require(name, bound, np.isfinite(bound), "finite in the dtype of the result")
-        _checks.require("high", high, high >= low if empty else high > low, "above low")
+        _checks.require("high", high, high >= low if allow_equal else high > low, "above low")
 
 
 def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
-    """Return standard normal values. They have float32's resolution whatever the dtype."""
-    be, shape = resolve(rng), _checks.dimensions("shape", shape)
-    dtype = _float_dtype(be, dtype)
+    """Return standard normal values. They have float32's resolution whatever the dtype.
+
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+    dtype
+        A float type, by default float32.
+    """
+    be = resolve(rng)
+    shape = _checks.dimensions("shape", shape)
+    dtype = _check_float_dtype(be, dtype)
     return be.asarray(draw(be, as_keys(be, rng), shape=shape, form=NORMAL), dtype)
 
 
 def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
-    """Return standard Gumbel values, all finite, with float32's resolution."""
-    be, shape = resolve(rng), _checks.dimensions("shape", shape)
-    dtype = _float_dtype(be, dtype)
+    """Return standard Gumbel values, ``-log(-log(u))``: all finite, with float32's resolution.
+
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+    dtype
+        A float type, by default float32.
+    """
+    be = resolve(rng)
+    shape = _checks.dimensions("shape", shape)
+    dtype = _check_float_dtype(be, dtype)
     with be.scope():
         u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
         return cast_to(be, -be.xp.log(-be.xp.log(u)), dtype)
 
 
-def _integer_bound(be: Backend, name: str, value: Any) -> Array:
+def _check_integer_bound(be: Backend, name: str, value: Any) -> Array:
     value = _checks.integers(be, name, value)
     if (known := be.known(value)) is not None:
         _checks.require(name, known, (known >= -_INT32) & (known < _INT32), "in [-2**31, 2**31)")
@@ -214,17 +283,27 @@ def _integer_bound(be: Backend, name: str, value: Any) -> Array:
 def randint(rng: Any, shape: int | Shape, low: ArrayLike, high: ArrayLike) -> Any:
     """Return integers in ``[low, high)``, in the library's default integer type.
 
-    The bounds fit int32, and may be arrays that match the last axes of `shape`. Each value uses 64
-    random bits, so no range has a measurable bias. An empty range that is traced gives `low`.
+    Each value uses 64 random bits, so no range has a measurable bias.
+
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+    low, high
+        Integers that fit int32, or arrays of them that match the last axes of `shape`. An empty
+        range raises, or gives `low` if it is traced.
 
     Examples
     --------
     >>> rlcore.random.randint(rlcore.random.key(0), 4, 0, 10)
     array([4, 2, 9, 5])
     """
-    be, shape = resolve(rng, low, high), _checks.dimensions("shape", shape)
-    low, high = _integer_bound(be, "low", low), _integer_bound(be, "high", high)
-    _check_bounds(be, shape, low, high, empty=False)
+    be = resolve(rng, low, high)
+    shape = _checks.dimensions("shape", shape)
+    low, high = _check_integer_bound(be, "low", low), _check_integer_bound(be, "high", high)
+    _check_bounds(be, shape, low, high, allow_equal=False)
     return _between(be, as_keys(be, rng), low, high, shape=shape)
 
 
@@ -238,12 +317,20 @@ def _between(be: Backend, keys: Array, low: Array, high: Array, *, shape: Shape)
 def permutation(rng: Any, shape: int | Shape) -> Any:
     """Return ``range(shape[-1])`` in random order, independently for each leading index.
 
+    Parameters
+    ----------
+    rng
+        A key, a batch of keys, a generator, or None for the array library's global generator.
+    shape
+        The result's shape, after the axes of a batch of keys.
+
     Examples
     --------
     >>> rlcore.random.permutation(rlcore.random.key(0), 4)
     array([3, 2, 1, 0])
     """
-    be, shape = resolve(rng), _checks.dimensions("shape", shape)
+    be = resolve(rng)
+    shape = _checks.dimensions("shape", shape)
     if not shape:
         raise ValueError("shape must have an axis to permute, got ()")
     return _shuffled(be, as_keys(be, rng), shape=shape)
@@ -251,9 +338,10 @@ def permutation(rng: Any, shape: int | Shape) -> Any:
 
 @fused
 def _shuffled(be: Backend, keys: Array, *, shape: Shape) -> Array:
-    # Sorting by both words: with one, ties would leave some pairs of a long axis in order.
+    # Sort by 64 random bits, one word at a time. With only 32, ties would leave some neighbours of
+    # a long axis in order.
     xp = be.xp
-    pairs = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
-    order = xp.argsort(pairs[..., 1], axis=-1, stable=True)
-    major = be.take_along(pairs[..., 0], order, axis=-1)
-    return be.take_along(order, xp.argsort(major, axis=-1, stable=True), axis=-1)
+    words = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
+    order = xp.argsort(words[..., 1], axis=-1, stable=True)
+    high_words = be.take_along(words[..., 0], order, axis=-1)
+    return be.take_along(order, xp.argsort(high_words, axis=-1, stable=True), axis=-1)

@@ -1,4 +1,4 @@
-"""Awkward inputs for each primitive that has a kernel, on which the two are compared.
+"""Awkward inputs for each primitive, on which its kernel is compared with its definition.
 
 A case takes a NumPy generator and a size, and returns inputs and options. Its float64 arrays stand
 for whichever precision is being checked.

@@ -1,7 +1,8 @@
 """Perturbing k distinct entries out of n, in time that depends on k alone beyond one copy.
 
-The entries are the first values in range of a keyed permutation of slightly more than n numbers,
-rotated by a uniform offset that makes every entry equally likely.
+A Feistel network gives a random permutation of slightly more than n numbers, which can be evaluated
+at single points. The chosen entries are its first k values below n, all rotated by one uniform
+offset, which makes every entry equally likely.
 """
 
 from rlcore_backends import Array, Backend, primitive
@@ -44,34 +45,40 @@ def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) 
     standard normal, an entry `w` becomes `z` with `reset_prob`, and otherwise
     ``w + z * (abs(w) * scale + flat_scale)``, where `rare_scale` replaces `scale` with `rare_prob`.
     """
-    xp, (rows, size) = be.xp, x.shape
+    xp = be.xp
+    rows, size = x.shape
     gate, limit, rare_prob, reset_prob, rare_scale, scale, flat_scale = (
         settings[:, i : i + 1] for i in range(len(SETTINGS))
     )
     bound = cast_to(be, limit, x.dtype)
-    out = xp.minimum(xp.maximum(x, -bound), bound)
+    clipped = xp.minimum(xp.maximum(x, -bound), bound)
     if count == 0:
-        return (out,)
+        return (clipped,)
 
+    # Choose the entries. There are enough candidates even if every value out of range comes up.
     high_size, low_bits = feistel_domain(size)
     candidates = be.arange(count + (high_size << low_bits) - size, xp.int32)[None, :]
-    round_keys, others = words(be, keys, be.arange(GATE_COUNTER + 1, xp.int32)[None, :])
-    at = _permute(be, candidates, round_keys, high_size, low_bits)
-    inside = xp.astype(at < size, xp.int32)
+    round_keys, second_words = words(be, keys, be.arange(GATE_COUNTER + 1, xp.int32)[None, :])
+    offset_bits, gate_bits = round_keys[:, GATE_COUNTER:], second_words[:, GATE_COUNTER:]
+    index = _permute(be, candidates, round_keys, high_size, low_bits)
+    inside = xp.astype(index < size, xp.int32)
     chosen = (inside > 0) & (be.cumsum(inside, 1) <= count)
-    # The surplus candidates repeat the first chosen one, value and all.
+    # To keep shapes fixed, the other candidates write the first chosen entry's new value again.
     first = xp.astype(xp.argmax(inside, axis=1, keepdims=True), xp.int32)
     candidates = xp.where(chosen, candidates, first)
-    at = be.take_along(at, cast_to(be, candidates, be.index), axis=1)
-    at = cast_to(be, (at + shift_right(round_keys[:, GATE_COUNTER:], 1) % size) % size, be.index)
+    index = be.take_along(index, cast_to(be, candidates, be.index), axis=1)
+    index = cast_to(be, (index + shift_right(offset_bits, 1) % size) % size, be.index)
 
-    noise, branch = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
-    z, u = (cast_to(be, v, settings.dtype) for v in (to_normal(be, noise), to_uniform(be, branch)))
-    w = cast_to(be, be.take_along(x, at, axis=1), settings.dtype)
+    # Compute their new values.
+    noise_bits, branch_bits = words(be, keys, FIRST_CANDIDATE_COUNTER + candidates)
+    z = cast_to(be, to_normal(be, noise_bits), settings.dtype)
+    u = cast_to(be, to_uniform(be, branch_bits), settings.dtype)
+    w = cast_to(be, be.take_along(x, index, axis=1), settings.dtype)
     w = xp.where(xp.isinf(w), clamp(be, w, -limit, limit), w)
-    spread = weighted(be, xp.where(u < rare_prob, rare_scale, scale), xp.abs(w)) + flat_scale
-    new = xp.where(u >= 1 - reset_prob, z, w + z * spread)
-    opens = cast_to(be, to_uniform(be, others[:, GATE_COUNTER:]), settings.dtype) < gate
-    new = cast_to(be, clamp(be, xp.where(opens, new, w), -limit, limit), x.dtype)
-    flat = xp.reshape(be.arange(rows)[:, None] * size + at, (-1,))
-    return (xp.reshape(be.put(xp.reshape(out, (-1,)), flat, xp.reshape(new, (-1,))), x.shape),)
+    std = weighted(be, xp.where(u < rare_prob, rare_scale, scale), xp.abs(w)) + flat_scale
+    new = xp.where(u >= 1 - reset_prob, z, w + z * std)
+    is_mutated = cast_to(be, to_uniform(be, gate_bits), settings.dtype) < gate
+    new = cast_to(be, clamp(be, xp.where(is_mutated, new, w), -limit, limit), x.dtype)
+    flat_index = xp.reshape(be.arange(rows)[:, None] * size + index, (-1,))
+    flat = be.put(xp.reshape(clipped, (-1,)), flat_index, xp.reshape(new, (-1,)))
+    return (xp.reshape(flat, x.shape),)

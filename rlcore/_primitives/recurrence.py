@@ -1,6 +1,7 @@
 """The reverse linear recurrence behind every kind of return.
 
-Its terms are formed inside it, because forming them outside takes several times as long as solving.
+It takes the parts of a TD error, such as rewards and values, separately. Adding them up beforehand
+in array code would take several times as long as the kernel that solves the recurrence.
 """
 
 from rlcore_backends import Array, Backend, primitive
@@ -27,10 +28,13 @@ def recurrence(
 
         y[t] = terms[t] + scale * addends[t] - baseline[t] + factors[t] * y[t + 1]
 
-    `scale` has shape `(1, 1)`, as `factors` may. The flags in `stops` leave out the addend and what
-    follows; those in `cuts`, like a factor of 0, only what follows. Either may then be NaN.
+    For GAE these are the rewards, gamma, the next values, the values and ``gamma * lambda``.
+    `scale` has shape `(1, 1)`, as `factors` may. A flag in `stops` (termination) drops the addend
+    and ``y[t + 1]``. A flag in `cuts` (truncation), like a factor of 0, drops only ``y[t + 1]``.
+    What is dropped may be NaN.
     """
-    xp, span = be.xp, 1
+    xp = be.xp
+    span = 1
     y = terms + scale * xp.where(stops, 0.0, addends) - baseline
     factors = xp.where(stops | cuts, 0.0, factors)
     shortfalls = 1 - factors if y.shape[0] > _LONG else None

@@ -1,7 +1,8 @@
 """Two log-probabilities from each row of a large matrix, and their gradient.
 
-Each row has an int32 class, which may be `NO_CLASS`, or `SKIP_ROW` for padding. One more column is
-shared by all rows. `scale` has shape `(1,)` and multiplies the matrix.
+One is at the row's own int32 class, such as a token or a label. That may be `NO_CLASS`, or
+`SKIP_ROW` for padding. The other is at a `column` shared by all rows, such as a transducer's blank.
+`scale` has shape `(1,)` and multiplies the matrix. With `normalize`, rows go through a log-softmax.
 """
 
 from typing import Any
@@ -21,23 +22,25 @@ def _four_per_row(be: Backend, x: Array, classes: Array, scale: Array, **options
 def gather_scores(
     be: Backend, x: Array, classes: Array, scale: Array, *, column: int, normalize: int
 ) -> tuple[Array, ...]:
-    """Return the scores at the classes and at `column`, or 0, and then the `row_statistics`."""
-    xp, live = be.xp, classes != SKIP_ROW
-    shifts, masses = be.full(live.shape, 0, scale.dtype), be.full(live.shape, 1, scale.dtype)
+    """Return the scores at the classes and at `column`, and each row's softmax peak and mass.
+
+    A score that does not exist is 0. For the peak and the mass, see `row_statistics`.
+    """
+    xp = be.xp
+    is_used = classes != SKIP_ROW
+    peaks, masses = be.full(is_used.shape, 0, scale.dtype), be.full(is_used.shape, 1, scale.dtype)
     if normalize:
         peak, _, mass = row_statistics(be, cast_to(be, x, scale.dtype), scale)
-        shifts, masses = (
-            xp.where(live & (mass[:, 0] > 0), peak[:, 0], shifts),
-            xp.where(live, mass[:, 0], masses),
-        )
+        peaks = xp.where(is_used & (mass[:, 0] > 0), peak[:, 0], peaks)
+        masses = xp.where(is_used, mass[:, 0], masses)
 
-    def score(entries: Array, counted: Array) -> Array:
+    def score(entries: Array, exists: Array) -> Array:
         entries = cast_to(be, entries, scale.dtype)
-        return xp.where(counted, (entries - shifts) * scale - xp.log(masses), 0.0)
+        return xp.where(exists, (entries - peaks) * scale - xp.log(masses), 0.0)
 
     inside = (classes >= 0) & (classes < x.shape[1])
     picked = select(be, x, cast_to(be, xp.where(inside, classes, 0), be.index))
-    return score(picked, inside), score(x[:, column], live), shifts, masses
+    return score(picked, inside), score(x[:, column], is_used), peaks, masses
 
 
 @primitive(lambda be, x, *others, **options: [(x.shape, x.dtype)], sparse=True)
@@ -46,22 +49,23 @@ def scatter_scores(
     x: Array,
     classes: Array,
     scale: Array,
-    d_picked: Array,
-    d_fixed: Array,
-    shifts: Array,
+    d_class_scores: Array,
+    d_column_scores: Array,
+    peaks: Array,
     masses: Array,
     *,
     column: int,
     normalize: int,
 ) -> tuple[Array]:
     """Return the gradient of `gather_scores`, given the cotangents of its two scores."""
-    xp, places = be.xp, be.arange(x.shape[1], be.xp.int32)
-    to_class = xp.where(classes >= 0, d_picked * scale, 0.0)[:, None]
-    to_column = xp.where(classes != SKIP_ROW, d_fixed * scale, 0.0)[:, None]
-    gradient = xp.where(places == classes[:, None], to_class, 0.0)
-    gradient = xp.where(places == column, gradient + to_column, gradient)
+    xp = be.xp
+    columns = be.arange(x.shape[1], xp.int32)
+    to_class = xp.where(classes >= 0, d_class_scores * scale, 0.0)[:, None]
+    to_column = xp.where(classes != SKIP_ROW, d_column_scores * scale, 0.0)[:, None]
+    gradient = xp.where(columns == classes[:, None], to_class, 0.0)
+    gradient = xp.where(columns == column, gradient + to_column, gradient)
     if normalize:
-        weights = xp.exp((cast_to(be, x, scale.dtype) - shifts[:, None]) * scale)
+        weights = xp.exp((cast_to(be, x, scale.dtype) - peaks[:, None]) * scale)
         gradient = gradient - weights * ((to_class + to_column) / masses[:, None])
         gradient = xp.where((to_class == 0) & (to_column == 0), 0.0, gradient)
     return (cast_to(be, gradient, x.dtype),)

@@ -7,7 +7,8 @@ from rlcore_backends import Array, Backend, primitive
 
 from .._array_ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
 
-VANISHING = -1e4  # a log-probability whose exp is 0, and whose multiples do not yet overflow
+#: Below this log-probability, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
+LOG_OF_ZERO = -1e4
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
 
@@ -20,9 +21,9 @@ def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
 
 
 def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, Array, Array]:
-    """Return each row's peak, ``z = (x - peak) * scale``, and the sum of ``exp(z)``.
+    """Return each row's peak, ``z = (x - peak) * scale``, and its mass, the sum of ``exp(z)``.
 
-    A row that is all -inf has peak 0 and sum 1. Scaling comes second, since a mask such as
+    A row that is all -inf has peak 0 and mass 1. Scaling comes second, since a mask such as
     `finfo.min` would overflow.
     """
     xp = be.xp
@@ -34,8 +35,8 @@ def row_statistics(be: Backend, x: Array, scale: Array = None) -> tuple[Array, A
 
 
 def finite_logs(be: Backend, log_probs: Array) -> Array:
-    """Replace by 0 where the probability is 0, so that their product has a finite gradient."""
-    return be.xp.where(log_probs < VANISHING, 0.0, log_probs)
+    """Put 0 where the probability is 0, so that ``p * log(p)`` and its gradient stay finite."""
+    return be.xp.where(log_probs < LOG_OF_ZERO, 0.0, log_probs)
 
 
 def _log_softmax(be: Backend, x: Array, scale: Array = None) -> Array:
@@ -80,10 +81,14 @@ def _scaled_log_probs(be: Backend, x: Array, scales: Array) -> Array:
 @primitive(_like_first, differentiable=True)
 def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Array) -> tuple[Array]:
     """Return the gradient of `logit_entropy` with respect to `x`."""
-    xp, log_probs = be.xp, _scaled_log_probs(be, x, scales)
-    surprise = finite_logs(be, log_probs) + entropy.portable(be, log_probs)[0][:, None]
+    xp = be.xp
+    log_probs = _scaled_log_probs(be, x, scales)
+    log_probs_plus_entropy = (
+        finite_logs(be, log_probs) + entropy.portable(be, log_probs)[0][:, None]
+    )
     weights = xp.where(scales == 0, 0.0, -cotangents) * be.stop_gradient(scales)
-    return (cast_to(be, xp.exp(log_probs) * surprise * weights[:, None], x.dtype),)
+    gradient = xp.exp(log_probs) * log_probs_plus_entropy * weights[:, None]
+    return (cast_to(be, gradient, x.dtype),)
 
 
 @primitive(
@@ -97,39 +102,39 @@ def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:
     return entropy.portable(be, _scaled_log_probs(be, x, scales))
 
 
-def _locate(be: Backend, weights: Array, ends: Array, mass: Array) -> Array:
-    """Return the positive weight whose interval holds `mass`, or else the last positive one.
+def _inverse_cdf(be: Backend, weights: Array, target: Array) -> tuple[Array, Array]:
+    """Return the index at which the running total passes `target`, and what is left of it there.
 
-    `ends` are the running totals of `weights` on the last axis. Without a positive weight, 0.
+    Only positive weights are chosen. If rounding leaves `target` beyond the total, that is the last
+    positive one. Without any, the index is 0.
     """
-    xp, size = be.xp, weights.shape[-1]
-    places = be.arange(size, xp.int32)
-    first = xp.min(xp.where((ends > mass[..., None]) & (weights > 0), places, size), axis=-1)
-    last = xp.max(xp.where(weights > 0, places, 0), axis=-1)
-    return cast_to(be, xp.minimum(first, last), be.index)
-
-
-def _invert(be: Backend, weights: Array, mass: Array) -> tuple[Array, Array]:
-    """Return the entry at which `mass` is used up, and what is left of it there."""
-    ends = boundaries(be, weights)
-    found = _locate(be, weights, ends[..., 1:], mass)
-    return found, mass - select(be, ends, found)
+    xp = be.xp
+    size = weights.shape[-1]
+    totals = boundaries(be, weights)
+    indices = be.arange(size, xp.int32)
+    passes = (totals[..., 1:] > target[..., None]) & (weights > 0)
+    first = xp.min(xp.where(passes, indices, size), axis=-1)
+    last_positive = xp.max(xp.where(weights > 0, indices, 0), axis=-1)
+    found = cast_to(be, xp.minimum(first, last_positive), be.index)
+    return found, target - select(be, totals, found)
 
 
 @primitive(lambda be, log_probs, uniforms: [(uniforms.shape, be.index)], fusible=True)
 def choose(be: Backend, log_probs: Array, uniforms: Array) -> tuple[Array]:
-    """Invert each row's distribution at `(R, S)` uniforms. A row that is empty or NaN gives -1."""
-    xp, (rows, width) = be.xp, log_probs.shape
+    """Return a draw for each of `(rows, draws)` uniforms. A row that is empty or NaN gives -1."""
+    xp = be.xp
+    rows, width = log_probs.shape
     probs = xp.exp(log_probs)
     total = be.sum_last(probs, keepdims=True)
-    mass = cast_to(be, uniforms, probs.dtype) * total
+    target = cast_to(be, uniforms, probs.dtype) * total
     if width <= _BLOCK:
-        found, _ = _invert(be, probs[:, None, :], mass)
-    else:
+        found, _ = _inverse_cdf(be, probs[:, None, :], target)
+    else:  # choose a block, and then an entry within it
         blocks = -(-width // _BLOCK)
         probs = xp.reshape(padded(be, probs, 1, blocks * _BLOCK), (rows, blocks, _BLOCK))
-        block, mass = _invert(be, be.sum_last(probs)[:, None, :], mass)
+        block, target = _inverse_cdf(be, be.sum_last(probs)[:, None, :], target)
         probs = xp.reshape(probs, (rows * blocks, _BLOCK))
-        found, _ = _invert(be, be.take(probs, be.arange(rows)[:, None] * blocks + block), mass)
+        block_probs = be.take(probs, be.arange(rows)[:, None] * blocks + block)
+        found, _ = _inverse_cdf(be, block_probs, target)
         found = block * _BLOCK + found
     return (xp.where(total > 0, found, -1),)

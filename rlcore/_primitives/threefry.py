@@ -48,6 +48,7 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 
 def to_normal(be: Backend, bits: Array) -> Array:
+    """Return the normal quantile of a uniform, by one polynomial in the centre and one beyond."""
     xp = be.xp
     x = to_uniform(be, bits) * 2 - (1 - 2.0**-24)
     w = -xp.log((1 - x) * (1 + x))
@@ -62,7 +63,10 @@ def _outputs(be: Backend, keys: Array, firsts: Array, *, count: int, form: int) 
 
 @primitive(_outputs, fusible=True)
 def threefry(be: Backend, keys: Array, firsts: Array, *, count: int, form: int) -> tuple[Array]:
-    """For each of `(K, 2)` keys, encrypt the `count` counters from its int32 `firsts` on."""
+    """Return `count` random values for each of `(K, 2)` keys, at the counters from `firsts` on.
+
+    `form` says what a value is: both `WORDS`, their xor as `BITS`, a `UNIFORM` or a `NORMAL`.
+    """
     xp = be.xp
     x, y = words(be, keys, firsts[:, None] + be.arange(count, xp.int32))
     if form in (WORDS, BITS):

@@ -1,6 +1,10 @@
 """Trees of float32 sums or minima, with sixteen children to a node, in one flat array.
 
 Additions happen in the kernels' order, so that both give the same totals and the same leaves.
+
+Three cells at the array's start are special. `ROOT` is the total or the minimum. `HIGHEST` is the
+largest value ever written, which new steps get as their priority. `SPARE` stays 0, and is where
+dropped writes go.
 """
 
 import math
@@ -46,6 +50,7 @@ def _total(children: Array) -> Array:
 
 
 def _least(be: Backend, children: Array) -> Array:
+    """Return the smallest positive child, or 0. A child of 0 is an empty slot."""
     least = be.xp.min(be.xp.where(children > 0, children, math.inf), axis=1)
     return be.xp.where(least < math.inf, least, 0.0)
 
@@ -58,18 +63,18 @@ def tree_write(
 
     Indices out of range are dropped. Of duplicates, the last wins. All count towards `HIGHEST`.
     """
-    xp, levels = be.xp, tree_levels(capacity)
+    xp = be.xp
+    levels = tree_levels(capacity)
     highest = xp.max(xp.where(values > tree[HIGHEST], values, tree[HIGHEST]), keepdims=True)
     order = xp.argsort(indices, stable=True)
     indices, values = be.take(indices, order), be.take(values, order)
-    last = xp.concat([indices[:-1] != indices[1:], indices[-1:] == indices[-1:]])
-    kept = last & (indices >= 0) & (indices < capacity)
+    is_last_duplicate = xp.concat([indices[:-1] != indices[1:], indices[-1:] == indices[-1:]])
+    kept = is_last_duplicate & (indices >= 0) & (indices < capacity)
     nodes = xp.where(kept, indices, 0)
     rows = xp.concat([xp.where(kept, levels[-2] + nodes, SPARE), xp.full_like(nodes[:1], HIGHEST)])
     tree = be.put(tree, rows, xp.concat([xp.where(kept, values, 0.0), highest]))
-    if (
-        nodes.shape[0] == 1
-    ):  # XLA fuses a lone write with its own reads, and must then copy the tree
+    # XLA fuses a lone write with its own reads, and must then copy the tree. So it is done twice.
+    if nodes.shape[0] == 1:
         nodes = xp.concat([nodes, nodes])
     for level in range(len(levels) - 2, 0, -1):
         nodes = nodes // FANOUT
@@ -83,7 +88,10 @@ def tree_write(
 def tree_update(
     be: Backend, tree: Array, ids: Array, values: Array, stamps: Array, **options: int
 ) -> tuple[Array, ...]:
-    """Like `tree_write` at ``ids % capacity``, for only the ids that `stamps` holds there."""
+    """Like `tree_write` at ``ids % capacity``, without the ids that have been overwritten.
+
+    `stamps` holds the id of the step that is in each slot now.
+    """
     slots = ids % options["capacity"]
     current = (ids >= 0) & (be.take(stamps, slots) == ids)
     return tree_write.portable(
@@ -93,7 +101,8 @@ def tree_update(
 
 def _descend(be: Backend, tree: Array, start: int, nodes: Array, mass: Array) -> tuple[Array, ...]:
     """Return the children whose intervals hold `mass`, the intervals' starts, and their values."""
-    xp, children = be.xp, _children(be, tree, start, nodes)
+    xp = be.xp
+    children = _children(be, tree, start, nodes)
     running = [xp.zeros_like(mass)]
     for i in range(FANOUT - 1):  # libraries disagree on the order within a cumulative sum
         running.append(running[-1] + children[:, i])
@@ -130,14 +139,16 @@ def tree_draw(
     stratified: int,
     overall: int,
 ) -> tuple[Array, Array]:
-    """Draw leaves in proportion to their values, and return the least value over each one's.
+    """Draw `count` leaves in proportion to their values. Return them, and ``least / value``.
 
-    The least is that among those drawn, or if `overall` the root of the tree of `minima`.
+    Importance weights are a power of that ratio. `least` is the smallest value among those drawn,
+    or if `overall` the smallest of all, from the tree of `minima`.
 
     A draw carries an interval of mass, its stratum, rather than a point. At each level it takes a
     fresh uniform within the interval, so no level depends on the low bits of a float32.
     """
-    xp, starts = be.xp, tree_levels(capacity)[1:-1]
+    xp = be.xp
+    starts = tree_levels(capacity)[1:-1]
     x, y = words(be, key[None, :], be.arange(len(starts) * count, xp.int32)[None, :])
     uniforms = xp.reshape(to_uniform(be, x ^ y), (len(starts), count))
     low, high = be.full((count,), 0, tree.dtype), head(be, tree, ROOT)

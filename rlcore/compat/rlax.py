@@ -23,8 +23,18 @@ __all__ = [
 
 
 class DiscreteDistribution(NamedTuple):
-    """`sample(key, logits)`, `probs(logits)`, `logprob(sample, logits)`, `entropy(logits)` and
-    `kl(p_logits, q_logits)`."""
+    """A distribution as functions of its logits, which have shape ``(..., A)``.
+
+    Attributes
+    ----------
+    sample
+        ``sample(key, logits)`` gives actions of shape ``(...)``.
+    probs
+        ``probs(logits)``, of shape ``(..., A)``.
+    logprob, entropy, kl
+        ``logprob(sample, logits)``, ``entropy(logits)`` and ``kl(p_logits, q_logits)``, each of
+        shape ``(...)``.
+    """
 
     sample: Callable[..., Any]
     probs: Callable[..., Any]

@@ -110,7 +110,7 @@ def kl(be: Backend, log_p: Array, log_q: Array) -> Array:
     xp = be.xp
     p_allows = log_p != -math.inf
     q_allows = log_q != -math.inf
-    both_allow = q_allows & ~(log_p < softmax.VANISHING)
+    both_allow = q_allows & ~(log_p < softmax.LOG_OF_ZERO)
     log_ratios = xp.where(both_allow, log_q, 0.0) - xp.where(both_allow, log_p, 0.0)
     close = both_allow & (log_ratios < 1)  # for larger ratios, expm1 could overflow
     p = xp.exp(log_p)

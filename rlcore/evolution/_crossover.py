@@ -12,7 +12,9 @@ from .._compile import fused
 from .._keys import draw
 from .._parameters import Parameters, Skip, TreeT
 
-Coins = tuple[Hashable, Shape]
+#: Given a leaf's path and shape, returns a group and the shape of the mask that says which entries
+#: swap. The mask broadcasts against the leaf, and the leaves of one group get the same mask.
+MaskRule = Callable[[str, Shape], tuple[Hashable, Shape]]
 
 
 @fused
@@ -20,47 +22,54 @@ def _swap(
     be: Backend,
     keys: Array,
     swap_prob: Array,
-    pairs: list[tuple[Array, Array]],
+    parents: list[tuple[Array, Array]],
     *,
-    plan: Any,
-    lead: int,
+    streams: tuple[int, ...],
+    mask_shapes: tuple[Shape, ...],
+    member_axes: int,
 ) -> list[tuple[Array, Array]]:
-    xp, children = be.xp, []
-    keys = draw(be, keys, shape=(max(stream for stream, _ in plan) + 1,), form=WORDS)
-    for (first, second), (stream, shape) in zip(pairs, plan, strict=True):
-        swapped = draw(be, keys[:, stream, :], shape=shape, form=UNIFORM) < swap_prob
-        swapped = swapped if lead else swapped[0, ...]
+    xp = be.xp
+    stream_keys = draw(be, keys, shape=(max(streams) + 1,), form=WORDS)
+    children = []
+    for (first, second), stream, shape in zip(parents, streams, mask_shapes, strict=True):
+        swapped = draw(be, stream_keys[:, stream, :], shape=shape, form=UNIFORM) < swap_prob
+        swapped = swapped if member_axes else swapped[0, ...]
         children.append((xp.where(swapped, second, first), xp.where(swapped, first, second)))
     return children
 
 
-def _cross(
-    first: Any,
-    second: Any,
-    rng: Any,
-    swap_prob: ArrayLike,
-    skip: Skip,
-    coins: Callable[[str, Shape], Coins],
+def _crossover(
+    first: Any, second: Any, rng: Any, swap_prob: ArrayLike, skip: Skip, mask_rule: MaskRule
 ) -> tuple[Any, Any]:
-    """`coins(path, shape)` gives a leaf's group, which shares its coins, and their shape."""
-    one, two = Parameters("first", first), Parameters("second", second)
-    be = one.backend(rng, swap_prob, *two.leaves)
+    tree, partner = Parameters("first", first), Parameters("second", second)
+    be = tree.backend(rng, swap_prob, *partner.leaves)
     swap_prob = _checks.setting(be, "swap_prob", swap_prob, be.xp.float32, 0, 1)
-    partners = one.counterparts(two, one.arrays)
-    keys, lead = one.member_keys(be, rng)
-    streams: dict[Hashable, int] = {}
-    plan, pairs = {}, []
-    for i, stream in one.changeable(skip, lead).items():
-        group, shape = coins(one.paths[i], tuple(one.leaves[i].shape[lead:]))
-        plan[i] = streams.setdefault(group, stream), shape
-        leaf = be.asarray(one.leaves[i])
-        pairs.append((leaf, be.asarray(partners[i], leaf.dtype)))
-    one.warn_of_ties(plan, stacklevel=4)
-    children = (
-        _swap(be, keys, swap_prob, pairs, plan=tuple(plan.values()), lead=lead) if plan else []
-    )
-    firsts, seconds = ({i: pair[k] for i, pair in zip(plan, children, strict=True)} for k in (0, 1))
-    return one.replace(firsts), one.replace({**partners, **seconds})
+    partner_leaves = tree.matching_leaves(partner, tree.array_indices)
+    keys, member_axes = tree.member_keys(be, rng)
+    leaf_streams = tree.random_streams(skip, member_axes)
+    group_streams: dict[Hashable, int] = {}  # a group uses the stream of its first leaf
+    streams, mask_shapes, parents = [], [], []
+    for i, stream in leaf_streams.items():
+        group, mask_shape = mask_rule(tree.paths[i], tuple(tree.leaves[i].shape[member_axes:]))
+        streams.append(group_streams.setdefault(group, stream))
+        mask_shapes.append(mask_shape)
+        leaf = be.asarray(tree.leaves[i])
+        parents.append((leaf, be.asarray(partner_leaves[i], leaf.dtype)))
+    tree.warn_of_tied_weights(leaf_streams, stacklevel=4)
+    first_child, second_child = {}, dict(partner_leaves)
+    if parents:
+        children = _swap(
+            be,
+            keys,
+            swap_prob,
+            parents,
+            streams=tuple(streams),
+            mask_shapes=tuple(mask_shapes),
+            member_axes=member_axes,
+        )
+        for i, pair in zip(leaf_streams, children, strict=True):
+            first_child[i], second_child[i] = pair
+    return tree.replace(first_child), tree.replace(second_child)
 
 
 def erl_crossover(
@@ -76,12 +85,24 @@ def erl_crossover(
 
     A unit moves whole, with its bias: the leaves of one container that have the same number of
     units swap the same ones. Leaves that are skipped or not floats stay with their own parent.
-    With a batch of keys, the parents are populations and pair up by index.
 
     Parameters
     ----------
+    first, second
+        Trees with the same paths and shapes.
+    rng
+        A key or a generator. With a batch of keys, the parents are populations paired by index.
     unit_axis
         The axis of a weight that counts its outputs: 0 for Torch and Equinox, -1 for Flax.
+    swap_prob
+        A scalar in ``[0, 1]``, which may be traced.
+    skip
+        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+
+    Returns
+    -------
+    first_child, second_child
+        Trees like `first`. Each entry carries gradient to the parent that it came from.
 
     Examples
     --------
@@ -92,7 +113,7 @@ def erl_crossover(
     """
     unit_axis = _checks.count("unit_axis", unit_axis, -64)
 
-    def coins(path: str, shape: Shape) -> Coins:
+    def by_unit(path: str, shape: Shape) -> tuple[Hashable, Shape]:
         rank = len(shape)
         if rank >= 2 and not -rank <= unit_axis < rank:
             raise ValueError(
@@ -103,13 +124,15 @@ def erl_crossover(
         group = layer, shape[axis : axis + 1]
         return group, tuple(size if i == axis else 1 for i, size in enumerate(shape))
 
-    return _cross(first, second, rng, swap_prob, skip, coins)
+    return _crossover(first, second, rng, swap_prob, skip, by_unit)
 
 
 def uniform_crossover(
     first: TreeT, second: TreeT, rng: Any, *, swap_prob: ArrayLike = 0.5, skip: Skip = None
 ) -> tuple[TreeT, TreeT]:
-    """Like `erl_crossover`, with each entry swapped independently.
+    """Return two children, between which each entry is swapped independently with `swap_prob`.
+
+    The arguments and results are those of `erl_crossover`.
 
     Examples
     --------
@@ -117,4 +140,4 @@ def uniform_crossover(
     >>> a + b
     array([1., 1., 1., 1.])
     """
-    return _cross(first, second, rng, swap_prob, skip, lambda path, shape: (path, shape))
+    return _crossover(first, second, rng, swap_prob, skip, lambda path, shape: (path, shape))

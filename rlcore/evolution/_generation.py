@@ -10,8 +10,8 @@ from .._array_ops import ArrayLike
 from .._keys import draw, single_key
 from .._parameters import Parameters, TreeT
 from ..mutation import erl_mutate
-from ._population import overwrite, stacked, take_members
-from ._selection import elite_select, read_fitness, tournament_select
+from ._population import overwrite_members, take_members
+from ._selection import check_fitness, elite_select, tournament_select
 
 
 def next_generation(
@@ -32,8 +32,14 @@ def next_generation(
 
     Parameters
     ----------
+    population
+        A tree whose leaves have shape ``(P, ...)``.
     fitness
-        One per member.
+        Shape ``(P,)``. Higher is better, and NaN ranks last.
+    rng
+        A key or a generator.
+    num_elites, tournament_size
+        How many members survive unchanged, and how many compete in each tournament.
     crossover
         Called as ``(first, second, keys)`` with two populations and a key per member, such as
         ``functools.partial(erl_crossover, unit_axis=0)``. Its first result is kept.
@@ -41,6 +47,11 @@ def next_generation(
         Called as ``(population, keys)``, such as an `ERLMutation`. None skips it, as for crossover.
     actor
         A member, such as one trained by gradients, that takes the weakest one's place unchanged.
+
+    Returns
+    -------
+    population
+        A tree like the one given. It carries no gradient.
 
     Examples
     --------
@@ -52,38 +63,43 @@ def next_generation(
     array([1., 8.])
     """
     tree = Parameters("population", population)
-    newcomer = None if actor is None else Parameters("actor", actor)
-    be, size = tree.backend(fitness, rng, *(newcomer.leaves if newcomer else ())), tree.members()
-    fitness = _checks.has_shape("fitness", read_fitness(be, fitness), (size,), ", one per member")
-    places = size if newcomer is None else size - 1
-    if (num_elites := _checks.count("num_elites", num_elites, 0)) > places:
+    actor_tree = None if actor is None else Parameters("actor", actor)
+    be = tree.backend(fitness, rng, *(actor_tree.leaves if actor_tree else ()))
+    size = tree.population_size()
+    fitness = _checks.has_shape("fitness", check_fitness(be, fitness), (size,), ", one per member")
+    max_elites = size if actor_tree is None else size - 1
+    if (num_elites := _checks.count("num_elites", num_elites, 0)) > max_elites:
         raise ValueError(
-            f"num_elites must be at most {places} in this population, got {num_elites}"
+            f"num_elites must be at most {max_elites} in this population, got {num_elites}"
         )
     for name, operator in (("crossover", crossover), ("mutation", mutation)):
         if operator is not None:
             _checks.function(name, operator)
-    leaves = stacked(tree)
-    tree.warn_of_ties(leaves)
-    trained = None if newcomer is None else tree.counterparts(newcomer, leaves, lead=1)
+    stacked = tree.stacked_indices()
+    tree.warn_of_tied_weights(stacked)
+    actor_leaves = None
+    if actor_tree is not None:
+        actor_leaves = tree.matching_leaves(actor_tree, stacked, member_axes=1)
 
     with be.scope():
         keys = draw(be, single_key(be, rng), shape=(3,), form=WORDS)
         parents = tournament_select(fitness, keys[0, :], 2 * size, tournament_size=tournament_size)
-        keys = draw(be, keys[1:, :], shape=(size,), form=WORDS)
-        crossover_keys, mutation_keys = keys[0, ...], keys[1, ...]
+        member_keys = draw(be, keys[1:, :], shape=(size,), form=WORDS)
+        crossover_keys, mutation_keys = member_keys[0, ...], member_keys[1, ...]
         children = tree.replace(take_members(be, tree, parents[:size]))
         if crossover is not None:
             partners = tree.replace(take_members(be, tree, parents[size:]))
-    if crossover is not None:  # the user's operators run under the user's own settings
+    # These may be the user's code, so they run outside `be.scope()`, under the user's settings.
+    if crossover is not None:
         children, _ = crossover(children, partners, crossover_keys)
     if mutation is not None:
         children = mutation(children, mutation_keys)
 
     with be.scope():
-        result = tree.counterparts(Parameters("the offspring", children), leaves)
-        ranks = be.xp.argsort(elite_select(fitness, size))
-        result = overwrite(be, ranks >= num_elites, result, {i: tree.leaves[i] for i in leaves})
-        if trained is not None:
-            result = overwrite(be, ranks == size - 1, trained, result)
-    return tree.replace({i: be.stop_gradient(leaf) for i, leaf in result.items()})
+        leaves = tree.matching_leaves(Parameters("the offspring", children), stacked)
+        ranks = be.xp.argsort(elite_select(fitness, size))  # 0 for the fittest
+        old_leaves = {i: tree.leaves[i] for i in stacked}
+        leaves = overwrite_members(be, ranks >= num_elites, leaves, old_leaves)
+        if actor_leaves is not None:
+            leaves = overwrite_members(be, ranks == size - 1, actor_leaves, leaves)
+    return tree.replace({i: be.stop_gradient(leaf) for i, leaf in leaves.items()})

@@ -12,7 +12,17 @@ from .._parameters import Parameters, TreeT
 
 
 def stack(members: Iterable[TreeT]) -> TreeT:
-    """Return the population of trees of one structure. Non-arrays come from the first.
+    """Stack `P` members into a population.
+
+    Parameters
+    ----------
+    members
+        Trees with the same paths and shapes. Leaves that are not arrays are taken from the first.
+
+    Returns
+    -------
+    population
+        A tree like the first, whose arrays have shape ``(P, ...)``.
 
     Examples
     --------
@@ -24,10 +34,13 @@ def stack(members: Iterable[TreeT]) -> TreeT:
     if not trees:
         raise ValueError("members must hold at least one tree, got none")
     first = trees[0]
-    leaves = [first.counterparts(tree, first.arrays) for tree in trees]
-    be = resolve(*(leaf for member in leaves for leaf in member.values()))
-    first.warn_of_ties(first.arrays)
-    return first.replace({i: _stacked_leaf(be, [x[i] for x in leaves]) for i in first.arrays})
+    indices = first.array_indices
+    member_leaves = [first.matching_leaves(tree, indices) for tree in trees]
+    be = resolve(*(leaf for leaves in member_leaves for leaf in leaves.values()))
+    first.warn_of_tied_weights(indices)
+    return first.replace(
+        {i: _stacked_leaf(be, [leaves[i] for leaves in member_leaves]) for i in indices}
+    )
 
 
 def _stacked_leaf(be: Backend, leaves: list[Any]) -> Array:
@@ -37,19 +50,15 @@ def _stacked_leaf(be: Backend, leaves: list[Any]) -> Array:
         return be.xp.stack([be.asarray(x, None if be.owns(x) else dtype) for x in leaves])
 
 
-def stacked(tree: Parameters) -> list[int]:
-    """Return the leaves that have a member axis."""
-    return [i for i in tree.arrays if tree.leaves[i].ndim]
+def take_members(be: Backend, tree: Parameters, members: Array) -> dict[int, Array]:
+    """Return every leaf that has a member axis, indexed by `members`."""
+    return {i: be.take(be.asarray(tree.leaves[i]), members) for i in tree.stacked_indices()}
 
 
-def take_members(be: Backend, tree: Parameters, indices: Array) -> dict[int, Array]:
-    return {i: be.take(be.asarray(tree.leaves[i]), indices) for i in stacked(tree)}
-
-
-def overwrite(
+def overwrite_members(
     be: Backend, where: Array, new: dict[int, Any], old: dict[int, Any]
 ) -> dict[int, Array]:
-    """Take the leaves in `new` for the members at which `where` holds."""
+    """Return the `new` leaves for the members at which `where` holds, and else the `old` ones."""
     old = {i: be.asarray(leaf) for i, leaf in old.items()}
     return {
         i: be.xp.where(along(be, where, x), be.asarray(new[i], x.dtype), x) for i, x in old.items()
@@ -57,9 +66,20 @@ def overwrite(
 
 
 def get_member(population: TreeT, index: ArrayLike) -> TreeT:
-    """Return a copy of one member, or for a vector of indices the population of those members.
+    """Return a copy of one member, or of several.
 
-    An index may be traced. If it is then out of range, float leaves are NaN.
+    Parameters
+    ----------
+    population
+        A tree whose leaves have shape ``(P, ...)``. They carry gradient.
+    index
+        An integer in ``[0, P)``, or a vector of them. It may be traced. If it is then out of range,
+        float leaves are NaN.
+
+    Returns
+    -------
+    member
+        A tree without the member axis, or for a vector the population of those members.
 
     Examples
     --------
@@ -67,7 +87,8 @@ def get_member(population: TreeT, index: ArrayLike) -> TreeT:
     {'w': array([0., 1.])}
     """
     tree = Parameters("population", population)
-    be, size = tree.backend(index), tree.members()
+    be = tree.backend(index)
+    size = tree.population_size()
     index = _checks.indices(be, "index", index, size)
     with be.scope():
         inside = (index >= 0) & (index < size)
@@ -82,12 +103,25 @@ def get_member(population: TreeT, index: ArrayLike) -> TreeT:
 def replace_member(population: TreeT, index: ArrayLike, member: TreeT) -> TreeT:
     """Return a copy of the population with `member` at `index`.
 
-    The index may be traced. If it is then out of range, nothing is replaced.
+    Parameters
+    ----------
+    population
+        A tree whose leaves have shape ``(P, ...)``.
+    index
+        An integer in ``[0, P)``. It may be traced. If it is then out of range, nothing is replaced.
+    member
+        A tree with the same paths, without the member axis.
+
+    Returns
+    -------
+    population
+        A tree like the one given, with its dtypes.
     """
-    tree, newcomer = Parameters("population", population), Parameters("member", member)
-    be, size = tree.backend(index, *newcomer.leaves), tree.members()
+    tree, member_tree = Parameters("population", population), Parameters("member", member)
+    be = tree.backend(index, *member_tree.leaves)
+    size = tree.population_size()
     index = _checks.has_shape("index", _checks.indices(be, "index", index, size), ())
-    new = tree.counterparts(newcomer, stacked(tree), lead=1)
+    new = tree.matching_leaves(member_tree, tree.stacked_indices(), member_axes=1)
     with be.scope():
         old = {i: tree.leaves[i] for i in new}
-        return tree.replace(overwrite(be, be.arange(size) == index, new, old))
+        return tree.replace(overwrite_members(be, be.arange(size) == index, new, old))

@@ -13,11 +13,11 @@ from .._compile import fused
 from .._keys import below, single_key
 
 
-def read_fitness(be: Backend, fitness: Any) -> Array:
+def check_fitness(be: Backend, fitness: Any) -> Array:
     """Return floats or signed integers on `be` that have the order and the ties of `fitness`."""
     holder, values = _checks.array_without_moving(be, "fitness", fitness)
     name = holder.dtype_name(_checks.classes("fitness", values).dtype)
-    if holder is not be:  # ranks lose nothing on a device without float64 or int64
+    if holder is not be:  # host data goes as ranks, since the device may lack float64 and int64
         ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
         return be.asarray(np.where(np.isnan(values), -1, ranks), be.index)
     if name in ("int32", "int64"):
@@ -29,29 +29,39 @@ def read_fitness(be: Backend, fitness: Any) -> Array:
     return be.stop_gradient(*_checks.floats(be, fitness=values))
 
 
-def _scores(be: Backend, fitness: Array) -> tuple[Array, Array]:
-    """Return the fitness with -inf for NaN, and 1 where it was a number and else 0."""
-    numbers = fitness == fitness
-    scores = (
-        be.xp.where(numbers, fitness, -math.inf)
-        if _checks.kind(be, fitness) == "float"
-        else fitness
-    )
-    return scores, be.xp.astype(numbers, be.xp.int32)
+def _split_nan(be: Backend, fitness: Array) -> tuple[Array, Array]:
+    """Return the fitness with -inf for NaN, and a tie-breaker that puts NaN below a true -inf."""
+    is_number = fitness == fitness
+    if _checks.kind(be, fitness) == "float":
+        fitness = be.xp.where(is_number, fitness, -math.inf)
+    return fitness, be.xp.astype(is_number, be.xp.int32)
 
 
 @fused
-def _ranking(be: Backend, fitness: Array) -> Array:
-    xp, (scores, numbers) = be.xp, _scores(be, fitness)
+def _best_first(be: Backend, fitness: Array) -> Array:
+    xp = be.xp
+    fitness, is_number = _split_nan(be, fitness)
     # The lowest integer has no negative, but every integer has a complement.
-    reversed_scores = -scores if _checks.kind(be, scores) == "float" else ~scores
-    order = xp.argsort(reversed_scores, axis=-1, stable=True)
-    last = xp.argsort(-be.take_along(numbers, order, axis=-1), axis=-1, stable=True)
-    return be.take_along(order, last, axis=-1)
+    descending = -fitness if _checks.kind(be, fitness) == "float" else ~fitness
+    order = xp.argsort(descending, axis=-1, stable=True)
+    nan_last = xp.argsort(-be.take_along(is_number, order, axis=-1), axis=-1, stable=True)
+    return be.take_along(order, nan_last, axis=-1)
 
 
 def elite_select(fitness: ArrayT, n: int) -> ArrayT:
-    """Return the indices of the `n` fittest along the last axis, best first. Ties keep their order.
+    """Return the indices of the `n` fittest members, best first. Ties keep their order.
+
+    Parameters
+    ----------
+    fitness
+        Shape ``(..., P)``. Higher is better, and NaN ranks last.
+    n
+        At most `P`.
+
+    Returns
+    -------
+    indices
+        Shape ``(..., n)``.
 
     Examples
     --------
@@ -59,34 +69,48 @@ def elite_select(fitness: ArrayT, n: int) -> ArrayT:
     array([2, 0, 3])
     """
     be = resolve(fitness)
-    values = read_fitness(be, fitness)
+    values = check_fitness(be, fitness)
     if (n := _checks.count("n", n, 0)) > values.shape[-1]:
         raise ValueError(f"n must be at most the {values.shape[-1]} members, got {n}")
-    return _ranking(be, values)[..., :n]
+    return _best_first(be, values)[..., :n]
 
 
 @fused
 def _tournaments(be: Backend, key: Array, fitness: Array, *, n: int, size: int) -> Array:
-    xp, (*batch, members) = be.xp, fitness.shape
-    entrants = cast_to(
-        be, below(be, key, be.full((), members, xp.int32), (*batch, n * size)), be.index
-    )
-    drawn = xp.reshape(be.take_along(fitness, entrants, axis=-1), (*batch, n, size))
-    scores, numbers = _scores(be, drawn)
-    best = xp.where(scores == xp.max(scores, axis=-1, keepdims=True), numbers, -1)
-    return select(be, xp.reshape(entrants, drawn.shape), xp.argmax(best, axis=-1))
+    xp = be.xp
+    *batch, members = fitness.shape
+    entrants = below(be, key, be.full((), members, xp.int32), (*batch, n * size))
+    entrants = cast_to(be, entrants, be.index)
+    scores = xp.reshape(be.take_along(fitness, entrants, axis=-1), (*batch, n, size))
+    scores, is_number = _split_nan(be, scores)
+    best = xp.where(scores == xp.max(scores, axis=-1, keepdims=True), is_number, -1)
+    return select(be, xp.reshape(entrants, scores.shape), xp.argmax(best, axis=-1))
 
 
 def tournament_select(fitness: ArrayT, rng: Any, n: int, *, tournament_size: int = 3) -> ArrayT:
     """Return the winners of `n` tournaments, each among members drawn with replacement.
 
-    `fitness` has members on its last axis. Members of equal fitness win equally often.
+    Parameters
+    ----------
+    fitness
+        Shape ``(..., P)``. Higher is better, and NaN ranks last. Equals win equally often.
+    rng
+        A key or a generator.
+    n, tournament_size
+        The number of tournaments, and of members in each.
+
+    Returns
+    -------
+    indices
+        Shape ``(..., n)``.
 
     Examples
     --------
     >>> rlcore.evolution.tournament_select([0.0, 9.0], rlcore.random.key(0), 3, tournament_size=20)
     array([1, 1, 1])
     """
-    be, n = resolve(fitness, rng), _checks.count("n", n, 0)
-    values, size = read_fitness(be, fitness), _checks.count("tournament_size", tournament_size)
+    be = resolve(fitness, rng)
+    n = _checks.count("n", n, 0)
+    values = check_fitness(be, fitness)
+    size = _checks.count("tournament_size", tournament_size)
     return _tournaments(be, single_key(be, rng), values, n=n, size=size)
