@@ -1,5 +1,6 @@
 """Containers that a framework's own tree utilities know, or should know."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,13 +15,28 @@ def tree_node(cls: Class) -> Class:
 
     The class offers ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``.
     """
-    _classes.append(cls)
-    for register in _registries:
-        register(cls)
+    _register_once(cls)
     return cls
+
+
+def _register_once(cls: type) -> None:
+    if cls not in _classes:
+        for register in _registries:
+            _register_unless_known(register, cls)
+        _classes.append(cls)
+
+
+# Torch's compiler cannot trace a registration. This is the mark of `assume_constant_result`, which
+# makes it run the function instead, and needs no import of Torch.
+_register_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _register_unless_known(register: Callable[[type], None], cls: type) -> None:
+    with contextlib.suppress(ValueError):  # the user has registered it, and that stands
+        register(cls)
 
 
 def add_registry(register: Callable[[Any], None]) -> None:
     _registries.append(register)
     for cls in _classes:
-        register(cls)
+        _register_unless_known(register, cls)

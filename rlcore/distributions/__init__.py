@@ -4,7 +4,9 @@ A `mask` is True for legal actions, and a logit of ``-inf`` masks too. A masked 
 probability exactly 0, is never drawn, and gets gradient 0, whatever its logit holds. A row with no
 legal action is padding: its probabilities, entropy, KL and gradient are 0.
 
-Distributions are trees of arrays, so they pass through `jax.jit` and `scan`.
+Distributions are trees of arrays, so they pass through `jax.jit`, `scan` and `vmap`. So do your
+subclasses: attributes that hold arrays are traced, and all others are constants. To register a
+subclass as a pytree yourself, do so before making its first instance.
 """
 
 from ._categorical import (

@@ -1,40 +1,93 @@
 """What all distributions share."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, Generic, Self
 
-from rlcore_backends import Array, Backend, imported
+import numpy as np
+
+from rlcore_backends import Array, Backend, adapter_of, imported, tree_node, trees
 
 from .. import _checks
 from .._array_ops import ArrayT
 
 
+def _is_array(x: Any) -> bool:
+    """A NumPy scalar, such as the `n` of a Gymnasium space, counts as a number instead."""
+    return adapter_of(x) is not None and not isinstance(x, np.generic)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if value is None or type(value) is str:
+        return False
+    return _is_array(value) or any(
+        _is_array(leaf) or isinstance(leaf, Distribution)
+        for leaf in trees.leaves(value, is_leaf=lambda x: isinstance(x, Distribution))
+    )
+
+
+def _snapshot(constant: Any) -> Any:
+    """Copy lists, dicts and sets, so that changing one in place cannot alter a compiler's cache."""
+    if type(constant) in (list, tuple, set):
+        return type(constant)([_snapshot(x) for x in constant])
+    if type(constant) is dict:
+        return {key: _snapshot(x) for key, x in constant.items()}
+    return constant
+
+
 class Distribution(Generic[ArrayT]):
-    """A batch of distributions, whose attributes are arrays, None or the `_CONSTANTS`."""
+    """A batch of distributions, and a pytree node.
 
-    _CONSTANTS: ClassVar[tuple[str, ...]] = ("_dtype",)
+    The attributes that hold arrays are its children. All others are constants to a compiler.
+
+    A user's subclass is registered with its first instance, not when it is defined. A class can be
+    registered only once, so that would break the user's own `register_pytree_node_class`.
+    """
+
     _dtype: str  # of the parameters as they were given
+    # Set by `_unflatten`. Frameworks put placeholders, such as None or an axis, in place of the
+    # arrays, and those must still count as children.
+    _child_names: tuple[str, ...] = ()
 
-    def _record_dtype(self, be: Backend, *parameters: Any) -> None:
-        if be.enters_compilers:  # loading a framework's adapter registers this class as a pytree
+    def _set_up(self, be: Backend, *parameters: Any) -> None:
+        """Register the class, and record the parameters' dtype. Every `__init__` calls this."""
+        tree_node(type(self))
+        if be.enters_compilers:  # a framework learns of tree nodes only when its adapter loads
             imported()
         self._dtype = be.dtype_name(_checks.result_dtype(be, *parameters))
+
+    def __setstate__(self, state: Any) -> None:
+        """Unpickle as usual, and register the class, since no `__init__` may have run here."""
+        tree_node(type(self))
+        imported()
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        self.__dict__.update(attributes)
+        for name, value in slots.items():
+            setattr(self, name, value)
 
     def _in_given_dtype(self, be: Backend, x: Array) -> Array:
         return be.asarray(x, be.dtype(self._dtype))
 
-    def _flatten(self) -> tuple[list[Array], Any]:
-        fields = self.__dict__
-        names = tuple(
-            k for k in sorted(fields) if k not in self._CONSTANTS and fields[k] is not None
-        )
-        constants = tuple((k, fields[k]) for k in sorted(fields) if k not in names)
-        return [fields[name] for name in names], (names, constants)
+    def _flatten(self) -> tuple[list[Any], Any]:
+        attributes = self.__dict__
+        names, children, constants = [], [], []
+        for name in sorted(attributes):
+            value = attributes[name]
+            if name == "_child_names":
+                continue
+            if name in self._child_names or _holds_arrays(value):
+                names.append(name)
+                children.append(value)
+            else:
+                constants.append((name, _snapshot(value)))
+        return children, (tuple(names), tuple(constants))
 
     @classmethod
-    def _unflatten(cls, static: Any, arrays: Sequence[Array]) -> Self:
+    def _unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
         names, constants = static
         self = object.__new__(cls)
-        for name, value in (*zip(names, arrays, strict=True), *constants):
-            setattr(self, name, value)
+        self._child_names = names
+        for name, child in zip(names, children, strict=True):
+            setattr(self, name, child)
+        for name, constant in constants:
+            setattr(self, name, _snapshot(constant))
         return self

@@ -52,7 +52,7 @@ class Categorical(Discrete[ArrayT]):
                 )
             values = _tables.logits_of(be, values, mask)
             mask = None  # masked actions now have logits of -inf
-        self._record_dtype(be, logits, probs)
+        self._set_up(be, logits, probs)
         self._set_table(be, name, values, mask, temperature)
 
 
@@ -135,7 +135,7 @@ def _init_with_epsilon(
         raise TypeError("epsilon must be a number in [0, 1], got None")
     be = resolve(scores, mask, temperature, epsilon)
     values = _checks.classes(name, *_checks.floats(be, **{name: scores}))
-    self._record_dtype(be, scores)
+    self._set_up(be, scores)
     self._set_table(be, name, values, check_mask(be, mask, values), temperature, epsilon)
 
 

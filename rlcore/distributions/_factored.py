@@ -51,7 +51,6 @@ class MultiCategorical(Discrete[ArrayT]):
     array([1, 0])
     """
 
-    _CONSTANTS = ("_dtype", "_sizes")
     _choice_axes = 1
 
     def __init__(self, logits: ArrayT, sizes: Sequence[int], *, mask: ArrayLike = None) -> None:
@@ -61,7 +60,7 @@ class MultiCategorical(Discrete[ArrayT]):
             raise ValueError(f"sizes must be one or more positive ints, got {sizes}")
         (values,) = _checks.floats(be, logits=logits)
         _checks.ends_with("logits", values, (sum(self._sizes),), "the sum of sizes")
-        self._record_dtype(be, logits)
+        self._set_up(be, logits)
         mask = check_mask(be, mask, values)
         self._set_table(be, "logits", _padded(be, values, mask, sizes=self._sizes), mask=None)
 
@@ -121,7 +120,7 @@ class Bernoulli(Discrete[ArrayT]):
         name, values = check_logits_or_probs(be, logits, probs)
         if probs is not None:
             values = _checks.setting(be, "probs", values, values.dtype, 0, 1, shape=None)
-        self._record_dtype(be, logits, probs)
+        self._set_up(be, logits, probs)
         pairs = _logits_of_0_and_1(be, values, are_probs=probs is not None)
         self._set_table(be, name, pairs, mask=None)
 

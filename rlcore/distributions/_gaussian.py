@@ -54,7 +54,7 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
 
 class _Gaussian(Distribution[ArrayT]):
     def _set_mean_and_std(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
-        self._record_dtype(be, mean, std)
+        self._set_up(be, mean, std)
         dtype = _checks.working_dtype(be, mean, std)
         self._mean = _checks.classes("mean", _checks.array(be, "mean", mean, dtype))
         std = _checks.setting(be, "std", std, dtype, positive=True, shape=None)
