@@ -1,4 +1,4 @@
-"""One row for each public function of arrays. `test_rules.py` applies the rules to all."""
+"""One row for each public function of arrays. The tests in `rules/` run over them all."""
 
 from . import distributions, evolution, losses, pruning, random, returns, transducers
 

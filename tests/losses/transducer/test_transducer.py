@@ -183,7 +183,7 @@ def float64_gradient(logits, labels):
 
 def stated_error(kernels):
     """Return the bound that the manual gives."""
-    page = (Path(__file__).parents[1] / "docs" / "transducers.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "transducers.md").read_text("utf-8")
     bounds = re.search(r"below (\S+) with kernels and (\S+) on the portable path", page)
     return float(bounds[1 if kernels else 2])
 

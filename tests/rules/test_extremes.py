@@ -111,12 +111,12 @@ def test_long_sums_along_a_strided_axis_add_up(lib):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint8", "uint32", "uint64"])
-@pytest.mark.parametrize("guest", [False, True])
-def test_integer_fitness_keeps_its_order_at_both_ends(lib, dtype, guest):
+@pytest.mark.parametrize("as_host_data", [False, True])
+def test_integer_fitness_keeps_its_order_at_both_ends(lib, dtype, as_host_data):
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
     fitness = np.array([least, most - 1, most, 3, least + 1], dtype)
     with lib.with_float64():
-        key, fitness = lib(KEY), fitness if guest else lib(fitness)
+        key, fitness = lib(KEY), fitness if as_host_data else lib(fitness)
         assert_equal(evolution.elite_select(fitness, 5), np.array([2, 1, 3, 4, 0]))
         winners = evolution.tournament_select(fitness, key, 4, tournament_size=200)
         assert_equal(winners, np.full(4, 2))

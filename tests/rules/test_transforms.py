@@ -341,7 +341,8 @@ def check_other_shardings():
 @pytest.mark.on_host
 def test_gradients_under_shard_map(lib):
     code = """
-        from test_transforms import ROWS, check_gradients_under_shard_map, check_other_shardings
+        from rules.test_transforms import check_gradients_under_shard_map, check_other_shardings
+        from table import ROWS
         rows = {row.name: row for row in ROWS}
         for name in ("rnnt_loss", "token_log_probs", "token_entropy"):
             check_gradients_under_shard_map(rows[f"losses.{name}"])

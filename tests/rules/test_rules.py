@@ -77,7 +77,7 @@ def test_lists_go_to_the_current_backend(lib, row):
 
 @every_row
 @pytest.mark.only("torch", "jax", "strict", kernels=True)
-def test_numpy_guests_are_moved_and_never_widen(lib, row):
+def test_host_data_is_moved_and_never_widens(lib, row):
     arguments = row.arguments()
     natives = lib(arguments)
     second_host = {
@@ -247,7 +247,7 @@ def test_threads_may_call_at_once(lib, row):
 @every_row
 @pytest.mark.only("numpy", "torch", "jax")
 def test_the_other_byte_order_gives_the_same(lib, row):
-    """Such arrays come from HDF5, FITS and network data. Beside a framework they are guests."""
+    """Such arrays come from HDF5, FITS and network data. Beside a framework they are host data."""
     arguments = Library("numpy")(row.arguments())
     swapped = {name: x.astype(x.dtype.newbyteorder()) for name, x in arguments.items()}
     if lib.name != "numpy":
@@ -287,8 +287,8 @@ def test_a_list_of_tensors_that_need_gradients_is_refused_by_name(row):
 @pytest.mark.parametrize(
     "row", [r for r in ROWS if len(r.arguments()) > 1], ids=lambda row: row.name
 )
-def test_guests_bring_no_float64_to_a_device(row):
-    guests = {k: x.astype(float) if x.dtype == bool else x for k, x in row.arguments().items()}
-    shell = Library("torch")(guests[lead(guests)]).to("meta")
+def test_host_data_brings_no_float64_to_a_device(row):
+    on_host = {k: x.astype(float) if x.dtype == bool else x for k, x in row.arguments().items()}
+    shell = Library("torch")(on_host[lead(on_host)]).to("meta")
     with WithoutFloat64():
-        assert row({**guests, lead(guests): shell})[0].is_meta
+        assert row({**on_host, lead(on_host): shell})[0].is_meta

@@ -1,8 +1,8 @@
+"""Distributions over one of several actions."""
+
 import jax
 import numpy as np
 import pytest
-import scipy.integrate
-import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +11,8 @@ from hypothesis.extra.numpy import arrays
 import rlcore
 from rlcore import distributions as D
 from rlcore._primitives.softmax import choose
-from rlcore.compat import rlax
 from rlcore_backends import current
-from support import assert_close, assert_equal, assert_fits, assert_follows, host
+from support import assert_close, assert_equal, assert_fits, host
 from table.distributions import greedy, mix, softmax
 
 INF, N = np.inf, 20_000
@@ -168,81 +167,6 @@ def test_choosing_from_a_row_without_actions_gives_minus_one_when_compiled(lib):
     )
 
 
-def test_factored_draws_are_independent(lib):
-    logits = np.array([0, 1, 0, -INF, 2.0])
-    actions = host(D.MultiCategorical(lib(logits), np.array([2, 3])).sample(KEY, N))
-    assert_fits(actions @ [3, 1], np.outer(softmax(logits[:2]), softmax(logits[2:])).ravel())
-    bits = host(D.Bernoulli(probs=lib([0.2, 0.7, 0.0, 1.0])).sample(KEY, N))
-    assert_fits(bits[:, :2] @ [2, 1], np.outer([0.8, 0.2], [0.3, 0.7]).ravel())
-    assert (bits[:, 2:] == [0, 1]).all()
-
-
-def test_factored_entropy_clip_and_kl_to_other_kinds(lib):
-    assert_close(
-        D.MultiCategorical(lib([0, 0, 0, -INF, 0]), (2, 3)).entropy(clip=0.5), np.log(4) / 2
-    )
-    assert_close(
-        D.Bernoulli(probs=lib(0.25)).kl(D.Categorical(lib([0.0, 0]))),
-        scipy.stats.entropy([3, 1], [1, 1]),
-    )
-    assert_close(D.Bernoulli(lib([-200.0, 200])).log_prob(lib([True, True])), np.array([-200, 0]))
-
-
-def test_gaussian_draws(lib):
-    policy = D.DiagonalGaussian(lib([1.0, -2]), lib([0.5, 3.0]))
-    actions, log_probs = policy.sample_and_log_prob(KEY, N)
-    assert_follows(host(actions)[:, 1], scipy.stats.norm(-2, 3))
-    assert abs(np.corrcoef(host(actions).T)[0, 1]) < 4 / N**0.5
-    assert_close(log_probs, policy.log_prob(actions))
-
-
-def test_squashed_density_integrates_to_the_draws(lib):
-    policy = D.SquashedGaussian(lib([0.3]), 0.6, low=-2.0, high=5.0)
-    grid = np.linspace(-2, 5, 4001)
-    cdf = scipy.integrate.cumulative_trapezoid(
-        np.exp(host(policy.log_prob(lib(grid[:, None])))), grid, initial=0
-    )
-    assert cdf[-1] == pytest.approx(1, abs=1e-4)
-    assert_follows(np.interp(host(policy.sample(KEY, N)), grid, cdf), scipy.stats.uniform)
-    other = D.SquashedGaussian(lib([0.9]), 0.6, low=-2.0, high=5.0)
-    assert_close(policy.kl(other), 0.5)
-
-
-def test_squashed_log_prob_is_exact_at_saturation(lib):
-    z = host(rlcore.random.normal(KEY, 1))
-    policy = D.SquashedGaussian(lib(10 - z), 1.0)
-    assert_close(policy.sample_and_log_prob(KEY)[1], 17.69477 - z[0] ** 2 / 2)
-    assert np.isfinite(host(policy.log_prob(lib([[1.0], [-1.0]])))).all()
-    for dtype in ("float32", *lib.halves):
-        low, high = np.float32([-0.3, 0.1]), np.float32([0.3, 0.7])
-        actions = host(
-            D.SquashedGaussian(lib([0.0, 0], dtype), 50.0, low=low, high=high).sample(KEY, 100)
-        )
-        assert ((low <= actions) & (actions <= high)).all()
-
-
-MAKERS = {
-    **{name: lambda x, make=make: make(x, x > -1) for name, (make, _) in DISCRETE.items()},
-    "MultiCategorical": lambda x: D.MultiCategorical(x, (1, 2)),
-    "Bernoulli": D.Bernoulli,
-    "DiagonalGaussian": lambda x: D.DiagonalGaussian(x, 0.5),
-    "SquashedGaussian": lambda x: D.SquashedGaussian(x, 0.5, high=2.0),
-}
-
-
-@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-@pytest.mark.only("torch", "jax", kernels=True)
-def test_distributions_pass_through_transforms(lib, make):
-    x = lib([[0.5, -0.25, 0.0], [1.0, -2, 0.25]])
-    policy = lib.transforms.vmap(make)(x)
-    if lib.name == "jax":
-        policy = jax.jit(lambda p: jax.lax.scan(lambda carry, _: (carry, None), p, length=2)[0])(
-            policy
-        )
-    assert type(policy) is type(make(x))
-    assert_close(policy.sample_and_log_prob(KEY), make(x).sample_and_log_prob(KEY))
-
-
 @differentiable
 def test_hessian_vector_product_of_a_large_kl_is_the_fisher(lib):
     logits, vector = np.random.default_rng(0).normal(size=(2, 3, 4000))
@@ -260,46 +184,9 @@ def test_hessian_vector_product_of_a_large_kl_is_the_fisher(lib):
 
 
 @pytest.mark.parametrize(
-    ("bundle", "expected", "clip"),
-    [
-        (rlax.softmax(2.0), lambda x: softmax(x / 2), INF),
-        (rlax.clipped_entropy_softmax(2.0, 0.5), lambda x: softmax(x / 2), 0.5),
-        (rlax.epsilon_softmax(0.3, 2.0), lambda x: 0.7 * softmax(x / 2) + 0.1, INF),
-        (rlax.epsilon_greedy(0.3), lambda x: 0.7 * (x == x.max()) + 0.1, INF),
-        (rlax.greedy(), lambda x: 1.0 * (x == x.max()), INF),
-    ],
-)
-def test_rlax_bundles(lib, bundle, expected, clip):
-    x, y = np.array([0.0, 2, 1]), np.array([1.0, 3, 0])
-    assert_close(bundle.probs(lib(x)), expected(x))
-    assert_close(bundle.logprob(lib(1), lib(x)), np.log(expected(x)[1]))
-    assert_close(bundle.entropy(lib(x)), min(scipy.stats.entropy(expected(x)), clip * np.log(3)))
-    assert_close(bundle.kl(lib(x), lib(y)), scipy.stats.entropy(expected(x), expected(y)))
-    assert_fits(bundle.sample(KEY, lib(np.tile(x, (2000, 1)))), expected(x))
-
-
-def test_rlax_trailing_arguments():
-    clipped, x = rlax.clipped_entropy_softmax(), np.array([0.0, 1])
-    for name, arguments in {
-        "sample": (KEY, x),
-        "probs": (x,),
-        "logprob": (0, x),
-        "entropy": (x,),
-        "kl": (x, -x),
-    }.items():
-        assert_equal(getattr(clipped, name)(*arguments, "spec"), getattr(clipped, name)(*arguments))
-        assert_equal(
-            getattr(rlax.epsilon_greedy(), name)(*arguments, 0.4),
-            getattr(rlax.epsilon_greedy(0.4), name)(*arguments),
-        )
-
-
-@pytest.mark.parametrize(
     ("call", "message"),
     [
         (D.Categorical, "exactly one of logits and probs must be given, got neither"),
-        (lambda: D.Bernoulli(0.0, probs=0.5), "got both"),
-        (lambda: D.Bernoulli(probs=[1.5]), r"probs must be in \[0, 1\]"),
         (lambda: D.Categorical(1.0), "logits must have a last axis"),
         (lambda: D.Categorical([[0, 0], [0]]), "logits must be a rectangular array"),
         (lambda: D.Categorical(np.zeros(2, complex)), "logits must hold real numbers"),
@@ -310,16 +197,6 @@ def test_rlax_trailing_arguments():
         (lambda: D.Categorical([0, 0]).kl(D.Categorical([0, 0, 0])), "same actions"),
         (lambda: D.Categorical([0, 0]).kl(D.DiagonalGaussian([0], 1)), "other must be a discrete"),
         (lambda: D.EpsilonGreedy([0, 0], None), "epsilon must be a number"),
-        (lambda: D.MultiCategorical([0, 0, 0], (2, 2)), "the sum of sizes"),
-        (lambda: D.MultiCategorical([0, 0], (2, 0)), "sizes must be one or more positive"),
-        (lambda: D.SquashedGaussian([0], 1).entropy(), "sample_and_log_prob"),
-        (lambda: D.SquashedGaussian([0], 1, high=INF), "high must be finite"),
-        (lambda: D.SquashedGaussian([0], 1, low=1), "above low"),
-        (
-            lambda: D.SquashedGaussian([0], 1).kl(D.SquashedGaussian([0], 1, low=0)),
-            "same low and high",
-        ),
-        (lambda: D.SquashedGaussian([0], 1).kl(D.DiagonalGaussian([0], 1)), "over samples instead"),
     ],
 )
 def test_bad_input(call, message):
@@ -337,12 +214,3 @@ def test_masking_with_the_least_float_leaves_gradients_finite(lib):
     least, masked = lib([0, 1, np.finfo("f").min]), lib([0, 1, -INF])
     assert_close(lib.grad(total)(least), lib.grad(total)(masked))
     assert_close(*(lib.grad(lambda t, x=x: total(x, t))(lib(0.5)) for x in (least, masked)))
-
-
-def test_results_may_be_changed_in_place():
-    x = torch.tensor([[0.0, 1.0]], requires_grad=True)
-    policy = D.DiagonalGaussian(x, torch.ones(1, 2))
-    policy.mode().add_(1)
-    assert_equal(policy.mode(), x)
-    D.Categorical(x).entropy().mul_(2).backward()
-    assert_close(x.grad, 2 * np.array([[0.196612, -0.196612]]))

@@ -1,12 +1,7 @@
-"""Mutation, crossover, selection and the generation step."""
+"""Random changes to trees of parameters."""
 
 import collections
-import functools
 
-import equinox
-import flax.core
-import flax.linen
-import flax.nnx
 import jax
 import numpy as np
 import pytest
@@ -16,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlcore
-from rlcore import evolution
 from rlcore.mutation import ERLMutation, erl_mutate, gaussian_mutate, skip_normalization
 from support import assert_close, assert_equal, assert_fits, assert_follows, host
 from tolerances import SIGNIFICANCE
@@ -176,88 +170,6 @@ def test_torch_state_dict():
     assert not erl_mutate(dict(module.named_parameters()), KEY)["0.weight"].requires_grad
 
 
-def test_flax_and_equinox_trees():
-    class Network(flax.linen.Module):
-        @flax.linen.compact
-        def __call__(self, x):
-            return flax.linen.LayerNorm()(flax.linen.BatchNorm(True)(flax.linen.Dense(3)(x)))
-
-    variables = flax.core.freeze(Network().init(jax.random.key(0), np.ones((1, 2))))
-    child = erl_mutate(variables, KEY, **ALWAYS)
-    assert isinstance(child, flax.core.FrozenDict)
-    assert changed_paths(variables, child) == {
-        f"params.{p}"
-        for p in ("Dense_0.kernel", "Dense_0.bias", "BatchNorm_0.scale", "BatchNorm_0.bias")
-    }
-
-    members = [equinox.nn.MLP(2, 1, 4, 1, key=jax.random.key(i)) for i in range(3)]
-    assert changed_paths(members[0], erl_mutate(members[0], KEY)) == {
-        "layers.0.weight",
-        "layers.1.weight",
-    }
-    population = equinox.filter_jit(evolution.next_generation)(
-        evolution.stack(members), np.arange(3.0), KEY
-    )
-    assert_equal(evolution.get_member(population, 2)(np.ones(2)), members[2](np.ones(2)))
-
-
-@pytest.mark.parametrize("unit_axis", [0, -1])
-def test_erl_crossover_swaps_whole_units_with_their_biases(lib, unit_axis):
-    shape = (6, 2, 3) if unit_axis == 0 else (3, 2, 6)
-
-    def parent(value):
-        shapes = {"0.weight": shape, "0.bias": (6,), "1.weight": shape, "1.running_mean": (6,)}
-        return lib({name: np.full((2000, *size), value) for name, size in shapes.items()})
-
-    first, second = host(
-        evolution.erl_crossover(
-            parent(1.0), parent(2.0), keys(2000), unit_axis=unit_axis, swap_prob=0.25
-        )
-    )
-    assert all((first[name] + second[name] == 3).all() for name in first)
-    assert (first["1.running_mean"] == 1).all()
-    units = [np.moveaxis(first[f"{i}.weight"], 1 if unit_axis == 0 else -1, 1) for i in (0, 1)]
-    assert (units[0] == first["0.bias"][..., None, None]).all()
-    assert_fits((2 * units[0][..., 0, 0] + units[1][..., 0, 0] - 3).astype(int), [9, 3, 3, 1])
-
-
-def test_uniform_crossover_swaps_entries_independently(lib):
-    first, second = host(
-        evolution.uniform_crossover(lib(np.zeros((5000, 2))), lib(np.ones((5000, 2))), KEY)
-    )
-    assert (first + second == 1).all()
-    assert_fits(first.astype(int) @ [2, 1], np.ones(4))
-
-
-@pytest.mark.parametrize("guest", [False, True])
-def test_selection_ranks_nan_last_and_shares_ties(lib, guest):
-    fitness = [np.nan, 2.0, -np.inf, 2.0, 5.0]
-    fitness = fitness if guest else lib(fitness)
-    assert_equal(evolution.elite_select(fitness, 5), np.array([4, 1, 3, 2, 0]))
-    assert_fits(
-        evolution.tournament_select(fitness, KEY, 20_000, tournament_size=2), [1, 6, 3, 6, 9]
-    )
-
-
-def test_a_generation_keeps_elites_selects_and_takes_in_the_actor(lib):
-    population = {"w": lib(np.arange(1.0, 201)[:, None, None] * np.ones((4, 5))), "step": lib(7)}
-    fitness = np.where(np.arange(200) == 150, np.nan, np.arange(200.0))
-    actor = {"w": np.full((4, 5), -1.0), "step": np.array(0)}
-    step = functools.partial(
-        evolution.next_generation, population, lib(fitness), KEY, num_elites=3, actor=actor
-    )
-    children = host(step(mutation=ERLMutation(matrix_prob=1.0)))
-    assert_equal(children["w"][-3:], host(population)["w"][-3:])
-    assert (children["w"][150] == -1).all()
-    assert children["step"] == 7
-    others = np.delete(children["w"][:-3], 150, axis=0)
-    parents = np.median(others, axis=(1, 2))
-    assert ((others != parents[:, None, None]).sum(axis=(1, 2)) == 2).all()
-    assert_follows(parents / 200, scipy.stats.beta(3, 1))
-    crossed = host(step(mutation=None, crossover=evolution.uniform_crossover))["w"]
-    assert collections.Counter(len(np.unique(w)) for w in crossed).most_common(1)[0][0] == 2
-
-
 POPULATION = {"a": np.ones((3, 2, 2)), "b": {"c": np.ones((3, 2))}}
 
 
@@ -280,35 +192,11 @@ POPULATION = {"a": np.ones((3, 2, 2)), "b": {"c": np.ones((3, 2))}}
         (lambda: erl_mutate(POPULATION, KEY, skip="b.d"), "'b.d', which starts no path"),
         (lambda: erl_mutate(POPULATION, KEY, skip=3), "skip must be a predicate"),
         (lambda: erl_mutate(torch.nn.Linear(1, 1), KEY), "state_dict"),
-        (lambda: evolution.stack([]), "at least one tree"),
-        (lambda: evolution.stack([POPULATION, {"a": np.ones(1)}]), r"differs in \['b.c'\]"),
-        (
-            lambda: evolution.replace_member(POPULATION, 0, POPULATION),
-            r"leaf 'a' must have shape \(2, 2\)",
-        ),
-        (
-            lambda: evolution.erl_crossover(POPULATION, POPULATION, KEY, unit_axis=2),
-            "unit_axis must be an axis of 'b.c'",
-        ),
-        (lambda: evolution.elite_select([1, 2], 3), "n must be at most"),
-        (
-            lambda: evolution.next_generation(
-                POPULATION, [1, 2, 3], KEY, num_elites=3, actor=POPULATION
-            ),
-            "num_elites must be at most 2",
-        ),
     ],
 )
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-def test_nnx_biases_follow_their_units():
-    state = flax.nnx.state(flax.nnx.Linear(2, 30, rngs=flax.nnx.Rngs(0)))
-    ones, twos = (jax.tree.map(lambda x, v=v: x * 0 + v, state) for v in (1, 2))
-    bias, kernel = jax.tree.leaves(evolution.erl_crossover(ones, twos, KEY, unit_axis=-1)[0])
-    assert_equal(kernel, np.stack([bias, bias]))
 
 
 @pytest.mark.only("numpy", "torch", "jax")
@@ -330,46 +218,3 @@ def test_skip_normalization_spares_a_modules_buffers():
     ):
         assert_equal(after["0.causal"], before["0.causal"])
         assert not torch.equal(after["0.weight"], before["0.weight"])
-
-
-def actor_critic():
-    encoder = torch.nn.Linear(4, 4)
-    heads = {name: torch.nn.Sequential(encoder, torch.nn.Linear(4, 2)) for name in ("pi", "value")}
-    return torch.nn.ModuleDict(heads)
-
-
-def test_a_shared_encoder_evolves_once_and_stays_shared():
-    model = actor_critic()
-    population = evolution.stack(dict(actor_critic().named_parameters()) for _ in range(4))
-    population = evolution.next_generation(population, [0, 1, 2, 3], KEY)
-    member = evolution.get_member(population, 0)
-    model.load_state_dict(member, strict=False)
-    assert_equal(model["value"][0].weight, member["pi.0.weight"])
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda tree: evolution.stack([tree, tree]),
-        lambda tree: erl_mutate(tree, KEY),
-        lambda tree: gaussian_mutate(tree, KEY),
-        lambda tree: evolution.uniform_crossover(tree, tree, KEY),
-        lambda tree: evolution.erl_crossover(tree, tree, KEY, unit_axis=0),
-    ],
-)
-def test_two_names_for_one_tensor_draw_a_warning_at_the_callers_line(use):
-    with pytest.warns(UserWarning, match="'value.0.\\w+' shares .*named_parameters") as caught:
-        use(actor_critic().state_dict())
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_a_shared_buffer_that_never_mutates_draws_no_warning():
-    mask = torch.ones(2, dtype=torch.bool)
-    tree = {"w": torch.zeros(2), "actor.mask": mask, "critic.mask": mask}
-    assert evolution.stack([tree, tree])["critic.mask"].all()  # a warning would be an error
-
-
-def test_slices_of_one_flat_tensor_are_not_taken_for_ties():
-    flat = torch.zeros(8)
-    tree = gaussian_mutate({"a": flat[:4], "b": flat[4:]}, KEY)
-    assert not torch.equal(tree["a"], tree["b"])

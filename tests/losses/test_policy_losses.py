@@ -1,0 +1,97 @@
+"""What policy losses, GRPO and KL estimates do at the edges."""
+
+import numpy as np
+import pytest
+
+from rlcore import losses
+from support import assert_close, assert_equal, host
+from table import ROWS
+
+NAN = np.nan
+differentiable = pytest.mark.only("torch", "jax")
+WITH_VALID = [row for row in ROWS if "valid" in row.arguments()]
+
+
+@pytest.mark.parametrize("row", WITH_VALID, ids=lambda row: row.name)
+@pytest.mark.parametrize("none_valid", [False, True])
+def test_steps_that_are_not_valid_may_hold_anything(lib, row, none_valid):
+    arguments = row.arguments(seed=3)
+    valid = arguments["valid"] = arguments["valid"] & (not none_valid)
+    valid.flat[-1] = False
+    spoilt = {name: x.copy() for name, x in arguments.items()}
+    for name, x in spoilt.items():
+        if x.shape[: valid.ndim] == valid.shape and x.dtype != bool:
+            x[~valid] = -100 if name in ("a_t", "tokens") else NAN
+    (result,), spoilt = row(lib(spoilt)), lib(spoilt)
+    assert_close(result, np.zeros(result.shape) if none_valid else row.expected(arguments)[0])
+    if lib.differentiates and row.variables:
+        name = row.variables[0]
+        gradient = host(lib.grad(lambda x: row({**spoilt, name: x})[0])(spoilt[name]))
+        assert np.isfinite(gradient).all()
+        assert not gradient[~valid].any()
+
+
+@differentiable
+def test_policy_losses_with_a_row_that_has_no_action(lib):
+    def loss(x):
+        mask = [[1, 1], [0, 0]]
+        return losses.policy_gradient_loss(x, [0, 0], [1, 1], mask=mask) + losses.entropy_loss(
+            x, mask=mask
+        )
+
+    assert_close(loss(lib(np.zeros((2, 2)))), 0.0)
+    assert_close(lib.grad(loss)(lib(np.zeros((2, 2)))), np.array([[-0.25, 0.25], [0, 0]]))
+
+
+def test_k3_is_accurate_near_zero(lib):
+    x = np.float32([1e-4, -1e-4, 0.019, 0.021, 1e-10])
+    exact = np.array(
+        [sum(float(v) ** n / np.prod(range(1, n + 1)) for n in range(2, 9)) for v in x]
+    )
+    assert_close(
+        losses.kl_estimate(lib(np.zeros(5)), lib(x), reduction="none") / lib(exact), np.ones(5)
+    )
+
+
+@differentiable
+def test_grpo_on_fresh_samples_is_the_policy_gradient(lib):
+    valid = np.array([[1, 1], [1, 0]])
+
+    def loss(x, **options):
+        return losses.grpo_loss(x, x, [1.0, -2.0], valid, clip=0.0, **options)
+
+    x = lib(-np.ones((2, 2)))
+    assert_close(
+        lib.grad(lambda x: loss(x, normalize="token"))(x), np.array([[-1, -1], [2, 0]]) / 3
+    )
+    assert_close(
+        lib.grad(lambda x: loss(x, normalize="sequence", denominator=10))(x),
+        np.array([[-0.05, -0.05], [0.2, 0]]),
+    )
+
+
+@differentiable
+def test_grpo_clips_a_huge_ratio_without_nan(lib):
+    gradient = lib.grad(lambda x: losses.grpo_loss(x, [[-200.0]], [1.0], [[1]], normalize="token"))
+    assert_equal(gradient(lib([[0.0]])), np.zeros((1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: losses.entropy_loss([[0]], reduction="max"), "reduction must be one of"),
+        (lambda: losses.kl_estimate([0], [0], "k4"), "estimator must be one of"),
+        (lambda: losses.clipped_surrogate_pg_loss([1], [1], (1, 2, 3)), r"\(lower, upper\) pair"),
+        (
+            lambda: losses.grpo_loss([[0]], [[0]], [1], [[1]], normalize="mean"),
+            "normalize must be one of",
+        ),
+        (
+            lambda: losses.grpo_loss([[0]], [[0]], [1], [[1]], normalize="token", kl_coef=0.1),
+            "ref_log_probs must be given",
+        ),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,53 @@
+"""What temporal-difference errors do at the edges."""
+
+import numpy as np
+import pytest
+
+from rlcore import losses
+from support import assert_close
+from table import ROWS
+
+NAN, INF = np.nan, np.inf
+VALUE_LOSSES = [row for row in ROWS if "discount_t" in row.arguments()]
+
+
+@pytest.mark.parametrize("row", VALUE_LOSSES, ids=lambda row: row.name)
+def test_a_discount_of_zero_ignores_the_next_values(lib, row):
+    arguments = {**row.arguments(), "discount_t": np.zeros(3)}
+    later = (
+        "v_t",
+        "q_t",
+        "q_t_value",
+        "q_t_selector",
+        "q_logits_t",
+        "dist_q_t",
+        "dist_q_t_selector",
+    )
+    spoilt = {name: x * NAN if name in later else x for name, x in arguments.items()}
+    assert_close(row(lib(spoilt)), row.expected(arguments))
+
+
+def test_next_states_without_a_legal_action_are_worth_zero(lib):
+    errors = losses.q_learning(
+        lib(np.zeros((3, 2))),
+        [0, 0, 0],
+        1.0,
+        0.5,
+        lib([[4, NAN], [4, 4], [4, NAN]]),
+        mask=[[1, 0], [0, 0], [1, 1]],
+    )
+    assert_close(errors, np.array([3, 1, NAN]))
+    assert_close(
+        losses.expected_sarsa(lib([0.0, 0]), 0, 0.0, 1.0, lib([2, -INF]), lib([1.0, 0])), 2.0
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: losses.huber_loss([1], -1), "delta must be at least 0"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

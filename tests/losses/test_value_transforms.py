@@ -1,0 +1,53 @@
+"""Transforms of values, and their inverses."""
+
+import numpy as np
+import pytest
+
+from rlcore import losses
+from support import assert_close, assert_equal
+
+NAN, INF = np.nan, np.inf
+differentiable = pytest.mark.only("torch", "jax")
+
+
+@differentiable
+def test_slopes_at_zero(lib):
+    slopes = {
+        losses.signed_logp1: 1,
+        losses.signed_expm1: 1,
+        losses.signed_hyperbolic: 0.501,
+        losses.signed_parabolic: 1 / 0.501,
+        losses.huber_loss: 0,
+    }
+    for function, slope in slopes.items():
+        assert_close(lib.grad(function)(lib([0.0])), np.array([slope]))
+    assert_close(lib.transforms.grad(lib.transforms.grad(losses.huber_loss))(lib(0.0)), 1.0)
+
+
+def test_transforms_invert(lib):
+    x = lib([-1e4, -3.3, -1e-6, 1e-3, 7.0])
+    assert_close(losses.signed_parabolic(losses.signed_hyperbolic(x)) / x, np.ones(5))
+    assert_close(losses.signed_expm1(losses.signed_logp1(x)) / x, np.ones(5))
+    y = lib([-10.0, -3.3, 0, 7, 10])
+    assert_close(
+        losses.transform_from_2hot(losses.transform_to_2hot(y, -10, 10, 21), -10, 10, 21), y
+    )
+    assert_close(
+        losses.transform_from_hl_gauss(losses.transform_to_hl_gauss(y, -16, 16, 64), -16, 16, 64), y
+    )
+    assert_equal(
+        losses.transform_to_2hot(lib([-INF, INF, NAN]), 0, 1, 2),
+        np.array([[1, 0], [0, 1], [NAN, NAN]]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: losses.transform_to_2hot(0, 1, 1, 5), "above min_value"),
+        (lambda: losses.transform_from_2hot([1, 0], 0, 1, 3), "num_bins"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
