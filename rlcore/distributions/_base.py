@@ -1,7 +1,7 @@
 """What all distributions share."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, Self
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 
@@ -17,8 +17,6 @@ def _is_array(x: Any) -> bool:
 
 
 def _holds_arrays(value: Any) -> bool:
-    if value is None or type(value) is str:
-        return False
     return _is_array(value) or any(
         _is_array(leaf) or isinstance(leaf, Distribution)
         for leaf in trees.leaves(value, is_leaf=lambda x: isinstance(x, Distribution))
@@ -44,8 +42,9 @@ class Distribution(Generic[ArrayT]):
     """
 
     _dtype: str  # of the parameters as they were given
-    # Set by `_unflatten`. Frameworks put placeholders, such as None or an axis, in place of the
-    # arrays, and those must still count as children.
+    # The attributes that `_flatten` need not inspect. `_unflatten` records all children on the
+    # instance, since frameworks put placeholders, such as None or an axis, in place of the arrays.
+    _constant_names: ClassVar[tuple[str, ...]] = ("_dtype",)
     _child_names: tuple[str, ...] = ()
 
     def _set_up(self, be: Backend, *parameters: Any) -> None:
@@ -72,9 +71,14 @@ class Distribution(Generic[ArrayT]):
         names, children, constants = [], [], []
         for name in sorted(attributes):
             value = attributes[name]
-            if name == "_child_names":
+            if name in self._child_names:
+                names.append(name)
+                children.append(value)
+            elif value is None or name in self._constant_names:
+                constants.append((name, value))
+            elif name == "_child_names":
                 continue
-            if name in self._child_names or _holds_arrays(value):
+            elif _holds_arrays(value):
                 names.append(name)
                 children.append(value)
             else:
@@ -89,5 +93,5 @@ class Distribution(Generic[ArrayT]):
         for name, child in zip(names, children, strict=True):
             setattr(self, name, child)
         for name, constant in constants:
-            setattr(self, name, _snapshot(constant))
+            setattr(self, name, constant if name in cls._constant_names else _snapshot(constant))
         return self

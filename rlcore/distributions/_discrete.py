@@ -44,6 +44,7 @@ class Discrete(Distribution[ArrayT]):
     ``(..., choices, A)``, over which log-probabilities, entropy and KL are summed.
     """
 
+    _child_names = ("_table",)
     _choice_axes = 0  # 1 if the table has an axis of choices
     _table: Array
     _legal: Array  # flags shaped like the table, or None if its finite entries are the legal ones

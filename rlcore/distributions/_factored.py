@@ -51,6 +51,7 @@ class MultiCategorical(Discrete[ArrayT]):
     array([1, 0])
     """
 
+    _constant_names = ("_dtype", "_sizes")
     _choice_axes = 1
 
     def __init__(self, logits: ArrayT, sizes: Sequence[int], *, mask: ArrayLike = None) -> None:

@@ -53,6 +53,8 @@ def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
 
 
 class _Gaussian(Distribution[ArrayT]):
+    _child_names: tuple[str, ...] = ("_mean", "_std")
+
     def _set_mean_and_std(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
         self._set_up(be, mean, std)
         dtype = _checks.working_dtype(be, mean, std)
@@ -217,6 +219,8 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     >>> action, bool(np.isfinite(log_prob))
     (array([2.], dtype=float32), True)
     """
+
+    _child_names = ("_mean", "_std", "_low", "_high")
 
     def __init__(
         self, mean: ArrayT, std: ArrayLike, *, low: ArrayLike = -1.0, high: ArrayLike = 1.0

@@ -12,9 +12,10 @@ from .._compile import fused
 from .._keys import draw
 from .._parameters import Parameters, Skip, TreeT
 
-#: Given a leaf's path and shape, returns a group and the shape of the mask that says which entries
-#: swap. The mask broadcasts against the leaf, and the leaves of one group get the same mask.
-MaskRule = Callable[[str, Shape], tuple[Hashable, Shape]]
+#: A leaf's group, and the shape of the mask that says which of its entries swap. The mask
+#: broadcasts against the leaf, and the leaves of one group get the same mask.
+MaskLayout = tuple[Hashable, Shape]
+MaskRule = Callable[[str, Shape], MaskLayout]  # of a leaf's path and shape
 
 
 @fused
@@ -113,7 +114,7 @@ def erl_crossover(
     """
     unit_axis = _checks.count("unit_axis", unit_axis, -64)
 
-    def by_unit(path: str, shape: Shape) -> tuple[Hashable, Shape]:
+    def by_unit(path: str, shape: Shape) -> MaskLayout:
         rank = len(shape)
         if rank >= 2 and not -rank <= unit_axis < rank:
             raise ValueError(
