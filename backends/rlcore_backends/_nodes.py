@@ -1,5 +1,6 @@
 """Registering rlcore's own classes as pytree nodes, with each framework that is in use."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,14 +16,24 @@ def tree_node(cls: Class) -> Class:
     The class is registered with each framework as soon as that framework's adapter is loaded. It
     must offer ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``.
     """
-    _classes.append(cls)
-    for register in _registrars:
-        register(cls)
+    register_once(cls)
     return cls
+
+
+def register_once(cls: type) -> None:
+    if cls not in _classes:
+        for register in _registrars:
+            _register_unless_known(register, cls)
+        _classes.append(cls)
+
+
+def _register_unless_known(register: Callable[[type], None], cls: type) -> None:
+    with contextlib.suppress(ValueError):  # the user has registered it, and that stands
+        register(cls)
 
 
 def register_nodes_with(register: Callable[[Any], None]) -> None:
     """Call a framework's `register` on every `tree_node` class, now and as more are defined."""
     _registrars.append(register)
     for cls in _classes:
-        register(cls)
+        _register_unless_known(register, cls)

@@ -152,6 +152,12 @@ def test_torch_tells_whether_it_compiles_a_full_graph(fullgraph):
     assert compiled(torch.zeros(())) == fullgraph
 
 
+def test_torch_marks_a_constant_function_as_expected():
+    ours, theirs = [lambda: None for _ in range(2)]
+    torch_private.run_while_compiling(ours)
+    assert vars(ours).items() <= vars(torch.compiler.assume_constant_result(theirs)).items()
+
+
 def test_torch_names_its_nested_tensor_class_as_expected():
     nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
     assert type(nested).__name__ == torch_private.NESTED_TENSOR_CLASS

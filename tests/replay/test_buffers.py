@@ -463,14 +463,25 @@ def test_a_write_that_runs_out_of_memory_changes_nothing():
         """
         import mmap, resource, numpy as np, rlcore
         count, unlimited = 200_000, resource.getrlimit(resource.RLIMIT_AS)
+        ballast = []
+
+        def leave_free(room):
+            used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+            limit = used + room, unlimited[1]
+            resource.setrlimit(resource.RLIMIT_AS, (used, unlimited[1]))
+            try:
+                while True:  # fill what malloc has kept, as after compiling kernels
+                    ballast.append(np.empty(2**18, np.uint8))
+            except MemoryError:
+                resource.setrlimit(resource.RLIMIT_AS, limit)
+
         for sharing in ({}, {"dedup": True}):
             buffer = rlcore.replay.PrioritizedReplayBuffer(count, rng=0, **sharing)
             old, new = (np.broadcast_to(np.float32(x), (count, 8)) for x in (1, 2))
             buffer.extend(old, old, old[:, 0], old, True)
             before = buffer.__getstate__()
             for room in range(2**18, 2**27, 2**18):
-                used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
-                resource.setrlimit(resource.RLIMIT_AS, (used + room, unlimited[1]))
+                leave_free(room)
                 try:
                     buffer.extend(new, new, new[:, 0], new, True)
                     break

@@ -12,7 +12,7 @@ from .. import trees
 from .._base import Callback
 from .._cuda import EagerCudaBackend
 from .._host_data import cast_quietly, read_host_data, refuse_lossy_conversion
-from .._nodes import register_nodes_with
+from .._nodes import register_nodes_with, register_once
 from .._primitive import FirstOrder, Primitive
 from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
 from . import autograd, custom_op, distributed, private, recompute, via_numpy
@@ -288,6 +288,7 @@ ADAPTER = TorchBackend(array_api_compat.torch)
 _RESTRICTED_ADAPTER = RestrictedTorchBackend(array_api_compat.torch)
 
 register_adapter(ADAPTER)
+private.run_while_compiling(register_once)  # the compiler cannot trace a registration
 register_nodes_with(
     lambda cls: private.register_tree_node(
         cls, cls._flatten, lambda children, static: cls._unflatten(static, children)

@@ -59,6 +59,11 @@ def in_func_or_forward_mode() -> bool:
         raise NAMES.error("torch.autograd.forward_ad._current_level") from error
 
 
+def run_while_compiling(function: Any) -> None:
+    """Do what `torch.compiler.assume_constant_result` does, without loading the compiler."""
+    function._dynamo_marked_constant = True
+
+
 def compiling_full_graph() -> bool:
     """Say whether the `torch.compile` that is tracing the caller was given ``fullgraph=True``."""
     # Looked up only now, because importing the compiler takes over a second.
