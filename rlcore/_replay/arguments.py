@@ -68,13 +68,14 @@ def check_envs(be: Backend, options: Options, envs: Any) -> Array:
 
 def check_request(batch_size: int, window: tuple[int, int] | None = None) -> Request:
     """Return the sizes of a draw. `window` is the length and burn-in of sequences."""
-    request = Request(_checks.count("batch_size", batch_size))
+    steps = batch_size = _checks.count("batch_size", batch_size)
+    length, burn_in = None, 0
     if window is not None:
         length, burn_in = _checks.count("length", window[0]), _checks.count("burn_in", window[1], 0)
-        request = Request(request.batch_size, length, burn_in)
-    if (steps := request.batch_size * (request.burn_in + (request.length or 1))) >= 1 << 31:
+        steps *= burn_in + length
+    if steps >= 1 << 31:
         raise ValueError(f"a batch must have under 2**31 steps, got {steps}; lower batch_size")
-    return request
+    return Request(batch_size, length, burn_in)
 
 
 def check_state(options: Options, state: State) -> None:

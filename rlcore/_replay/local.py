@@ -18,14 +18,14 @@ from .log import Apply
 from .memory import allocate, bytes_of
 from .placement import Placement
 from .ring import Options, Request, Step, Tail
-from .ring.write import Change, apply_change
+from .ring.write import Change, apply_change, plan_checked_update
 from .schema import Schema
 from .writer import Writer
 
 _MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
 
-#: One of the ring's ``plan_*`` functions, its operands, and its keywords besides `options`.
-_Part = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+#: One of the ring's ``plan_*`` functions, and its operands.
+_Part = tuple[Callable[..., Change], tuple[Any, ...]]
 
 
 class LocalReplay(Writer):
@@ -62,27 +62,28 @@ class LocalReplay(Writer):
             )
         self.log.flush()
 
-    def _plan(self, be: Backend, parts: list[_Part], schema: Schema, added: int) -> Apply:
-        """Plan writes to the ring. Only the last of them may change ids or priorities."""
-        options, start = self.options, self.state
+    def _plan(self, be: Backend, parts: list[_Part], schema: Any = None, count: int = 0) -> Apply:
+        """Plan writes to the ring, which add `count` steps of `schema`.
+
+        Only the last of them may change ids or priorities.
+        """
+        static, start, added = {"options": self.options}, self.state, self._added + count
         if start is None:
-            start = allocate(be, options, schema.fields, self.directory)
+            if schema is None:
+                return lambda: None
+            start = allocate(be, self.options, schema.fields, self.directory)
         changes: list[Change] = []
-        state = start
-        for plan, operands, settings in () if be.donates else parts:
-            if changes:
-                state = state._replace(**changes[-1].counters)
-            changes.append(be.run(plan, (state, *operands), {"options": options, **settings}))
+        for plan, operands in () if be.donates else parts:
+            state = start._replace(**changes[-1].counters) if changes else start
+            changes.append(be.run(plan, (state, *operands), static))
 
         def apply() -> None:
             self.state = self.state or start
             for change in changes:
-                self.state = be.update(apply_change, (self.state, change), {"options": options})
+                self.state = be.update(apply_change, (self.state, change), static)
             while be.donates and parts:  # this runs once, so one program can plan and apply
-                plan, operands, settings = parts[0]
-                self.state = ring.write(
-                    be, self.state, *operands, plan=plan, options=options, **settings
-                )
+                plan, operands = parts[0]
+                self.state = ring.write(be, self.state, *operands, plan=plan, **static)
                 del parts[0]
             self._added = added
             if self.schema is None:
@@ -96,20 +97,17 @@ class LocalReplay(Writer):
         be, count = self.placement.storage, steps.reward.shape[0]
         parts: list[_Part] = []
         if new_episode:
-            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),), {}))
+            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),)))
         runs = [(steps, td_errors)]
         if be.donates:  # lengths that are powers of two bound the number of compilations
             most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
             runs = [_during(span, runs[0]) for span in _powers_of_two(count, most)]
-        parts += [(ring.plan_steps, self.placement.to_storage(be, checker, x), {}) for x in runs]
-        return self._plan(be, parts, schema, self._added + count)
-
-    def _plan_one(self, be: Backend, part: _Part) -> Apply:
-        return self._plan(be, [part], self.schema, self._added) if self.schema else lambda: None
+        parts += [(ring.plan_steps, self.placement.to_storage(be, checker, x)) for x in runs]
+        return self._plan(be, parts, schema, count)
 
     def _plan_truncation(self, envs: Array) -> Apply:
         be = self.placement.storage
-        return self._plan_one(be, (ring.plan_truncation, (be.operand(envs),), {}))
+        return self._plan(be, [(ring.plan_truncation, (be.operand(envs),))])
 
     def _stored_tail(self) -> Tail | None:
         if self.state is None:
@@ -119,7 +117,7 @@ class LocalReplay(Writer):
 
     def start(self, schema: Schema) -> None:
         """Allocate the ring, for steps that `store` will bring."""
-        self.log.commit(lambda: self._plan(self.placement.storage, [], schema, 0))
+        self.log.commit(lambda: self._plan(self.placement.storage, [], schema))
 
     def store(self, steps: Step, td_errors: Array) -> None:
         """Add steps on the host that another writer has checked."""
@@ -127,18 +125,19 @@ class LocalReplay(Writer):
         self.log.commit(lambda: self._plan_steps(schema, HOST, steps, td_errors, False))
 
     def update_priorities(self, ids: Any, td_errors: Any) -> None:
-        placement, log = self.placement, self.log
+        placement = self.placement
         be, checker = placement.storage, placement.checker(ids, td_errors)
-        update, on_host = (
-            check_update(checker, self.options, ids, td_errors),
-            placement.is_numpy(checker),
-        )
-        if update[0].shape[0]:
-            part = ring.plan_update, placement.to_storage(be, checker, update), {"checked": on_host}
-            # Copies bound for a worker thread go with the next draw, which saves a hand-over.
-            submit = log.defer if be.donates and on_host else log.commit
-            with log.lock:
-                submit(functools.partial(type(self)._plan_one, weakref.proxy(self), be, part))
+        update = check_update(checker, self.options, ids, td_errors)
+        if update[0].shape[0] == 0:
+            return
+        on_host = placement.is_numpy(checker)
+        plan = plan_checked_update if on_host else ring.plan_update
+        parts: list[_Part] = [(plan, placement.to_storage(be, checker, update))]
+        with self.log.lock:
+            if be.donates and on_host:  # these are copies, and can share the next draw's hand-over
+                self.log.defer(functools.partial(LocalReplay._plan, weakref.proxy(self), be, parts))
+            else:
+                self.log.commit(lambda: self._plan(be, parts))
 
     def size(self) -> int:
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""

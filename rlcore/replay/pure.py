@@ -172,9 +172,7 @@ class Replay:
         ids, td_errors = _replay.check_update(be, self._options, ids, td_errors)
         if ids.shape[0] == 0:
             return state
-        return ring.write(
-            be, state, ids, td_errors, plan=ring.plan_update, options=self._options, checked=False
-        )
+        return ring.write(be, state, ids, td_errors, plan=ring.plan_update, options=self._options)
 
 
 def make(

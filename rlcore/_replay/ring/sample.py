@@ -119,7 +119,7 @@ def _transitions(
     if options.history:
         obs = observations(be, options, state, slots, 1)
         next_obs = observations(be, options, state, last_slots, 0)
-    discount = xp.astype(~terminated, reward.dtype) * discount
+    discount = be.asarray(~terminated, reward.dtype) * discount
     return Batch(obs, action, reward, next_obs, discount, terminated, extras, ids, weights)
 
 

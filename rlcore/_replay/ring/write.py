@@ -163,18 +163,22 @@ def plan_truncation(be: Backend, state: State, envs: Array, *, options: Options)
     return Change(counters, steps=((rows, {"truncated": be.xp.ones_like(envs)}),))
 
 
-def plan_update(
-    be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options, checked: bool
+def plan_checked_update(
+    be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options
 ) -> Change:
-    """Set the priorities of steps. Unless `td_errors` were `checked`, drop and count bad ones."""
-    counters = {}
-    if not checked:
-        good = abs(td_errors) <= options.max_td_error
-        ids, counters = (
-            be.xp.where(good, ids, -1),
-            {"rejected": state.rejected + count_true(be, ~good)},
-        )
-    return Change(counters, (), (), None, (ids, _priorities_of(be, options, td_errors)))
+    """Set the priorities of steps, from TD errors that are known to be finite."""
+    return Change({}, (), (), None, (ids, _priorities_of(be, options, td_errors)))
+
+
+def plan_update(
+    be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options
+) -> Change:
+    """Set the priorities of steps. Bad TD errors are dropped and counted."""
+    good = abs(td_errors) <= options.max_td_error
+    return Change(
+        {"rejected": state.rejected + count_true(be, ~good)},
+        updates=(be.xp.where(good, ids, -1), _priorities_of(be, options, td_errors)),
+    )
 
 
 def _set_leaves(
@@ -209,7 +213,7 @@ def _with_rows(be: Backend, steps: Step, rows: Array, values: dict[str, Any]) ->
 
 def apply_change(be: Backend, state: State, change: Change, *, options: Options) -> State:
     """Consume `state`. Applying a change again, after any part of it, gives the same result."""
-    steps, ids, *counters, tree, least, rejected = state
+    steps, ids, tree, least = state.steps, state.ids, state.tree, state.least
     for rows, values in change.steps:
         steps = _with_rows(be, steps, rows, values)
     for rows, new_ids in change.ids:
@@ -218,8 +222,9 @@ def apply_change(be: Backend, state: State, change: Change, *, options: Options)
         tree = _set_leaves(be, options, state, change, tree, least=0)
     if least is not None:
         least = _set_leaves(be, options, state, change, least, least=1)
-    state = State._make((steps, ids, *counters, tree, least, rejected))
-    return state._replace(**change.counters) if change.counters else state
+    if change.updates and not change.counters and tree is state.tree:  # all was done in place
+        return state
+    return state._replace(steps=steps, ids=ids, tree=tree, least=least, **change.counters)
 
 
 @consuming
@@ -229,8 +234,7 @@ def write(
     *operands: Any,
     plan: Callable[..., Change],
     options: Options,
-    **settings: Any,
 ) -> State:
     """Plan a change and apply it, as one program that consumes `state`."""
-    change = plan(be, state, *operands, options=options, **settings)
+    change = plan(be, state, *operands, options=options)
     return apply_change(be, state, change, options=options)
