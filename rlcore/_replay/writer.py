@@ -25,7 +25,7 @@ class Writer(abc.ABC):
     """The writing methods of a buffer. A subclass says where checked steps go.
 
     A single step waits in the log as a copy on the host, so that `add` costs little on any
-    backend. Any other write is committed at once.
+    backend. By default, any other write is committed at once.
     """
 
     def __init__(self, options: Options, placement: Placement, log: WriteLog) -> None:
@@ -43,7 +43,7 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def _before_writing(self) -> None:
-        """Flush the log, and raise if no steps can be taken. Single steps call it now and then."""
+        """Make room in the log, and raise if no steps can be taken. `add` calls it now and then."""
 
     @abc.abstractmethod
     def _plan_steps(
@@ -154,8 +154,13 @@ class Writer(abc.ABC):
             self._commit(checker, step, final_obs, td_error, lead, new_episode)
             return
         self._newest = None
-        self.log.commit(lambda: self._plan_steps(schema, checker, steps, td_errors, new_episode))
+        self._store_steps(schema, checker, steps, td_errors, new_episode)
         self._newest = newest
+
+    def _store_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> None:
+        self.log.commit(lambda: self._plan_steps(schema, checker, steps, td_errors, new_episode))
 
     def _plainly_continues(self, schema: Schema, row: Row) -> bool:
         """Say whether comparing bytes shows that `_check_episodes` would find nothing."""

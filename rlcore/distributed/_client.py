@@ -56,6 +56,10 @@ class Client:
             reason = "has been closed" if self.closed else "is gone, as Ray has been shut down"
             raise ConnectionError(f"the buffer {reason}")
 
+    def all_is_well(self) -> bool:
+        """Say whether every shard answers, and there is nothing to `report`."""
+        return not (self._probes or self._error or self._warnings or self._losses)
+
     def call(self, shard: int, method: str, *arguments: Any, steps: int = 0) -> Call:
         self.check_open()
         try:

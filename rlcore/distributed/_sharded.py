@@ -8,7 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlcore_backends import Array, Backend
+import numpy as np
+
+from rlcore_backends import Array, Backend, trees
 
 from .._replay import Apply, Placement, Schema, WorkerLog, Writer, ring
 from . import _saving
@@ -18,6 +20,7 @@ from ._outbox import Outbox
 from ._sampler import WAITING_UPDATES, Sampler, check_rows
 
 _LINGER_SECONDS = 0.25  # the longest that a step or an update waits to be sent with others
+_PENDING_WRITES = 16  # small writes that go to the worker thread together
 
 
 def _once(function: Callable[..., None], *arguments: Any) -> Apply:
@@ -75,11 +78,28 @@ class ShardedReplay(Writer):
                 self._outbox.no_shard_answers = False
             self._start_courier()
 
-        self._call(check)
+        ready = self._courier and self._outbox and not self._outbox.no_shard_answers
+        has_room = len(self.log.writes) < min(_PENDING_WRITES, self._most_pending)
+        if ready and has_room and self.client.all_is_well():
+            self.client.check_open()  # which needs no hand-over to the worker
+        else:
+            self._call(check)
 
-    def _commit(self, *arguments: Any, **keywords: Any) -> None:
-        super()._commit(*arguments, **keywords)
-        if self._outbox and self._outbox.no_shard_answers:
+    def _store_steps(
+        self,
+        schema: Schema,
+        checker: Backend,
+        steps: ring.Step,
+        td_errors: Array,
+        new_episode: bool,
+    ) -> None:
+        if steps.reward.shape[0] <= self._most_pending:  # a copy costs less than a hand-over
+            steps, td_errors = trees.map(np.copy, (steps, td_errors))
+            send = self._plan_steps(schema, checker, steps, td_errors, new_episode)
+            self.log.append(lambda _: send, None)
+        else:
+            super()._store_steps(schema, checker, steps, td_errors, new_episode)
+        if self._outbox.no_shard_answers:
             raise self._call(self.client.failure)
 
     def _plan_steps(
