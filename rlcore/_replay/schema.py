@@ -202,7 +202,8 @@ class Schema:
         if type(value) is not np.ndarray or value.shape != shape or value.dtype not in dtypes:
             name, lead = _name(self._paths[place]), self.options.env_shape
             value = check_array(HOST, name, self._leaves[place], value, lead)
-        return value.astype(dtype).tobytes() if shape else value.astype(dtype)[()]
+        value = value.astype(dtype, copy=False)
+        return value.tobytes() if shape else value[()]
 
     @np.errstate(over="ignore")
     def stack(self, rows: list[Row]) -> tuple[Step, Array]:
