@@ -8,7 +8,7 @@ from . import files, ring
 from .arguments import check_envs, check_request, check_state, check_update, time_axis
 from .fields import detach, is_value
 from .local import LocalReplay
-from .log import Apply, WorkerLog
+from .log import Apply, WorkerLog, once
 from .memory import allocate
 from .placement import Placement
 from .schema import Schema, warn_of_splice
@@ -32,6 +32,7 @@ __all__ = [
     "detach",
     "files",
     "is_value",
+    "once",
     "ring",
     "time_axis",
     "warn_of_splice",

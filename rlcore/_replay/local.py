@@ -24,8 +24,8 @@ from .writer import Writer
 
 _MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
 
-#: One of the ring's ``plan_*`` functions, and its operands.
-_Part = tuple[Callable[..., Change], tuple[Any, ...]]
+#: One of the ring's ``plan_*`` functions, its operands, and the number of steps that it adds.
+_Part = tuple[Callable[..., Change], tuple[Any, ...], int]
 
 
 class LocalReplay(Writer):
@@ -62,52 +62,62 @@ class LocalReplay(Writer):
             )
         self.log.flush()
 
-    def _plan(self, be: Backend, parts: list[_Part], schema: Any = None, count: int = 0) -> Apply:
-        """Plan writes to the ring, which add `count` steps of `schema`.
-
-        Only the last of them may change ids or priorities.
-        """
-        static, start, added = {"options": self.options}, self.state, self._added + count
+    def _plan(self, be: Backend, parts: list[_Part], schema: Any = None) -> Apply:
+        """Plan writes to the ring. Only the last of them may change ids or priorities."""
+        static, start = {"options": self.options}, self.state
         if start is None:
             if schema is None:
                 return lambda: None
             start = allocate(be, self.options, schema.fields, self.directory)
+        if be.donates:
+            return lambda: self._write_each(be, parts, start, schema)
         changes: list[Change] = []
-        for plan, operands in () if be.donates else parts:
+        added = self._added
+        for plan, operands, count in parts:
             state = start._replace(**changes[-1].counters) if changes else start
             changes.append(be.run(plan, (state, *operands), static))
+            added += count
 
         def apply() -> None:
-            self.state = self.state or start
+            state = self.state or start
             for change in changes:
-                self.state = be.update(apply_change, (self.state, change), static)
-            while be.donates and parts:  # this runs once, so one program can plan and apply
-                plan, operands = parts[0]
-                self.state = ring.write(be, self.state, *operands, plan=plan, **static)
-                del parts[0]
-            self._added = added
-            if self.schema is None:
-                self._adopt(schema)
+                state = be.update(apply_change, (state, change), static)
+            self._keep(state, added, schema)
 
         return apply
+
+    def _write_each(self, be: Backend, parts: list[_Part], start: ring.State, schema: Any) -> None:
+        """Plan and apply each part as one program. The `WorkerLog` lets nothing interrupt this."""
+        while parts:
+            plan, operands, count = parts[0]
+            state = ring.write(be, self.state or start, *operands, plan=plan, options=self.options)
+            self._keep(state, self._added + count, schema)
+            del parts[0]
+
+    def _keep(self, state: ring.State, added: int, schema: Any) -> None:
+        self.state, self._added = state, added
+        if self.schema is None:
+            self._adopt(schema)
 
     def _plan_steps(
         self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
     ) -> Apply:
         be, count = self.placement.storage, steps.reward.shape[0]
         parts: list[_Part] = []
-        if new_episode:
-            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),)))
+        if new_episode and self.state is not None:
+            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),), 0))
         runs = [(steps, td_errors)]
         if be.donates:  # lengths that are powers of two bound the number of compilations
             most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
             runs = [_during(span, runs[0]) for span in _powers_of_two(count, most)]
-        parts += [(ring.plan_steps, self.placement.to_storage(be, checker, x)) for x in runs]
-        return self._plan(be, parts, schema, count)
+        for run in runs:
+            operands = self.placement.to_storage(be, checker, run)
+            parts.append((ring.plan_steps, operands, run[0].reward.shape[0]))
+        return self._plan(be, parts, schema)
 
     def _plan_truncation(self, envs: Array) -> Apply:
         be = self.placement.storage
-        return self._plan(be, [(ring.plan_truncation, (be.operand(envs),))])
+        return self._plan(be, [(ring.plan_truncation, (be.operand(envs),), 0)])
 
     def _stored_tail(self) -> Tail | None:
         if self.state is None:
@@ -132,7 +142,7 @@ class LocalReplay(Writer):
             return
         on_host = placement.is_numpy(checker)
         plan = plan_checked_update if on_host else ring.plan_update
-        parts: list[_Part] = [(plan, placement.to_storage(be, checker, update))]
+        parts: list[_Part] = [(plan, placement.to_storage(be, checker, update), 0)]
         with self.log.lock:
             if be.donates and on_host:  # these are copies, and can share the next draw's hand-over
                 self.log.defer(functools.partial(LocalReplay._plan, weakref.proxy(self), be, parts))

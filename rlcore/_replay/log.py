@@ -21,6 +21,12 @@ Plan = Callable[[list[Any]], Apply]
 Write = tuple[Plan, Any, list[tuple[int, Apply]]]
 
 
+def once(function: Callable[..., None], *arguments: Any) -> Apply:
+    """Return a call that is not repeated after an error."""
+    calls = [functools.partial(function, *arguments)]
+    return lambda: calls.pop()() if calls else None
+
+
 class WriteLog:
     """Writes that can be replayed: applied again in order, they give the same storage.
 
@@ -112,9 +118,9 @@ class WriteLog:
 class WorkerLog(WriteLog):
     """Writes that must happen once, as they donate arrays or send messages.
 
-    They and all reads run where no handler can interrupt them. An `Apply` that raised is called
-    again, and must not repeat what it has done. `carry_settings` takes a function, and returns it
-    with the calling thread's settings.
+    They and all reads run where no handler can interrupt them. If the `Apply` of an appended write
+    raises, it is called again, and must not repeat what it has done. `carry_settings` takes a
+    function, and returns it with the calling thread's settings.
     """
 
     def __init__(self, carry_settings: Callable[[Any], Any] = lambda function: function) -> None:
@@ -125,6 +131,10 @@ class WorkerLog(WriteLog):
     def _unlock(self) -> None:
         super()._unlock()
         self._busy = threading.RLock()  # the worker goes on when Ctrl-C makes its caller let go
+
+    def commit(self, plan: Callable[[], Apply]) -> None:
+        """Apply a write now. One that fails is dropped, or every later reader would fail too."""
+        super().commit(lambda: once(plan()))
 
     def flush(self) -> None:
         if self.writes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlcore_backends import Array, Backend, trees
 
-from .._replay import Apply, Placement, Schema, WorkerLog, Writer, ring
+from .._replay import Apply, Placement, Schema, WorkerLog, Writer, once, ring
 from . import _saving
 from ._client import Client
 from ._cluster import ray
@@ -21,12 +21,6 @@ from ._sampler import WAITING_UPDATES, Sampler, check_rows
 
 _LINGER_SECONDS = 0.25  # the longest that a step or an update waits to be sent with others
 _PENDING_WRITES = 16  # small writes that go to the worker thread together
-
-
-def _once(function: Callable[..., None], *arguments: Any) -> Apply:
-    """Return a call that is not repeated after an error, as some of its messages have been sent."""
-    calls = [functools.partial(function, *arguments)]
-    return lambda: calls.pop()() if calls else None
 
 
 class ShardedReplay(Writer):
@@ -41,7 +35,7 @@ class ShardedReplay(Writer):
         super().__init__(client.blueprint.options, Placement("numpy", None), WorkerLog())
         self.client, self.destination = client, destination
         self.sampler = Sampler(client, prefetch, seed)
-        self._plan_updates = functools.partial(_once, self.sampler.update)
+        self._plan_updates = functools.partial(once, self.sampler.update)
         self._outbox: Any = None  # until the schema is known
         self._courier: threading.Thread | None = None
 
@@ -115,10 +109,10 @@ class ShardedReplay(Writer):
                 self._outbox.truncate(self._outbox.tail.running)
             self._outbox.extend(steps, td_errors)
 
-        return _once(send)
+        return once(send)  # after an error, some of its messages have been sent
 
     def _plan_truncation(self, envs: Array) -> Apply:
-        return _once(self._outbox.truncate, envs) if self._outbox else lambda: None
+        return once(self._outbox.truncate, envs) if self._outbox else lambda: None
 
     def _stored_tail(self) -> ring.Tail | None:
         """A handle continues only its own steps."""

@@ -493,3 +493,18 @@ def test_a_write_that_runs_out_of_memory_changes_nothing():
         """,
         MALLOC_MMAP_THRESHOLD_="65536",  # so that freed arrays leave the address space
     )
+
+
+@pytest.mark.parametrize("stored", [0, 2])
+def test_a_write_that_the_device_refuses_leaves_the_buffer_usable(stored, monkeypatch):
+    def refuse(*_, **__):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    buffer = fill(ReplayBuffer(8, backend="jax", rng=0), stored)
+    before = buffer.__getstate__()
+    with monkeypatch.context() as patch:
+        patch.setattr("rlcore._replay.ring.write", refuse)
+        with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+            fill(buffer, 3, stored)
+        assert (len(buffer), buffer.__getstate__()) == (stored, before)
+    assert len(fill(buffer, 3, stored)) == stored + 3
