@@ -150,11 +150,11 @@ def leaves_like(template: Any, tree: Any) -> list[Any]:
     Where `template` has a container, `tree` may have a list of them, which gives a list of values
     for each leaf.
     """
-    if type(tree) is list and not isinstance(template, int):
-        rows = [leaves_like(template, row) for row in tree]
-        return [[row[i] for row in rows] for i in range(len(leaves(template)))]
     if isinstance(template, int):
         return [tree]
+    if type(tree) is list and all(isinstance(row, (list, tuple, Mapping)) for row in tree):
+        rows = [leaves_like(template, row) for row in tree]
+        return [[row[i] for row in rows] for i in range(len(leaves(template)))]
     found, children = [], children_like(template, tree)
     for i, part in enumerate(template.values() if isinstance(template, dict) else template):
         try:

@@ -17,6 +17,7 @@ import importlib.util
 
 import numpy as np
 
+from . import forking
 from .interface import CompileError, Kernel, Stream, View, warn_of_portable_path
 from .shared import UNIFORM
 
@@ -39,9 +40,11 @@ def unavailable(platform: str) -> str | None:
     if platform == "cuda" and importlib.util.find_spec("numba_cuda") is None:
         return 'numba-cuda is not installed; run `pip install "numba-cuda[cu13]"` (or cu12)'
     try:
-        if importlib.import_module("numba").config.DISABLE_JIT:
-            return "NUMBA_DISABLE_JIT is set"
-        importlib.import_module(f"{__name__}.{platform}")
+        with forking.loading:
+            if importlib.import_module("numba").config.DISABLE_JIT:
+                return "NUMBA_DISABLE_JIT is set"
+            importlib.import_module("numpy.ma")  # or numba would, at a kernel's first call
+            importlib.import_module(f"{__name__}.{platform}")
     except Exception as error:  # numba beside a NumPy that it does not know can raise anything
         reason = f"the {platform} kernels failed to load: {error}"
         warn_of_portable_path(reason)

@@ -7,6 +7,7 @@ A step goes from a `Writer`, through its `Schema` and its `WriteLog`, into the `
 from . import files, ring
 from .arguments import check_envs, check_request, check_state, check_update, time_axis
 from .fields import detach, is_value
+from .fixed_option import FixedOption
 from .local import LocalReplay
 from .log import Apply, WorkerLog, once
 from .memory import allocate
@@ -19,6 +20,7 @@ __all__ = [
     "Apply",
     "BetaSchedule",
     "DrawStream",
+    "FixedOption",
     "LocalReplay",
     "Placement",
     "Schema",

@@ -89,7 +89,7 @@ def check_td_errors(be: Backend, options: Options, name: str, value: Any, shape:
     return errors
 
 
-class Harmless(NamedTuple):
+class SafeInputs(NamedTuple):
     """Host values that `check_array` cannot refuse for one step, so that `add` need not ask it."""
 
     scalar_types: frozenset[type]
@@ -99,7 +99,7 @@ class Harmless(NamedTuple):
     stored_dtype: Any
 
     @classmethod
-    def for_field(cls, field: Field, lead: Shape) -> "Harmless":
+    def for_field(cls, field: Field, lead: Shape) -> "SafeInputs":
         stored, shape = np.dtype(field.dtype), (*lead, *field.shape)
         dtypes = frozenset(x for x in _NUMPY_DTYPES if stored.kind == "f" or np.can_cast(x, stored))
         if shape:

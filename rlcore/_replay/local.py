@@ -35,7 +35,9 @@ class LocalReplay(Writer):
         super().__init__(options, placement, placement.new_log())
         self.directory = directory
         self.state: Any = None
-        self._added = 0  # steps of each environment, or at least a ring's worth of them
+        self._added = (
+            0  # steps of each environment; after a load, exact only until the ring is full
+        )
         self._shares_files = False  # with the process that forked this one
         if directory is not None:
             directory.mkdir(parents=True, exist_ok=True)
@@ -60,7 +62,8 @@ class LocalReplay(Writer):
                 "a forked process cannot write to a buffer with a directory, as it would overwrite "
                 "its parent's steps; write in the parent, or to a copy.deepcopy of the buffer"
             )
-        self.log.flush()
+        if not self.log.flushes:  # a handler's flush would make no room
+            self.log.flush()
 
     def _plan(self, be: Backend, parts: list[_Part], schema: Any = None) -> Apply:
         """Plan writes to the ring. Only the last of them may change ids or priorities."""
@@ -77,10 +80,14 @@ class LocalReplay(Writer):
             state = start._replace(**changes[-1].counters) if changes else start
             changes.append(be.run(plan, (state, *operands), static))
             added += count
+        if self.log.flushes > 1:  # a handler's write is replayed after the handler has returned
+            changes = trees.map(lambda x: be.xp.asarray(x, copy=True), changes)
 
         def apply() -> None:
             state = self.state or start
             for change in changes:
+                if self._shares_files:  # the parent writes these steps, and may since have moved on
+                    change = change._replace(steps=())
                 state = be.update(apply_change, (state, change), static)
             self._keep(state, added, schema)
 
@@ -144,7 +151,7 @@ class LocalReplay(Writer):
         plan = plan_checked_update if on_host else ring.plan_update
         parts: list[_Part] = [(plan, placement.to_storage(be, checker, update), 0)]
         with self.log.lock:
-            if be.donates and on_host:  # these are copies, and can share the next draw's hand-over
+            if be.donates and on_host:  # these are copies, so they can wait for the next draw
                 self.log.defer(functools.partial(LocalReplay._plan, weakref.proxy(self), be, parts))
             else:
                 self.log.commit(lambda: self._plan(be, parts))

@@ -16,8 +16,9 @@ from .._threads import Result, after_fork, start_worker, uninterrupted
 Apply = Callable[[], None]
 #: Given the items of consecutive writes, works out their change, and changes nothing yet.
 Plan = Callable[[list[Any]], Apply]
-#: A plan, an item for it, and a list of results: how many writes were planned together, and their
-#: `Apply`. A handler may plan the same write again, and then the first result counts.
+#: An entry of the log: ``(plan, item, outcomes)``. `outcomes` is empty until the write is planned,
+#: and then has the number of writes that were planned together, with their `Apply`. If a handler
+#: plans the same write meanwhile, the first outcome counts. A plain tuple is the quickest to make.
 Write = tuple[Plan, Any, list[tuple[int, Apply]]]
 
 
@@ -40,7 +41,9 @@ class WriteLog:
         after_fork(self, type(self)._unlock)
 
     def _unlock(self) -> None:
-        self.lock, self._flushing = threading.RLock(), False
+        self.lock = threading.RLock()
+        #: The flushes under way. Any beyond the first is a signal handler's.
+        self.flushes = 0
 
     def append(self, plan: Plan, item: Any) -> None:
         """Add a write that can wait, since `item` is a copy and planning it cannot be refused."""
@@ -53,35 +56,39 @@ class WriteLog:
 
     def commit(self, plan: Callable[[], Apply]) -> None:
         """Apply a write now. If this raises, all of it has happened or none."""
-        results: list[tuple[int, Apply]] = []
+        outcomes: list[tuple[int, Apply]] = []
         self.flush()
         try:
-            self.writes.append((lambda _: plan(), None, results))
+            self.writes.append((lambda _: plan(), None, outcomes))
             self.flush()
         except BaseException:
-            results.append((1, lambda: None))  # cancels the write, unless it is planned already
+            outcomes.append((1, lambda: None))  # cancels the write, unless it is planned already
             self.flush()  # before the caller can change the arrays that the write reads
             raise
 
     def waiting(self) -> int | None:
         """Count the appended writes that have not begun, or return None if there are others."""
-        writes = self.writes[:1]
-        return None if writes and (writes[0][1] is None or writes[0][2]) else len(self.writes)
+        for _, item, outcomes in self.writes[:1]:
+            if item is None or outcomes:
+                return None
+        return len(self.writes)
 
     def forget_unplanned(self) -> None:
-        results = self.writes[0][2] if self.writes else []
-        del self.writes[results[0][0] if results else 0 :]
+        """Keep only the writes that may be half applied."""
+        for _, _, outcomes in self.writes[:1]:
+            count, _ = outcomes[0] if outcomes else (0, None)
+            del self.writes[count:]
 
     def _plan(self, start: int) -> tuple[int, Apply]:
-        plan, item, results = self.writes[start]
-        if not results:
+        plan, item, outcomes = self.writes[start]
+        if not outcomes:
             items = [item]
             for next_plan, next_item, _ in self.writes[start + 1 :]:
                 if next_plan is not plan:
                     break
                 items.append(next_item)
-            results.append((len(items), plan(items)))
-        return results[0]
+            outcomes.append((len(items), plan(items)))
+        return outcomes[0]
 
     def flush(self) -> None:
         """Apply all writes."""
@@ -89,20 +96,20 @@ class WriteLog:
             return
         # A handler's flush leaves the writes in the list. The flush that it interrupted goes on
         # with an older write, and must then repeat the newer ones.
-        in_handler, start = self._flushing, 0
+        interrupted, start = self.flushes, 0
         try:
-            self._flushing = True
+            self.flushes = interrupted + 1
             while start < len(self.writes):
                 count, apply = self._plan(start)
                 self._version += 1
                 apply()
-                if in_handler:
+                if interrupted:
                     start += count
                 else:
                     del self.writes[:count]
-            self._flushing = in_handler  # not in a `finally`, whose own line is unprotected
+            self.flushes = interrupted  # not in a `finally`, whose own line is unprotected
         except BaseException:
-            self._flushing = in_handler
+            self.flushes = interrupted
             raise
 
     def read(self, function: Callable[[], Result]) -> Result:
@@ -116,11 +123,12 @@ class WriteLog:
 
 
 class WorkerLog(WriteLog):
-    """Writes that must happen once, as they donate arrays or send messages.
+    """Writes that cannot be repeated: they send messages, or give up (donate) their JAX arrays.
 
-    They and all reads run where no handler can interrupt them. If the `Apply` of an appended write
-    raises, it is called again, and must not repeat what it has done. `carry_settings` takes a
-    function, and returns it with the calling thread's settings.
+    They and all reads are handed over to a worker thread, where no handler can interrupt them. A
+    hand-over costs some 50 microseconds. If the `Apply` of an appended write raises, it is called
+    again, and must not repeat what it has done. `carry_settings` takes a function, and returns it
+    with the calling thread's settings.
     """
 
     def __init__(self, carry_settings: Callable[[Any], Any] = lambda function: function) -> None:
@@ -133,7 +141,7 @@ class WorkerLog(WriteLog):
         self._busy = threading.RLock()  # the worker goes on when Ctrl-C makes its caller let go
 
     def commit(self, plan: Callable[[], Apply]) -> None:
-        """Apply a write now. One that fails is dropped, or every later reader would fail too."""
+        """Apply a write now. If it fails, the rest is dropped, or each later read would fail."""
         super().commit(lambda: once(plan()))
 
     def flush(self) -> None:

@@ -13,7 +13,7 @@ from rlcore_backends import HOST, Array, Backend, Shape, trees
 
 from .. import _checks
 from .._array_ops import along
-from .fields import Harmless, check_array, check_td_errors, columns, detach, is_value
+from .fields import SafeInputs, check_array, check_td_errors, columns, detach, is_value
 from .ring.frames import Breaks
 from .ring.options import Options
 from .ring.state import Field, State, Step
@@ -60,6 +60,15 @@ def _entries(final_obs: Any, lead: Shape) -> list[Any]:
     if not hasattr(final_obs, "__len__") or len(final_obs) != lead[0]:
         raise ValueError(f"final_obs must have {lead[0]} entries, got {final_obs!r:.60}")
     return [entry for part in final_obs for entry in _entries(part, lead[1:])]
+
+
+def _ends_no_episode(be: Backend, step: Step, name: str) -> bool:
+    """Say whether the extra called `name` is set on a step that neither flag ends."""
+    extra, done = step.extras[name], be.known(be.asarray(step.terminated | step.truncated))
+    extra = be.known(extra) if be.owns(extra) else None
+    if extra is None or done is None or extra.shape != done.shape:
+        return False
+    return bool((extra.astype(bool) & ~done).any())
 
 
 class Schema:
@@ -157,12 +166,13 @@ class Schema:
         self, be: Backend, step: Step, final_obs: Any, td_error: Any, lead: Shape
     ) -> tuple[Step, Array]:
         """Return `step` and `td_error` as arrays on `be`, with the axes time and environment."""
-        for name in step.extras if step.truncated is False else ():
-            if name.lower().replace("_", "") in _TIME_LIMIT_NAMES:
-                warn(f"{name} is stored as an extra and ends no episode; pass it as truncated=")
-        options = self.options
+        options, has_truncated = self.options, step.truncated is not False
         axes = (lead[0] if len(lead) > len(options.env_shape) else 1, options.envs)
         step = self._check(be, step, final_obs, lead)
+        for name in step.extras:
+            is_time_limit = name.lower().replace("_", "") in _TIME_LIMIT_NAMES
+            if is_time_limit and (not has_truncated or _ends_no_episode(be, step, name)):
+                warn(f"{name} is stored as an extra and ends no episode; pass it as truncated=")
         if td_error is not None:
             td_error = check_td_errors(be, options, "td_error", td_error, lead)
         return trees.map(
@@ -170,8 +180,8 @@ class Schema:
         )
 
     @functools.cached_property
-    def _harmless(self) -> list[Harmless]:
-        return [Harmless.for_field(field, self.options.env_shape) for field in self._leaves]
+    def _safe_inputs(self) -> list[SafeInputs]:
+        return [SafeInputs.for_field(field, self.options.env_shape) for field in self._leaves]
 
     def copy(self, step: Sequence[Any], final_obs: Any, td_error: Any) -> Row:
         """Like `check`, but copy one step to the host. Every `add` runs this, so it is tuned."""
@@ -181,7 +191,7 @@ class Schema:
         elif step[-1] or not self._is_flat:
             values = self._values(self.places, step)
         row: Row = []
-        for value, (scalar_types, ints, shape, dtypes, dtype) in zip(values, self._harmless):  # noqa: B905
+        for value, (scalar_types, ints, shape, dtypes, dtype) in zip(values, self._safe_inputs):  # noqa: B905
             kind = type(value)
             if kind is np.ndarray and shape and value.shape == shape and value.dtype in dtypes:
                 row.append((value if value.dtype is dtype else value.astype(dtype)).tobytes())
@@ -195,7 +205,7 @@ class Schema:
         return row
 
     def _copy_leaf(self, place: int, value: Any) -> Any:
-        _, _, shape, dtypes, dtype = self._harmless[place]
+        _, _, shape, dtypes, dtype = self._safe_inputs[place]
         if type(value) is bool and place in (self.places.terminated, self.places.truncated):
             return bytes([value]) * self.options.envs  # one flag for all environments
         value = detach(HOST, value)
@@ -205,22 +215,22 @@ class Schema:
         value = value.astype(dtype, copy=False)
         return value.tobytes() if shape else value[()]
 
-    @np.errstate(over="ignore")
+    @np.errstate(all="ignore")
     def stack(self, rows: list[Row]) -> tuple[Step, Array]:
         """Return rows, which all have TD errors or none, as `check` would."""
         axes, by_leaf, arrays = (len(rows), self.options.envs), list(zip(*rows, strict=True)), []
-        for column, field, harmless in zip(by_leaf, self._leaves, self._harmless, strict=False):
-            if harmless.shape:
-                x = np.frombuffer(bytearray().join(column), harmless.stored_dtype)
+        for column, field, safe in zip(by_leaf, self._leaves, self._safe_inputs, strict=False):
+            if safe.shape:
+                x = np.frombuffer(bytearray().join(column), safe.stored_dtype)
             else:
-                x = np.array(column, harmless.stored_dtype)
+                x = np.array(column, safe.stored_dtype)
             arrays.append(x.reshape(axes + field.shape))
         has_errors = len(by_leaf) > len(arrays)
         return self._rebuild(arrays), np.array(by_leaf[-1]).reshape(axes) if has_errors else None
 
     def last_row(self, steps: Step) -> Row:
         """Return the last of checked `steps` on the host."""
-        pairs = zip(trees.leaves(steps), self._harmless, strict=True)
+        pairs = zip(trees.leaves(steps), self._safe_inputs, strict=True)
         return [
             x[-1].astype(to.stored_dtype).tobytes() if to.shape else x[-1, 0] for x, to in pairs
         ]

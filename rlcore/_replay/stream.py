@@ -44,12 +44,12 @@ class DrawStream:
     def from_seed(cls, rng: Any, schedule: BetaSchedule | None = None) -> Self:
         return cls(Generator(HOST.global_key() if rng is None else rng), schedule)
 
-    def next_key(self) -> Array:
-        return self.generator._at(self.other_keys + self.draws)
+    def key_of_draw(self, index: int) -> Array:
+        return self.generator._at(self.other_keys + index)
 
     def new_seed(self) -> int:
         """Spend a key on the seed of another stream."""
-        key, self.other_keys = self.next_key(), self.other_keys + 1
+        key, self.other_keys = self.key_of_draw(self.draws), self.other_keys + 1
         return int.from_bytes(key.tobytes(), "little")
 
     def to_dict(self) -> dict[str, Any]:

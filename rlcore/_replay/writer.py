@@ -34,10 +34,11 @@ class Writer(abc.ABC):
         self.schema: Schema | None = None  # until the first step
         self._most_pending = 0
         self._watches_episodes = bool(options.history or options.n_step > 1)
-        self._has_warned = False
+        self._has_warned, self._sequence_draws = False, 0
         self._newest: Row | None = None  # the last step added, if it is at hand on the host
         self._obs_places: list[tuple[int, int]] = []  # in a row, of each array of obs and next_obs
-        # Rows with TD errors and rows without are planned apart. The log must not keep us alive.
+        # The log plans together the rows that share a plan, so rows with TD errors and rows without
+        # each get their own. The proxy avoids a cycle, which would delay freeing the storage.
         self._plan_rows = [functools.partial(_plan_rows, weakref.proxy(self)) for _ in range(2)]
         self._reused_obs: tuple[Array, bytes] = None, b""
 
@@ -90,7 +91,7 @@ class Writer(abc.ABC):
             if self._watches_episodes:
                 if not self._plainly_continues(schema, row):
                     self._check_episodes(schema, schema.stack([row])[0], new_episode=False)
-                self._newest = None  # true whichever side of the next line an interruption falls
+                self._newest = None  # so that Ctrl-C cannot leave it naming the step before
             log.append(self._plan_rows[td_error is None], row)
             self._newest = row
 
@@ -185,6 +186,8 @@ class Writer(abc.ABC):
     def _check_episodes(self, schema: Schema, steps: Step, new_episode: bool) -> None:
         """Refuse steps that cannot share frames, and warn of others that continue no episode."""
         options, newest, tail = self.options, self._newest, None
+        if not trees.leaves(schema.fields.obs):
+            return
         if newest is not None and not new_episode:
             previous, _ = schema.stack([newest])
             done = (previous.terminated | previous.truncated)[0]
@@ -199,8 +202,11 @@ class Writer(abc.ABC):
 
     def check_sequences(self, windows: Sequences) -> None:
         """Warn of sampled windows that join unrelated steps, where writes do not look for them."""
-        be = resolve(windows.valid)
-        if self._watches_episodes or self._has_warned or be.known(windows.valid) is None:
+        self._sequence_draws += 1
+        is_due = self._sequence_draws.bit_count() == 1  # draws 1, 2, 4, 8 and so on, to cost little
+        if not is_due or self._watches_episodes or self._has_warned:
+            return
+        if resolve(windows.valid).known(windows.valid) is None:
             return
         obs, next_obs, valid = trees.map(to_host, (windows.obs, windows.next_obs, windows.valid))
         steps = Step(obs, None, None, next_obs, ~valid, ~valid, {})

@@ -144,7 +144,7 @@ class Shard:
         self._update(updates, highest)
         if not self._status().total > 0:
             return self.reply(b"")
-        request, key = ring.Request(*sizes), self._stream.next_key()
+        request, key = ring.Request(*sizes), self._stream.key_of_draw(self._stream.draws)
         batch = without_links(self._replay.sample(key, 0.0, request, around=along_links))
         self._stream.draws += 1
         if self._options.priority:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from .. import _checks, replay
 from .._array_ops import ArrayLike
-from .._replay import DrawStream, Placement, files, ring
+from .._replay import DrawStream, FixedOption, Placement, files, ring
 from . import _saving
 from ._actor import Blueprint, Shard
 from ._client import Client
@@ -52,6 +52,9 @@ class ReplayBuffer(replay.ReplayBuffer):
     """
 
     _OWN_ATTRIBUTES = ("_store",)
+
+    prefetch = FixedOption()
+    timeout = FixedOption()
 
     def __init__(
         self,
@@ -98,6 +101,10 @@ class ReplayBuffer(replay.ReplayBuffer):
         if backend is not None or sample_device is not None:
             destination = Placement(backend, None, sample_device, on_host=True).to_dict()
         self._store = options, directory, destination
+
+    def _fixed_option(self, name: str) -> Any:
+        holders = {"prefetch": self._store.sampler, "timeout": self._store.client}
+        return getattr(holders[name], name) if name in holders else super()._fixed_option(name)
 
     def flush(self) -> None:
         """Wait until the shards have this handle's steps and updates.

@@ -29,7 +29,7 @@ class Outbox:
         size = layout.dtype.itemsize * envs
         rows = min(max(_LEAST_ROWS, _BLOCK_BYTES // size), _MOST_BYTES // size)
         rows = max(1, min(rows, self._shard_slots // _BLOCKS_IN_A_SHARD // envs))
-        self._block = np.zeros((rows, envs), layout.dtype)
+        self.block_rows, self._block = rows, np.zeros((rows, envs), layout.dtype)
         self._columns = layout.columns(self._block)
         self._is_transition = np.zeros((rows, envs), bool)
         self._count = 0  # the block's rows in use
@@ -48,7 +48,7 @@ class Outbox:
         self.tail = ring.Tail(last_obs, is_transition[-1] & ~done[-1], done[-1])
         start = 0
         while start < count:
-            size = min(count - start, len(self._block) - self._count)
+            size = min(count - start, self.block_rows - self._count)
             source, target = slice(start, start + size), slice(self._count, self._count + size)
             trees.map(
                 lambda x, y, a=target, b=source: np.copyto(x[a], y[b]), self._columns.step, steps
@@ -56,7 +56,7 @@ class Outbox:
             self._columns.td_error[target] = np.nan if td_errors is None else td_errors[source]
             self._is_transition[target] = is_transition[source]
             self._count, start = target.stop, source.stop
-            if self._count == len(self._block):
+            if self._count == self.block_rows:
                 self._send_block()
 
     def _choose_order(self) -> None:

@@ -24,7 +24,7 @@ _PENDING_WRITES = 16  # small writes that go to the worker thread together
 
 
 class ShardedReplay(Writer):
-    """One handle's steps and draws. The client, outbox and sampler change only in `log.read`.
+    """One handle's steps and draws. All messages are sent and read within `log.read`.
 
     `destination` is the `Placement.to_dict` of batches, or None for the current backend.
     """
@@ -87,7 +87,8 @@ class ShardedReplay(Writer):
         td_errors: Array,
         new_episode: bool,
     ) -> None:
-        if steps.reward.shape[0] <= self._most_pending:  # a copy costs less than a hand-over
+        # A small write waits as a copy, which costs less than a hand-over to the worker thread.
+        if steps.reward.shape[0] * _PENDING_WRITES <= self._outbox.block_rows:
             steps, td_errors = trees.map(np.copy, (steps, td_errors))
             send = self._plan_steps(schema, checker, steps, td_errors, new_episode)
             self.log.append(lambda _: send, None)

@@ -11,8 +11,7 @@ from rlcore_backends import is_tracing
 
 from .. import _checks
 from .._array_ops import ArrayLike
-from .._replay import DrawStream, LocalReplay, Placement, check_request, files, ring
-from ._fixed_option import FixedOption
+from .._replay import DrawStream, FixedOption, LocalReplay, Placement, check_request, files, ring
 
 
 class ReplayBuffer:
@@ -213,10 +212,16 @@ class ReplayBuffer:
             raise TypeError("a buffer cannot be sampled under a compiler or vmap; use replay.pure")
         stream = self._draw_stream
         with self._store.log.lock:
-            batch = self._store.sample(stream.next_key(), self._next_beta(), request)
-            if request.length and stream.draws.bit_count() <= 1:  # ever more rarely, for its cost
-                self._store.check_sequences(batch)
-            stream.draws += 1  # last, so that a refused draw leaves the stream where it was
+            beta = self._next_beta()
+            index, stream.draws = stream.draws, stream.draws + 1  # a handler's draw gets the next
+            try:
+                batch = self._store.sample(stream.key_of_draw(index), beta, request)
+                if request.length:
+                    self._store.check_sequences(batch)
+            except BaseException:
+                if stream.draws == index + 1:  # a refused draw leaves the stream where it was
+                    stream.draws = index
+                raise
         return batch
 
     def _next_beta(self) -> float:

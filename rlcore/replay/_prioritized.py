@@ -4,9 +4,8 @@ import os
 from typing import Any
 
 from .._array_ops import ArrayLike
-from .._replay import BetaSchedule, DrawStream, ring
+from .._replay import BetaSchedule, DrawStream, FixedOption, ring
 from ._buffer import ReplayBuffer
-from ._fixed_option import FixedOption
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

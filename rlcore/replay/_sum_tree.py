@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend
+from rlcore_backends import Array, Backend, trees
 
 from .. import _checks
 from .._array_ops import ArrayLike, cast_to
@@ -77,6 +77,8 @@ class SumTree:
         if 0 in indices.shape:
             return
         leaves = indices, checker.xp.broadcast_to(values, indices.shape)
+        if self._log.flushes:  # a handler's write is replayed after the handler has returned
+            leaves = trees.map(lambda x: checker.xp.asarray(x, copy=True), leaves)
         leaves = self._placement.to_storage(be, checker, leaves)
 
         def apply() -> None:

@@ -115,7 +115,8 @@ class Replay:
             steps, td_errors = schema.check(be, step, final_obs, td_error, lead)
         if 0 in lead:
             return state
-        if (options.history or options.n_step > 1) and be.known(steps.reward) is not None:
+        joins_steps = (options.history or options.n_step > 1) and trees.leaves(steps.obs)
+        if joins_steps and be.known(steps.reward) is not None:
             tail = ring.tail_of(be, state, options=options)
             if schema.check_breaks(be, ring.find_breaks(be, tail, steps, options=options)):
                 _replay.warn_of_splice()

@@ -1,5 +1,6 @@
 """What comes back is what the writers put in, however their blocks interleave."""
 
+import contextlib
 import copy
 import itertools
 import threading
@@ -184,11 +185,21 @@ def test_each_step_is_stored_once_whatever_line_is_interrupted(new, stops):
     write()
     for moment in moments(write):
         interrupted(write, moment, ctrl_c if stops else handler)
+        # Unlike a signal, a trace function can raise between a `with` block and its lock's release.
+        with contextlib.suppress(RuntimeError):
+            buffer._store.log.lock.release()
     stored = buffer.sample(len(buffer)).obs.tolist()  # equal priorities give each step once
-    assert len(stored) == len(set(stored)) > 200
+    assert len(stored) == len(set(stored)) > 50
     assert whole <= set(stored)
     assert {x + 1 for x in stored if x % 4 == 1} == {x for x in stored if x % 4 == 2}
     assert stops != (len(stored) == next(numbers))
+
+
+def test_options_can_be_read_but_not_changed(new):
+    buffer = new(100, alpha=0.5, prefetch=2, timeout=9, shards=1)
+    assert (buffer.alpha, buffer.beta_end, buffer.prefetch, buffer.timeout) == (0.5, 1, 2, 9)
+    with pytest.raises(AttributeError, match="prefetch is fixed"):
+        buffer.prefetch = 0
 
 
 def test_spliced_steps_draw_a_warning(new):

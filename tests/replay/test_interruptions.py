@@ -247,7 +247,9 @@ def test_a_handler_may_write_too(backend):
 
     def handler(buffer):
         buffer.add(4, 4, 1.0, 4, True)
-        buffer.extend(*numbered(5))
+        steps = numbered(5)
+        buffer.extend(*steps)
+        steps[0][:] = -1  # which the buffer must have copied
 
     start()[1]()
     for moment in moments(start()[1]):
@@ -296,3 +298,19 @@ def test_a_sum_tree_is_set_whole_or_not_at_all(backend, kernels, stops):
             assert interrupted(write, moment, handler), moment
             assert (seen or [look(tree)])[0] in [(1, [0, 0]), (6, [0, 39])], moment
             assert stops or look(tree) == (6, [0, 39]), moment
+
+
+def test_a_draw_within_a_draw_takes_a_key_of_its_own():
+    def start():
+        buffer = replay.ReplayBuffer(999, rng=0)
+        buffer.extend(*numbered(*range(999)))
+        drawn = []
+        return drawn, lambda: drawn.append(buffer.sample(4).obs.tolist())
+
+    expected, draw = start()
+    draw()
+    draw()
+    for moment in moments(start()[1]):
+        drawn, draw = start()
+        assert interrupted(draw, moment, draw), moment
+        assert sorted(drawn) == sorted(expected), moment

@@ -78,6 +78,8 @@ def test_d4rl_timeouts_draw_a_warning_that_names_truncated():
     steps, timeouts = np.arange(4), [False, True, False, True]
     with pytest.warns(UserWarning, match="timeouts is stored as an extra.*truncated="):
         replay.ReplayBuffer(8).extend(steps, steps, steps, steps + 1, False, timeouts=timeouts)
+    with pytest.warns(UserWarning, match="timeouts is stored as an extra"):
+        replay.ReplayBuffer(8).extend(steps, steps, steps, steps, 0, 0 * steps, timeouts=timeouts)
     replay.ReplayBuffer(8).extend(
         steps, steps, steps, steps + 1, False, truncated=timeouts, timeouts=timeouts
     )
@@ -146,3 +148,28 @@ def test_named_tuples_are_stored_by_name(pure):
     assert_equal((batch.obs, batch.next_obs), ((np.full(32, 1), np.full(32, 2)),) * 2)
     with pytest.raises(ValueError, match=r"obs must be a tuple of the fields \['position', 'speed"):
         buffer.add(collections.namedtuple("Other", "speed angle")(2.0, 1.0), 0, 0.0, first, False)
+
+
+@pytest.mark.parametrize("pure", [False, True], ids=["class", "pure"])
+def test_steps_without_observations_have_n_step_returns(pure):
+    buffer = replay.ReplayBuffer(8, n_step=2, gamma=1.0, rng=0)
+    if pure:
+        buffer = Functional(Library("numpy"), {"obs": {}, "action": 0}, 8, n_step=2, gamma=1.0)
+    for _ in range(3):
+        buffer.add({}, 0, 1.0, {}, False)
+    assert set(buffer.sample(32).reward) == {1, 2}
+
+
+def test_a_pending_step_that_underflows_blocks_no_draw():
+    buffer = replay.ReplayBuffer(8, rng=0)
+    with np.errstate(all="raise"):
+        for _ in range(2):
+            buffer.add(0, 0, np.float64(0.0 if not len(buffer) else 1e-60), 0, True)
+        assert set(buffer.sample(32).reward) == {0}
+
+
+def test_a_list_in_place_of_a_tuple_is_named():
+    buffer = replay.ReplayBuffer(8)
+    buffer.add((1, 2), 0, 0.0, (1, 2), True)
+    with pytest.raises(ValueError, match=r"obs must be a tuple of 2 .* got a list"):
+        buffer.add([1, 2], 0, 0.0, (1, 2), True)

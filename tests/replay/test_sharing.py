@@ -164,3 +164,58 @@ def test_a_buffer_frees_its_storage_without_the_garbage_collector(backend):
         assert storage() is None
     finally:
         gc.enable()
+
+
+@posix
+def test_a_child_forked_during_a_write_never_touches_its_parents_files(tmp_path):
+    run_python(
+        f"""
+        import os, threading, numpy as np, rlcore
+        from interrupt import interrupted, moments
+        buffer = rlcore.replay.ReplayBuffer(4, directory={str(tmp_path)!r}, rng=0)
+        go_on = os.pipe()
+
+        def write(number=1):
+            buffer.extend(*[np.full(4, number)] * 4, True)
+
+        def fork():
+            if os.fork() == 0:
+                os.read(go_on[0], 1)
+                buffer.sample(1)
+                os._exit(0)
+
+        def fork_in_another_thread():
+            thread = threading.Thread(target=fork)
+            thread.start()
+            thread.join()
+
+        write(), buffer.sample(1)
+        for moment in [x for x in moments(write) if x[0][0].endswith("local.py")]:
+            assert interrupted(write, moment, fork_in_another_thread)
+            write(2)
+            os.write(go_on[1], b"!")
+            assert os.wait()[1] == 0
+            assert (buffer.sample(64).obs == 2).all(), moment
+        """
+    )
+
+
+@posix
+def test_a_fork_waits_while_another_thread_loads_the_kernels():
+    run_python(
+        """
+        import os, signal, sys, threading, time, rlcore
+
+        def draw():
+            rlcore.random.Generator(0).key()
+
+        threading.Thread(target=draw).start()
+        while "numba" not in sys.modules:  # which it joins as its import begins
+            time.sleep(0.001)
+        if os.fork() == 0:
+            signal.alarm(200)
+            draw()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        """
+    )

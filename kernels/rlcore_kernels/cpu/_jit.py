@@ -1,13 +1,12 @@
 """How CPU kernels are compiled and cached."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numba
 
-from .. import private
+from .. import forking, private
 from ..caching import cached
 
 Jitted = Callable[..., Any]
@@ -29,10 +28,4 @@ def inlined(function: Jitted) -> Jitted:
     return dispatcher
 
 
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would inherit a lock that nobody releases.
-    os.register_at_fork(
-        before=private.compiler_lock.acquire,
-        after_in_parent=private.compiler_lock.release,
-        after_in_child=private.compiler_lock.release,
-    )
+forking.locks.append(private.compiler_lock)

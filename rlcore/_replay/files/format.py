@@ -231,7 +231,7 @@ class SavedBuffer:
 
     @property
     def steps_added(self) -> int:
-        """The steps that each environment has added, or at least a ring's worth of them."""
+        """The steps that each environment has added. It is exact until the ring is full."""
         return max(self._manifest["state"]["cursor"])
 
     def _load_table(self, be: Backend, name: str, dtype: str, table: Array) -> Array:
