@@ -125,8 +125,8 @@ class WriteLog:
 class WorkerLog(WriteLog):
     """Writes that cannot be repeated: they send messages, or give up (donate) their JAX arrays.
 
-    They and all reads are handed over to a worker thread, where no handler can interrupt them. A
-    hand-over costs some 50 microseconds. If the `Apply` of an appended write raises, it is called
+    They and all reads are handed over to a worker thread, where no handler can interrupt them.
+    Each hand-over costs two switches of thread. If the `Apply` of an appended write raises, it is called
     again, and must not repeat what it has done. `carry_settings` takes a function, and returns it
     with the calling thread's settings.
     """
