@@ -126,9 +126,9 @@ class WorkerLog(WriteLog):
     """Writes that cannot be repeated: they send messages, or give up (donate) their JAX arrays.
 
     They and all reads are handed over to a worker thread, where no handler can interrupt them.
-    Each hand-over costs two switches of thread. If the `Apply` of an appended write raises, it is called
-    again, and must not repeat what it has done. `carry_settings` takes a function, and returns it
-    with the calling thread's settings.
+    Each hand-over costs two switches of thread. If the `Apply` of an appended write raises, it is
+    called again, and must not repeat what it has done. `carry_settings` takes a function, and
+    returns it with the calling thread's settings.
     """
 
     def __init__(self, carry_settings: Callable[[Any], Any] = lambda function: function) -> None:
