@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class ShardedReplay(Writer):
         self._plan_updates = functools.partial(once, self.sampler.update)
         self._outbox: Any = None  # until the schema is known
         self._courier: threading.Thread | None = None
+        self._pinned: list[ShardedReplay] = []  # this object, while it has unconfirmed writes
 
     def _call(self, function: Callable[[], Any]) -> Any:
         with self.log.lock:
@@ -76,6 +78,7 @@ class ShardedReplay(Writer):
         has_room = len(self.log.writes) < min(_PENDING_WRITES, self._most_pending)
         if ready and has_room and self.client.all_is_well():
             self.client.check_open()  # which needs no hand-over to the worker
+            self._start_courier()
         else:
             self._call(check)
 
@@ -125,6 +128,7 @@ class ShardedReplay(Writer):
             self.client.check_open()
             if self._courier is None or len(self.log.writes) >= WAITING_UPDATES:
                 self.log.read(self._start_courier)
+            self._pinned[:] = [self]
             self.log.append(self._plan_updates, update)
 
     # Sending
@@ -146,26 +150,28 @@ class ShardedReplay(Writer):
 
     def _start_courier(self) -> None:
         """See that writes get sent even if no call follows. Python waits for the thread at exit."""
+        self._pinned[:] = [self]
         if self._courier is None:
-            self._courier = threading.Thread(target=self._deliver, name="rlcore", daemon=False)
+            arguments = weakref.ref(self), self._pinned
+            self._courier = threading.Thread(None, _run_courier, "rlcore", arguments, daemon=False)
             self._courier.start()
 
-    def _deliver(self) -> None:
-        while True:
-            time.sleep(_LINGER_SECONDS)
-            with self.log.lock:
-                self._courier = None
-                if self.client.closed:  # unsent steps end with the buffer, as the stored ones do
-                    return
-                try:
-                    settled = self.log.read(lambda: self._send(wait=False))
-                except (ConnectionError, SystemExit):  # the latter if Ray ends during a wait
-                    self.client.abandon(self._outbox.clear() if self._outbox else 0)
-                    settled = True
-                self.client.announce()
-                if settled:
-                    return
-                self._courier = threading.current_thread()
+    def _deliver(self) -> bool:
+        """Send what waits, and say whether the courier's work is done."""
+        with self.log.lock:
+            self._courier = None
+            self._pinned.clear()
+            if self.client.closed:  # unsent steps end with the buffer, as the stored ones do
+                return True
+            try:
+                settled = self.log.read(lambda: self._send(wait=False))
+            except (ConnectionError, SystemExit):  # the latter if Ray ends during a wait
+                self.client.abandon(self._outbox.clear() if self._outbox else 0)
+                settled = True
+            self.client.announce()
+            if not settled:
+                self._courier, self._pinned[:] = threading.current_thread(), [self]
+            return settled
 
     def flush(self) -> None:
         with self.log.lock:
@@ -174,6 +180,8 @@ class ShardedReplay(Writer):
             except Exception:  # this error reports the lost steps; Ctrl-C would not
                 self.client.lost_steps = 0
                 raise
+            if not self.log.writes:  # or a signal handler has added some meanwhile
+                self._pinned.clear()
             lost, self.client.lost_steps = self.client.lost_steps, 0
         if lost:
             raise ConnectionError(f"{lost} steps since the last flush may not have reached a shard")
@@ -188,6 +196,8 @@ class ShardedReplay(Writer):
                         ray().kill(actor)
                 client.blueprint.notes.clear()
             client.closed, self._most_pending = True, 0
+            self.log.forget_unplanned()
+            self._pinned.clear()
             client.announce()
 
     # Reading
@@ -223,3 +233,16 @@ class ShardedReplay(Writer):
             _saving.write(folder, self.client, settings)
 
         self._call(save)
+
+
+def _run_courier(store: "weakref.ref[ShardedReplay]", pinned: list[ShardedReplay]) -> None:
+    """Deliver until all is confirmed. Only `pinned` keeps the store alive for that.
+
+    So a handle that is flushed or closed is freed by the thread that drops it. If this thread freed
+    its actor handles during `ray.shutdown`, Ray would end the process.
+    """
+    while True:
+        time.sleep(_LINGER_SECONDS)
+        if (alive := store()) is None or alive._deliver():
+            return
+        del alive

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -193,6 +194,24 @@ def test_each_step_is_stored_once_whatever_line_is_interrupted(new, stops):
     assert whole <= set(stored)
     assert {x + 1 for x in stored if x % 4 == 1} == {x for x in stored if x % 4 == 2}
     assert stops != (len(stored) == next(numbers))
+
+
+def test_a_dropped_handle_still_sends_its_steps(new):
+    buffer = new(100, shards=1)
+    copy.copy(buffer).add(0, 0, 0.0, 0, True)
+    eventually(lambda: len(buffer) == 1)
+
+
+@pytest.mark.parametrize("ending", ["flush", "close"])
+def test_a_finished_handle_is_freed_by_the_thread_that_drops_it(new, ending, monkeypatch):
+    """Ray ends the process if another thread frees an actor's handle during `ray.shutdown`."""
+    monkeypatch.setattr("rlcore.distributed._sharded._LINGER_SECONDS", 20)
+    writer = copy.copy(new(1000, shards=1))
+    client = weakref.ref(writer._store.client)
+    writer.add(0, 0, 0.0, 0, True)
+    getattr(writer, ending)()
+    del writer
+    assert client() is None
 
 
 def test_options_can_be_read_but_not_changed(new):
