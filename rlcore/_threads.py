@@ -32,9 +32,10 @@ def _call_hooks(hooks: _Hooks) -> None:
             hooks[owner](owner)
 
 
-def _run_job(function: Callable[[], Any], outcome: "queue.SimpleQueue[Any]") -> None:
+def _run_job(job: list[Callable[[], Any]], outcome: "queue.SimpleQueue[Any]") -> None:
+    """Taking the function out of `job` lets go of its arguments before the caller goes on."""
     try:
-        outcome.put((function(), None))
+        outcome.put((job.pop()(), None))
     except BaseException as error:
         outcome.put((None, error))
 
@@ -61,7 +62,7 @@ def uninterrupted(function: Callable[[], Result]) -> Result:
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         return function()
     outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    start_worker().put((function, outcome))
+    start_worker().put(([function], outcome))
     result, error = outcome.get()
     if error is None:
         return result

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from rlcore_backends import trees
+from support import run_python
 
 
 class Pair(NamedTuple):
@@ -257,17 +258,23 @@ def test_leaves_like_says_where_the_trees_differ(template, tree, path):
 
 
 def test_a_tensordict_is_read_by_its_keys_and_not_its_rows():
-    from tensordict import TensorDict
+    """Importing TensorDict patches `torch.vmap`, so it gets a process of its own."""
+    run_python("""
+        from operator import neg as negate, sub as subtract
+        import torch
+        from rlcore_backends import trees
+        from tensordict import TensorDict
 
-    x = torch.arange(3.0)
-    tree = TensorDict({"a": x, "inner": {"b": x + 1}}, batch_size=[3])
-    paths, leaves, _ = trees.flatten(tree)
-    assert paths == [("a",), ("inner", "b")]
-    assert [leaf.tolist() for leaf in leaves] == [[0, 1, 2], [1, 2, 3]]
-    negated = trees.map(negate, tree)
-    assert type(negated) is type(negated["inner"]) is TensorDict
-    assert negated["inner", "b"].tolist() == [-1, -2, -3]
-    plain = {"inner": {"b": x}, "a": x}
-    assert trees.map(subtract, plain, tree)["inner"]["b"].tolist() == [-1, -1, -1]
-    assert trees.map(subtract, tree, plain)["inner", "b"].tolist() == [1, 1, 1]
-    assert trees.flatten(tree, plain=True)[2]([1, 2]) == {"a": 1, "inner": {"b": 2}}
+        x = torch.arange(3.0)
+        tree = TensorDict({"a": x, "inner": {"b": x + 1}}, batch_size=[3])
+        paths, leaves, _ = trees.flatten(tree)
+        assert paths == [("a",), ("inner", "b")]
+        assert [leaf.tolist() for leaf in leaves] == [[0, 1, 2], [1, 2, 3]]
+        negated = trees.map(negate, tree)
+        assert type(negated) is type(negated["inner"]) is TensorDict
+        assert negated["inner", "b"].tolist() == [-1, -2, -3]
+        plain = {"inner": {"b": x}, "a": x}
+        assert trees.map(subtract, plain, tree)["inner"]["b"].tolist() == [-1, -1, -1]
+        assert trees.map(subtract, tree, plain)["inner", "b"].tolist() == [1, 1, 1]
+        assert trees.flatten(tree, plain=True)[2]([1, 2]) == {"a": 1, "inner": {"b": 2}}
+    """)

@@ -7,12 +7,10 @@ import warnings
 import gymnasium
 import numpy as np
 import pytest
-import tensordict
-import torch
 from test_model import Functional
 
 from rlcore import replay
-from support import Library, assert_equal, host
+from support import Library, assert_equal, host, run_python
 
 SPLICED = [(0, 1), (1, 2), (50, 51), (51, 52)]
 
@@ -98,22 +96,26 @@ def test_one_environment_that_resets_itself(sharing):
     assert set(buffer.sample(500).action) == set(range(18)) - {5, 11, 17}
 
 
-@pytest.mark.only("numpy", "torch", kernels=True)
-def test_a_tensordict_is_stored_as_a_dict(lib):
-    def observations(x):
-        return {"x": x, "nested": {"y": 2 * x[..., 0]}}
+def test_a_tensordict_is_stored_as_a_dict():
+    """Importing TensorDict patches `torch.vmap`, so it gets a process of its own."""
+    run_python("""
+        import numpy as np, rlcore, tensordict, torch
 
-    def filled(wrap):
-        buffer, x = replay.ReplayBuffer(16, rng=0), torch.arange(12.0).reshape(4, 3)
-        for t in range(2):
-            buffer.add(wrap(x[t]), 0, 0.0, wrap(x[t + 1]), False)
-        buffer.extend(wrap(x[:3]), [1] * 3, [0.0] * 3, wrap(x[1:]), False)
-        buffer.add_episode(wrap(x), [2] * 3, 1.0, terminated=True)
-        return buffer.sample(32)
+        def observations(x):
+            return {"x": x, "nested": {"y": 2 * x[..., 0]}}
 
-    batch = filled(lambda x: tensordict.TensorDict(observations(x), batch_size=x.shape[:-1]))
-    assert type(batch.obs) is dict
-    assert_equal(batch, filled(observations))
+        def filled(wrap):
+            buffer, x = rlcore.replay.ReplayBuffer(16, rng=0), torch.arange(12.0).reshape(4, 3)
+            for t in range(2):
+                buffer.add(wrap(x[t]), 0, 0.0, wrap(x[t + 1]), False)
+            buffer.extend(wrap(x[:3]), [1] * 3, [0.0] * 3, wrap(x[1:]), False)
+            buffer.add_episode(wrap(x), [2] * 3, 1.0, terminated=True)
+            return buffer.sample(32)
+
+        batch = filled(lambda x: tensordict.TensorDict(observations(x), batch_size=x.shape[:-1]))
+        assert type(batch.obs) is dict
+        np.testing.assert_equal(batch, filled(observations))
+    """)
 
 
 @pytest.mark.parametrize(

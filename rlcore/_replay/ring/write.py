@@ -206,8 +206,8 @@ def _with_rows(be: Backend, steps: Step, rows: Array, values: dict[str, Any]) ->
         return be.put(table, rows, new)
 
     parts = zip(Step._fields, steps, strict=True)
-    return Step._make(
-        [trees.map(put, x, values[k]) if values.get(k) is not None else x for k, x in parts]
+    return Step(
+        *[trees.map(put, x, values[k]) if values.get(k) is not None else x for k, x in parts]
     )
 
 
@@ -224,7 +224,9 @@ def apply_change(be: Backend, state: State, change: Change, *, options: Options)
         least = _set_leaves(be, options, state, change, least, least=1)
     if change.updates and not change.counters and tree is state.tree:  # all was done in place
         return state
-    return state._replace(steps=steps, ids=ids, tree=tree, least=least, **change.counters)
+    # Not `_replace`, whose result Torch 2.11 returns from a compiled function as an empty tuple.
+    arrays = {"steps": steps, "ids": ids, "tree": tree, "least": least, **change.counters}
+    return State(*[arrays.get(name, old) for name, old in zip(State._fields, state, strict=True)])
 
 
 @consuming
