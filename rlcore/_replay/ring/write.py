@@ -225,7 +225,8 @@ def apply_change(be: Backend, state: State, change: Change, *, options: Options)
     if change.updates and not change.counters and tree is state.tree:  # all was done in place
         return state
     # Not `_replace`, whose result Torch 2.11 returns from a compiled function as an empty tuple.
-    arrays = {"steps": steps, "ids": ids, "tree": tree, "least": least, **change.counters}
+    arrays: dict[str, Any] = {"steps": steps, "ids": ids, "tree": tree, "least": least}
+    arrays.update(change.counters)
     return State(*[arrays.get(name, old) for name, old in zip(State._fields, state, strict=True)])
 
 
