@@ -227,7 +227,8 @@ def apply_change(be: Backend, state: State, change: Change, *, options: Options)
     # Not `_replace`, whose result Torch 2.11 returns from a compiled function as an empty tuple.
     arrays: dict[str, Any] = {"steps": steps, "ids": ids, "tree": tree, "least": least}
     arrays.update(change.counters)
-    return State(*[arrays.get(name, old) for name, old in zip(State._fields, state, strict=True)])
+    parts: list[Any] = [arrays.get(k, old) for k, old in zip(State._fields, state, strict=True)]
+    return State(*parts)
 
 
 @consuming
