@@ -35,9 +35,8 @@ class LocalReplay(Writer):
         super().__init__(options, placement, placement.new_log())
         self.directory = directory
         self.state: Any = None
-        self._added = (
-            0  # steps of each environment; after a load, exact only until the ring is full
-        )
+        # The steps that each environment has added. After a load, exact until the ring is full.
+        self._added = 0
         self._shares_files = False  # with the process that forked this one
         if directory is not None:
             directory.mkdir(parents=True, exist_ok=True)

@@ -175,9 +175,8 @@ class Writer(abc.ABC):
                 continue
             if not self.options.num_envs:
                 return bool(terminated or truncated)
-            each_env = (
-                f"S{len(new) // self.options.envs}"  # compares an environment's bytes at once
-            )
+            # With this dtype, each environment's bytes are compared as one string.
+            each_env = f"S{len(new) // self.options.envs}"
             same = np.frombuffer(new, each_env) == np.frombuffer(old, each_env)
             if not (same | np.frombuffer(terminated, bool) | np.frombuffer(truncated, bool)).all():
                 return False

@@ -11,15 +11,11 @@ import pytest
 import ray
 from helpers import add_numbered, eventually, sizes
 from interrupt import ctrl_c, interrupted, moments
-from model import Environments, Model, truncated_where_cut
+from model import Environments, Model, stack, truncated_where_cut
 
 import rlcore
 
 GAMMA, WRITERS = 0.5, 3
-
-
-def stacked(steps):
-    return {name: np.stack([step[name] for step in steps]) for name in steps[0]}
 
 
 def play(buffer, options, rounds):
@@ -36,14 +32,14 @@ def play(buffer, options, rounds):
             fields.append(shown)
             if record:
                 model.add(env, record, None)
-        return stacked(fields) if "num_envs" in options else fields[0]
+        return stack(fields) if "num_envs" in options else fields[0]
 
     for _ in range(rounds):
         writer, move = rng.integers(WRITERS), rng.random()
         if move < 0.6:
             writers[writer].add(**step(writer))
         elif move < 0.75:
-            writers[writer].extend(**stacked([step(writer) for _ in range(rng.integers(2, 12))]))
+            writers[writer].extend(**stack([step(writer) for _ in range(rng.integers(2, 12))]))
         elif move < 0.93:
             writers[writer].flush()
         else:

@@ -128,3 +128,8 @@ def truncated_where_cut(window):
         dataclasses.replace(r, truncated=True) if r and not r.terminated and not after else r
         for r, after in zip(window, [*window[1:], True], strict=True)
     ]
+
+
+def stack(steps):
+    """Return the keywords of several `add` calls along a new leading axis."""
+    return {name: np.array([step[name] for step in steps]) for name in steps[0]}

@@ -7,7 +7,7 @@ import gc
 import numpy as np
 import pytest
 from interrupt import ctrl_c, interrupted, moments
-from model import Environments, Model
+from model import Environments, Model, stack
 
 import rlcore
 from rlcore import replay
@@ -25,13 +25,13 @@ class History:
     """Calls on a buffer, and the list model of what it holds after them."""
 
     def __init__(self, options):
-        self.options, self.count, stack = (
+        self.options, self.count, frames = (
             options,
             options.get("num_envs", 1),
             options.get("frame_stack"),
         )
-        self.envs = Environments(self.count, stack, options.get("autoreset"))
-        self.model, self.calls = Model(CAPACITY, self.count, stack or 0), []
+        self.envs = Environments(self.count, frames, options.get("autoreset"))
+        self.model, self.calls = Model(CAPACITY, self.count, frames or 0), []
 
     def buffer(self):
         if "alpha" in self.options:
@@ -110,10 +110,6 @@ class History:
         buffer = self.buffer()
         self.check(buffer)
         return contents(buffer)
-
-
-def stack(steps):
-    return {name: np.array([step[name] for step in steps]) for name in steps[0]}
 
 
 def contents(buffer):

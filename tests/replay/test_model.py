@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import settings, stateful
 from hypothesis import strategies as st
-from model import Environments, Model, truncated_where_cut
+from model import Environments, Model, stack, truncated_where_cut
 
 import rlcore
 from rlcore import replay
@@ -190,10 +190,6 @@ def machine(lib, pure, choices):
                 self.sample_sequences()
 
     return Replay
-
-
-def stack(steps):
-    return {name: np.array([step[name] for step in steps]) for name in steps[0]}
 
 
 #: JAX compiles for each combination, so it takes a few that between them have every option.
