@@ -44,6 +44,7 @@ def check() -> bool:
             f"{be.name} on {be.platform if be.device is None else be.device}: ", end="", flush=True
         )
         cases = [case for case in CASES.values() if case.primitive.kernel(be)]
+        cases = [case for case in cases if not (be.compiles and case.primitive.eager_only)]
         problems = list(filter(None, (_problem(be, case) for case in cases)))
         print(f"{len(cases) - len(problems)} of {len(cases)} kernels agree", *problems, sep="\n  ")
         all_agree = all_agree and not problems

@@ -67,6 +67,20 @@ def pick(be: Backend, values: Array, index: Array) -> Array:
     return be.xp.where(inside, select(be, values, be.xp.where(inside, index, 0)), math.nan)
 
 
+def masked(be: Backend, logits: Array, mask: Array) -> Array:
+    return logits if mask is None else be.xp.where(mask, logits, -math.inf)
+
+
+def given(x: Array) -> tuple[Array, ...]:
+    """Return a primitive's optional last input as arguments: none for None."""
+    return () if x is None else (x,)
+
+
+def broadcast(be: Backend, x: Array, shape: Shape) -> Array:
+    """Broadcast, unless there is no need: autograd would record even that."""
+    return x if x.shape == shape else be.xp.broadcast_to(x, shape)
+
+
 def magnitude(be: Backend, x: Array) -> Array:
     """Return ``abs(x)`` with slope 1 at 0, so that smooth formulas keep their derivatives there."""
     return be.xp.where(x < 0, -x, x)

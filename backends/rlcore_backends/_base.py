@@ -237,6 +237,19 @@ class Backend:
         written = xp.reshape(xp.take(rows, source) == all_rows, (-1,) + (1,) * (x.ndim - 1))
         return xp.where(written, xp.take(values, source, axis=0), x)
 
+    def count_up_to(self, increasing: Array, x: Array) -> Array:
+        """Count the entries of a sorted vector that are at most each entry of the vector `x`."""
+        return self.xp.searchsorted(increasing, x, side="right")
+
+    def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
+        """Add each entry of `x` to its own of `size` bins, for each row on the last axis.
+
+        `bins` has the shape of `x`, and its indices are in range.
+        """
+        # The standard cannot add by index, so here each bin looks at each entry.
+        is_own = bins[..., None, :] == self.arange(size, bins.dtype)[:, None]
+        return self.xp.sum(self.xp.where(is_own, x[..., None, :], 0.0), axis=-1)
+
     def unstack(self, x: Array) -> Arrays:
         """Split along the first axis. Unlike indexing each part, this is one node for autodiff."""
         return self.xp.unstack(x)

@@ -70,7 +70,8 @@ class EagerCudaBackend(Backend):
         if primitive.outputs is None:  # the kernel overwrites its first input
             results = arrays[:1]
         else:
-            results = [self.empty(*spec) for spec in primitive.outputs(self, *inputs, **options)]
+            specs = primitive.kernel_outputs(self, inputs, options)
+            results = [self.empty(*spec) for spec in specs]
             arrays += results
         views = [device_view(self.address(x), x.shape, self.dtype_name(x.dtype)) for x in arrays]
 

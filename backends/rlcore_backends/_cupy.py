@@ -1,5 +1,6 @@
 """The adapter for CuPy."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -86,6 +87,13 @@ class CuPyBackend(EagerCudaBackend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         x[rows] = values
         return x
+
+    def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
+        batch = x.shape[:-1]
+        firsts = (self.arange(math.prod(batch)) * size).reshape(*batch, 1)
+        sums = self.zeros((firsts.size * size,), x.dtype)
+        cupy.add.at(sums, firsts + bins, x)  # `bincount` would wait for the GPU
+        return sums.reshape(*batch, size)
 
     def matmul(self, a: Array, b: Array) -> Array:
         # CUPY_TF32 lowers the precision of float32 products, but not of float64 ones.

@@ -103,6 +103,12 @@ class NumPyBackend(Backend):
         x[rows] = values
         return x
 
+    def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
+        batch = x.shape[:-1]
+        firsts = np.arange(0, math.prod(batch) * size, size).reshape(*batch, 1)
+        sums = np.bincount((firsts + bins).ravel(), x.ravel(), firsts.size * size)
+        return sums.astype(x.dtype).reshape(*batch, size)
+
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         return np.ascontiguousarray(x).sum(-1, keepdims=keepdims)
 
@@ -122,7 +128,7 @@ class NumPyBackend(Backend):
             allocate: Any = np.empty
             if primitive.sparse and inputs[0].nbytes >= _FREE_ZEROS_BYTES:
                 allocate, options = np.zeros, {**options, "cleared": 1}
-            specs = primitive.outputs(self, *inputs, **options)
+            specs = primitive.kernel_outputs(self, inputs, options)
             results = list(itertools.starmap(allocate, specs))
             arrays += results
         kernel(None, *[kernel_view(x) if x.itemsize == 2 else x for x in arrays], **options)

@@ -42,13 +42,20 @@ class Primitive:
     differentiable
         Whether derivatives of any order pass through it, as those of `portable`. Otherwise its
         inputs are constants.
+    slopes
+        A shortcut for eager reverse mode, where each entry of the one output depends only on its
+        own entry or row of the first `slopes` inputs. After that output, the kernel writes its
+        derivatives with respect to those inputs, in their shapes. It is used when no other input
+        needs a gradient. Derivatives of higher order still come from `portable`.
     gradient
-        An optional shortcut for eager reverse mode through a primitive of one output:
-        ``gradient(be, cotangent, *inputs)`` gives the first input's cotangent, in
-        differentiable array code. It is used when no other input needs a gradient.
+        A like shortcut where slopes would not do or would be large: a differentiable primitive,
+        ``gradient(be, *inputs, cotangent)``, that gives the cotangent of the first input.
     fusible
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small
         arrays, that loop is faster than a call from the compiled program to a kernel.
+    eager_only
+        Whether the kernel only saves the overhead of many small calls. A compiler has none, and
+        gets `portable` at any size.
     sparse
         Whether much of the output may be 0. An adapter that gets zeroed memory for free may then
         pass the kernel ``cleared=1``, so that it leaves those parts, and their pages, untouched.
@@ -58,12 +65,22 @@ class Primitive:
     portable: Callable[..., Arrays]
     outputs: Callable[..., Specs] | None
     differentiable: bool = False
-    gradient: Callable[..., Array] | None = None
+    slopes: int = 0
+    gradient: "Primitive | None" = None
     fusible: bool = False
+    eager_only: bool = False
     sparse: bool = False
 
     def __call__(self, be: Runner, *inputs: Array, **options: int) -> Arrays:
-        return be.launch(self, inputs, options)
+        outputs = be.launch(self, inputs, options)
+        return outputs[:1] if self.slopes else outputs
+
+    def kernel_outputs(self, be: Runner, inputs: Arrays, options: Options) -> Specs:
+        """Return the shape and dtype of each new array that the kernel writes, slopes included."""
+        specs = [] if self.outputs is None else list(self.outputs(be, *inputs, **options))
+        for x in inputs[: self.slopes]:
+            specs.append((x.shape, x.dtype))
+        return specs
 
     def kernel(self, be: Runner) -> rlcore_kernels.Kernel | None:
         """Return the kernel for the device of `be`, or None if there is none or they are off."""

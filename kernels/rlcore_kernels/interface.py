@@ -1,5 +1,6 @@
 """What a kernel is given, and how it says that it cannot run."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,10 @@ class View(NamedTuple):
     address: int
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Stream(NamedTuple):

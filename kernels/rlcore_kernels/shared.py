@@ -22,6 +22,11 @@ QUANTILE_TAIL = (
 # A row's class in the gathering primitives: nothing to gather, or padding that is never read.
 NO_CLASS, SKIP_ROW = -1, -2
 
+# `standardize` first divides by this power of two, which is exact. Dividing by 2 keeps the
+# difference of two huge values finite. A further 8 keeps the reciprocal of that difference from
+# being so small that XLA flushes it to 0.
+HEADROOM = 16
+
 # Sixteen float32 children fill one cache line.
 FANOUT = 16
 # The root's node also has room for dropped writes, and for the largest value ever written.

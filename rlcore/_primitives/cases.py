@@ -14,9 +14,23 @@ from rlcore_backends import HOST, Array, Backend, Primitive
 from rlcore_kernels.shared import tree_levels
 
 from .._array_ops import widened
-from . import lattice, perturb, recurrence, scores, softmax, take, threefry, tree
-
-Arguments = tuple[tuple[Array, ...], dict[str, int]]
+from . import (
+    lattice,
+    loss_cases,
+    perturb,
+    policy,
+    projection,
+    recurrence,
+    regression,
+    scores,
+    softmax,
+    standardize,
+    take,
+    targets,
+    threefry,
+    tree,
+)  # fmt: skip
+from .loss_cases import Arguments
 
 FULL, HALF = ("float32", "float64"), ("float16", "bfloat16")
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -81,6 +95,15 @@ def _log_probs(rng: Any, width: int) -> Array:
     return _PORTABLE.run(softmax.log_softmax.portable, (_logits(rng, width),), {})[0]
 
 
+def _with_vector(make: Callable[[Any, int], Array], axis: int) -> Callable[[Any, int], Arguments]:
+    """Return a case of a matrix, and of a vector along one of its axes."""
+    return lambda rng, width: ((x := make(rng, width), rng.normal(size=x.shape[axis])), {})
+
+
+def _log_softmax_gradient(rng: Any, width: int) -> Arguments:
+    return (_logits(rng, width), rng.normal(size=(_ROWS, width)) / width), {}
+
+
 def _choose(rng: Any, width: int) -> Arguments:
     """Aim at 0 and at the middle of likely entries, where rounding cannot change the choice."""
     log_probs = _log_probs(rng, width)
@@ -94,7 +117,7 @@ def _scaled_logits(rng: Any, width: int) -> Arguments:
     return (_logits(rng, width), rng.choice([0, 0.5, 2], _ROWS)), {}
 
 
-def _entropy_gradient(rng: Any, width: int) -> Arguments:
+def _logit_entropy_gradient(rng: Any, width: int) -> Arguments:
     (x, scales), _ = _scaled_logits(rng, width)
     return (x[3:], scales[3:], rng.random(_ROWS - 3)), {}
 
@@ -183,8 +206,11 @@ CASES = {
         Case(threefry.scale_words, lambda r, n: ((_words(r, n, 2), _words(r, n).view("i")), {})),
         Case(softmax.log_softmax, lambda r, n: ((_logits(r, n),), {}), FULL),
         Case(softmax.entropy, lambda r, n: ((_log_probs(r, n),), {}), FULL),
+        Case(softmax.log_softmax_gradient, _log_softmax_gradient, FULL),
+        Case(softmax.entropy_gradient, _with_vector(_log_probs, 0), FULL),
+        Case(softmax.softmax_mean, _with_vector(_logits, 1), FULL),
         Case(softmax.logit_entropy, _scaled_logits, FULL + HALF),
-        Case(softmax.logit_entropy_gradient, _entropy_gradient, FULL + HALF),
+        Case(softmax.logit_entropy_gradient, _logit_entropy_gradient, FULL + HALF),
         Case(softmax.choose, _choose, FULL),
         Case(scores.gather_scores, _gather, FULL + HALF),
         Case(scores.scatter_scores, _scatter, FULL + HALF),
@@ -196,5 +222,16 @@ CASES = {
         Case(tree.tree_find, _find, exact=True),
         Case(tree.tree_draw, _draw, exact=True),
         Case(perturb.perturb, _perturb, FULL + HALF),
+        Case(targets.q_error, loss_cases.q_error, FULL),
+        Case(targets.greedy_targets, loss_cases.greedy_targets, FULL),
+        Case(regression.huber, loss_cases.huber, FULL),
+        Case(regression.quantile_losses, loss_cases.quantile_losses, FULL),
+        Case(projection.projected_cross_entropy, loss_cases.projected_cross_entropy, FULL),
+        Case(projection.two_hot, loss_cases.two_hot, FULL),
+        Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
+        Case(policy.surrogate, loss_cases.surrogate, FULL),
+        Case(policy.into_bounds, loss_cases.into_bounds, FULL),
+        Case(policy.squashed_log_densities, loss_cases.squashed_log_densities, FULL),
+        Case(standardize.standardize, loss_cases.standardize, FULL),
     )
 }

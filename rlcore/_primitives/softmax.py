@@ -12,7 +12,7 @@ LOG_OF_ZERO = -1e4
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
 
-def _like_first(be: Backend, x: Array, *others: Array) -> Any:
+def like_first(be: Backend, x: Array, *others: Array, **options: int) -> Any:
     return [(x.shape, x.dtype)]
 
 
@@ -45,13 +45,15 @@ def _log_softmax(be: Backend, x: Array, scale: Array = None) -> Array:
     return be.xp.where(x == -math.inf, be.stop_gradient(log_probs), log_probs)
 
 
-def _log_softmax_gradient(be: Backend, cotangent: Array, x: Array) -> Array:
-    (log_probs,) = log_softmax(be, x)
-    cotangent = be.xp.where(x == -math.inf, 0.0, cotangent)
-    return cotangent - be.xp.exp(log_probs) * be.sum_last(cotangent, keepdims=True)
+@primitive(like_first, differentiable=True, eager_only=True)
+def log_softmax_gradient(be: Backend, x: Array, cotangents: Array) -> tuple[Array]:
+    """Return the gradient of `log_softmax` with respect to `x`."""
+    cotangents = be.xp.where(x == -math.inf, 0.0, cotangents)
+    probs = be.xp.exp(_log_softmax(be, x))
+    return (cotangents - probs * be.sum_last(cotangents, keepdims=True),)
 
 
-@primitive(_like_first, differentiable=True, gradient=_log_softmax_gradient, fusible=True)
+@primitive(like_first, differentiable=True, gradient=log_softmax_gradient, fusible=True)
 def log_softmax(be: Backend, x: Array) -> tuple[Array]:
     """Normalise each row. One that is all -inf stays so; NaN or +inf makes a whole row NaN."""
     return (_log_softmax(be, x),)
@@ -62,11 +64,20 @@ def normalized(be: Backend, scores: Array) -> Array:
     return shaped(be, log_softmax(be, as_rows(be, scores))[0], scores.shape)
 
 
-def _entropy_gradient(be: Backend, cotangent: Array, log_probs: Array) -> Array:
-    return be.xp.exp(log_probs) * (finite_logs(be, log_probs) + 1) * -cotangent[:, None]
+@primitive(_one_per_row, eager_only=True)
+def softmax_mean(be: Backend, x: Array, values: Array) -> tuple[Array]:
+    """Return the mean of the vector `values` under the softmax of each row."""
+    _, z, mass = row_statistics(be, x)
+    return (be.sum_last(be.xp.exp(z) * values) / mass[:, 0],)
 
 
-@primitive(_one_per_row, differentiable=True, gradient=_entropy_gradient, fusible=True)
+@primitive(like_first, differentiable=True, eager_only=True)
+def entropy_gradient(be: Backend, log_probs: Array, cotangents: Array) -> tuple[Array]:
+    """Return the gradient of `entropy` with respect to `log_probs`."""
+    return (be.xp.exp(log_probs) * (finite_logs(be, log_probs) + 1) * -cotangents[:, None],)
+
+
+@primitive(_one_per_row, differentiable=True, gradient=entropy_gradient, fusible=True)
 def entropy(be: Backend, log_probs: Array) -> tuple[Array]:
     """Return the entropy of each normalised row."""
     return (0 - be.sum_last(be.xp.exp(log_probs) * finite_logs(be, log_probs)),)
@@ -78,7 +89,7 @@ def _scaled_log_probs(be: Backend, x: Array, scales: Array) -> Array:
     return _log_softmax(be, x, be.xp.where(scales == 0, 1.0, scales))
 
 
-@primitive(_like_first, differentiable=True)
+@primitive(like_first, differentiable=True)
 def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Array) -> tuple[Array]:
     """Return the gradient of `logit_entropy` with respect to `x`."""
     xp = be.xp
@@ -91,12 +102,7 @@ def logit_entropy_gradient(be: Backend, x: Array, scales: Array, cotangents: Arr
     return (cast_to(be, gradient, x.dtype),)
 
 
-@primitive(
-    _one_per_row,
-    differentiable=True,
-    gradient=lambda be, cotangent, x, scales: logit_entropy_gradient(be, x, scales, cotangent)[0],
-    fusible=True,
-)
+@primitive(_one_per_row, differentiable=True, gradient=logit_entropy_gradient, fusible=True)
 def logit_entropy(be: Backend, x: Array, scales: Array) -> tuple[Array, ...]:
     """Return the entropy of the softmax of each row times its scale. Scale 0 skips a row."""
     return entropy.portable(be, _scaled_log_probs(be, x, scales))

@@ -42,7 +42,7 @@ class Categorical(Discrete[ArrayT]):
     ) -> None:
         be = resolve(logits, probs, mask, temperature)
         name, values = check_logits_or_probs(be, logits, probs)
-        mask = check_mask(be, mask, _checks.classes(name, values))
+        mask = check_mask(be, mask, _checks.classes(name, values).shape)
         if probs is not None:
             known_probs = be.known(values)
             known_mask = np.True_ if mask is None else be.known(mask)
@@ -136,7 +136,7 @@ def _init_with_epsilon(
     be = resolve(scores, mask, temperature, epsilon)
     values = _checks.classes(name, *_checks.floats(be, **{name: scores}))
     self._set_up(be, scores)
-    self._set_table(be, name, values, check_mask(be, mask, values), temperature, epsilon)
+    self._set_table(be, name, values, check_mask(be, mask, values.shape), temperature, epsilon)
 
 
 def categorical_kl_divergence(

@@ -20,12 +20,12 @@ _select = fused(select)
 _entropy = fused(_tables.entropy)
 
 
-def check_mask(be: Backend, mask: ArrayLike, like: Array) -> Array:
-    """Return a mask, or None. It has the shape of `like`, or is one row that serves all."""
+def check_mask(be: Backend, mask: ArrayLike, shape: Shape) -> Array:
+    """Return a mask, or None. It has `shape`, or is one row that serves all."""
     if mask is None:
         return None
     mask = _checks.flags(be, "mask", mask)
-    return _checks.has_shape("mask", mask, like.shape[-1:] if mask.ndim == 1 else like.shape)
+    return _checks.has_shape("mask", mask, shape[-1:] if mask.ndim == 1 else shape)
 
 
 def check_logits_or_probs(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, Array]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rlcore_backends import Array, Backend, resolve, tree_node
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT
+from .._array_ops import ArrayLike, ArrayT, masked
 from .._compile import fused
 from . import _tables
 from ._discrete import Discrete, check_logits_or_probs, check_mask
@@ -19,7 +19,7 @@ def _padded(be: Backend, logits: Array, mask: Array, *, sizes: tuple[int, ...]) 
     xp = be.xp
     batch = logits.shape[:-1]
     width = max(sizes)
-    logits = _tables.masked(be, logits, mask)
+    logits = masked(be, logits, mask)
     if min(sizes) < width:
         filler = be.full((*batch, width), -math.inf, logits.dtype)
         pieces = []
@@ -62,7 +62,7 @@ class MultiCategorical(Discrete[ArrayT]):
         (values,) = _checks.floats(be, logits=logits)
         _checks.ends_with("logits", values, (sum(self._sizes),), "the sum of sizes")
         self._set_up(be, logits)
-        mask = check_mask(be, mask, values)
+        mask = check_mask(be, mask, values.shape)
         self._set_table(be, "logits", _padded(be, values, mask, sizes=self._sizes), mask=None)
 
     @property

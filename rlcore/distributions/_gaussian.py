@@ -9,29 +9,43 @@ from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import NORMAL
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, magnitude, never_negative
+from .._array_ops import ArrayLike, ArrayT, broadcast, cast_to, clamp, never_negative
 from .._compile import fused
 from .._keys import draw, single_key
+from .._primitives.policy import (
+    LOG_SQRT_TAU,
+    centre_and_radius,
+    gaussian_log_densities,
+    into_bounds,
+    squashed_log_densities,
+)
 from ._base import Distribution
 
-_LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+
+@fused
+def _noise(be: Backend, key: Array, *, shape: Shape, dtype_name: str) -> Array:
+    return cast_to(be, draw(be, key, shape=shape, form=NORMAL), be.dtype(dtype_name))
 
 
-def _log_density(be: Backend, z: Array, std: Array) -> Array:
-    return be.sum_last(-0.5 * z * z - be.xp.log(std) - _LOG_SQRT_TAU)
+def _unsquashed(
+    be: Backend, key: Array, mean: Array, std: Array, shape: Shape
+) -> tuple[Array, Array]:
+    """Return a Gaussian's draws, and the standard normal noise in them."""
+    noise = _noise(be, key, shape=(*shape, *mean.shape), dtype_name=be.dtype_name(mean.dtype))
+    return mean + std * noise, noise
 
 
 @fused
 def _sample(
     be: Backend, key: Array, mean: Array, std: Array, *, shape: Shape
 ) -> tuple[Array, Array]:
-    z = cast_to(be, draw(be, key, shape=(*shape, *mean.shape), form=NORMAL), mean.dtype)
-    return mean + std * z, _log_density(be, z, std)
+    x, noise = _unsquashed(be, key, mean, std, shape)
+    return x, be.sum_last(gaussian_log_densities(be, noise, std))
 
 
 @fused
 def _log_prob(be: Backend, x: Array, mean: Array, std: Array) -> Array:
-    return _log_density(be, (x - mean) / std, std)
+    return be.sum_last(gaussian_log_densities(be, (x - mean) / std, std))
 
 
 @fused
@@ -44,6 +58,8 @@ def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Arra
 
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
     """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
+    if x.shape == mean.shape:
+        return x
     if x.ndim:
         row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
         is_one_row = x.ndim == 1 or x.shape == row
@@ -64,14 +80,6 @@ class _Gaussian(Distribution[ArrayT]):
 
     def _mean_and_std(self, be: Backend) -> tuple[Array, Array]:
         return be.asarray(self._mean), be.asarray(self._std)
-
-    def _sample_gaussian(self, rng: Any, shape: int | Shape) -> tuple[Backend, Array, Array]:
-        """Return the backend, draws before any squashing, and their log-densities."""
-        be = resolve(self._mean, rng)
-        shape = _checks.dimensions("shape", shape)
-        mean, std = self._mean_and_std(be)
-        x, log_prob = _sample(be, single_key(be, rng), mean, std, shape=shape)
-        return be, x, log_prob
 
     def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         x = _checks.array(be, "x", x, be.asarray(self._mean).dtype)
@@ -107,7 +115,8 @@ class _Gaussian(Distribution[ArrayT]):
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities too."""
-        be, x, log_prob = self._sample_gaussian(rng, shape)
+        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
+        x, log_prob = _sample(be, single_key(be, rng), *self._mean_and_std(be), shape=shape)
         return self._in_given_dtype(be, x), log_prob
 
 
@@ -141,7 +150,7 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
         """Return the differential entropy."""
         be = resolve(self._std)
         with be.scope():
-            return be.sum_last(be.xp.log(self._std) + (0.5 + _LOG_SQRT_TAU))
+            return be.sum_last(be.xp.log(self._std) + (0.5 + LOG_SQRT_TAU))
 
     def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``."""
@@ -155,37 +164,27 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
             return self._in_given_dtype(be, self._mean + 0)  # a copy
 
 
-def _centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
-    # Halving comes first, as the sum or the difference of two bounds may overflow.
-    return high / 2 + low / 2, high / 2 - low / 2
-
-
-def _log_slope(be: Backend, u: Array, low: Array, high: Array) -> Array:
-    """Return the log-determinant of the squashing at `u`, exact where tanh has rounded to 1."""
-    xp = be.xp
-    abs_u = magnitude(be, u)
-    log_tanh_slope = 2 * (math.log(2) - abs_u - xp.log1p(xp.exp(-2 * abs_u)))
-    _, radius = _centre_and_radius(low, high)
-    return be.sum_last(xp.log(radius) + log_tanh_slope)
-
-
 @fused
-def _squash(
-    be: Backend, u: Array, low: Array, high: Array, *, dtype_name: str
-) -> tuple[Array, Array]:
-    """Return the actions in the named dtype, and the `_log_slope`."""
-    xp = be.xp
-    dtype = be.dtype(dtype_name)
-    centre, radius = _centre_and_radius(low, high)
-    # This is `centre + radius * tanh(u)`. In that plain form XLA fuses the multiply and the add
-    # differently, which would change the last bit of a seed's draws.
-    x = clamp(be, 2 * (centre / 2 + radius / 2 * xp.tanh(u)), low, high)
+def _squash(be: Backend, u: Array, low: Array, high: Array, *, dtype_name: str) -> Array:
+    """Return the actions in the named dtype. The bounds have the shape of `u`."""
+    xp, dtype = be.xp, be.dtype(dtype_name)
+    (x,) = into_bounds(be, xp.tanh(u), low, high)
     if x.dtype != dtype:  # rounding to half precision must not cross a bound
         rounded = xp.astype(xp.astype(x, dtype), x.dtype)
         step = xp.abs(x) * xp.finfo(dtype).eps
         inside = xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x))
         x = xp.astype(inside, dtype)
-    return x, _log_slope(be, u, low, high)
+    return x
+
+
+@fused
+def _sample_with_log_density(
+    be: Backend, key: Array, mean: Array, std: Array, low: Array, high: Array, *, shape: Shape
+) -> tuple[Array, Array]:
+    """Return draws before squashing, and the log-densities of the actions that they become."""
+    u, noise = _unsquashed(be, key, mean, std, shape)
+    (log_densities,) = squashed_log_densities(be, u, broadcast(be, std, u.shape), noise, low, high)
+    return u, be.sum_last(log_densities)
 
 
 @fused
@@ -193,9 +192,11 @@ def _squashed_log_prob(
     be: Backend, x: Array, mean: Array, std: Array, low: Array, high: Array
 ) -> Array:
     edge = 1 - float(be.xp.finfo(x.dtype).eps)
-    centre, radius = _centre_and_radius(low, high)
+    centre, radius = centre_and_radius(low, high)
     u = be.xp.atanh(clamp(be, (x - centre) / radius, -edge, edge))
-    return _log_prob(be, u, mean, std) - _log_slope(be, u, low, high)
+    noise = (u - mean) / std
+    std, low, high = (broadcast(be, parameter, u.shape) for parameter in (std, low, high))
+    return be.sum_last(squashed_log_densities(be, u, std, noise, low, high)[0])
 
 
 @tree_node
@@ -227,6 +228,11 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     ) -> None:
         be = resolve(mean, std, low, high)
         self._set_mean_and_std(be, mean, std)
+        if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
+            # The usual bounds, which are finite and apart in any dtype.
+            shape, dtype = self._mean.shape, self._mean.dtype
+            self._low, self._high = be.full(shape, low, dtype), be.full(shape, high, dtype)
+            return
         xp = be.xp
         low = _checks.array(be, "low", low, self._mean.dtype)
         high = _checks.array(be, "high", high, self._mean.dtype)
@@ -250,11 +256,13 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities, which are exact even at a bound."""
-        be, u, log_prob = self._sample_gaussian(rng, shape)
-        low, high = self._bounds(be)
-        x, log_slope = _squash(be, u, low, high, dtype_name=self._dtype)
+        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
+        mean, std = self._mean_and_std(be)
         with be.scope():
-            return x, log_prob - log_slope
+            low, high = (broadcast(be, bound, (*shape, *mean.shape)) for bound in self._bounds(be))
+        key = single_key(be, rng)
+        u, log_prob = _sample_with_log_density(be, key, mean, std, low, high, shape=shape)
+        return _squash(be, u, low, high, dtype_name=self._dtype), log_prob
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, after clamping it to just inside the bounds."""
@@ -289,5 +297,4 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         """Return the squashed mean: the usual deterministic action, and each dimension's median."""
         be = resolve(self._mean)
         low, high = self._bounds(be)
-        x, _ = _squash(be, self._mean, low, high, dtype_name=self._dtype)
-        return x
+        return _squash(be, self._mean, low, high, dtype_name=self._dtype)

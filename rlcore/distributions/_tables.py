@@ -5,33 +5,20 @@ import math
 from rlcore_backends import Array, Backend, Shape
 from rlcore_kernels.shared import UNIFORM
 
-from .._array_ops import as_rows, clamp, never_negative, shaped
+from .._array_ops import as_rows, clamp, given, masked, never_negative, shaped
 from .._compile import fused
 from .._keys import draw
 from .._primitives import softmax
-from .._reduce import count_valid
+from .._primitives.policy import epsilon_greedy, greedy_logits, with_epsilon
 
 # A logit's distance below the row's largest is limited to this. Otherwise a logit that was masked
 # with `finfo.min` would overflow the temperature's gradient.
 _WIDEST_GAP = -1e20
 
 
-def masked(be: Backend, logits: Array, mask: Array) -> Array:
-    return logits if mask is None else be.xp.where(mask, logits, -math.inf)
-
-
 def entropy(be: Backend, log_probs: Array) -> Array:
     (entropies,) = softmax.entropy(be, as_rows(be, log_probs))
     return shaped(be, entropies, log_probs.shape[:-1])
-
-
-def _greedy_logits(be: Backend, logits: Array) -> Array:
-    """Return 0 for the best legal actions and -inf for the rest. A row with a NaN becomes NaN."""
-    xp = be.xp
-    logits = be.stop_gradient(logits)
-    best = xp.max(logits, axis=-1, keepdims=True)
-    greedy = xp.where((logits == best) & (best > -math.inf), xp.zeros_like(logits), -math.inf)
-    return xp.where(xp.isnan(best), best, greedy)
 
 
 def _tempered(be: Backend, logits: Array, temperature: Array) -> Array:
@@ -44,17 +31,7 @@ def _tempered(be: Backend, logits: Array, temperature: Array) -> Array:
     # Infinities and zeros are kept out of the division, where they would make the gradient NaN.
     gaps = xp.where(illegal | is_greedy, 0.0, clamp(be, logits - peak, _WIDEST_GAP))
     tempered = gaps / xp.where(is_greedy, 1.0, temperature)
-    return xp.where(is_greedy, _greedy_logits(be, logits), xp.where(illegal, -math.inf, tempered))
-
-
-def _with_epsilon(be: Backend, log_probs: Array, legal: Array, epsilon: Array) -> Array:
-    """Return the log of ``(1 - epsilon) * probs + epsilon * uniform``, over the legal actions."""
-    xp = be.xp
-    epsilon = epsilon[..., None]
-    uniform_share = epsilon / count_valid(be, legal, log_probs, -1)[..., None]
-    mixed = legal & (uniform_share != 0)
-    probs = (1 - epsilon) * xp.exp(log_probs) + uniform_share
-    return xp.where(mixed, xp.log(xp.where(mixed, probs, 1.0)), log_probs)
+    return xp.where(is_greedy, greedy_logits(be, logits), xp.where(illegal, -math.inf, tempered))
 
 
 @fused
@@ -65,17 +42,20 @@ def from_logits(
 
     For a plain softmax the flags are None, since exactly the illegal actions have -inf.
     """
+    if greedy and epsilon is not None:
+        log_probs, legal = epsilon_greedy(be, be.stop_gradient(logits), epsilon, *given(mask))
+        return log_probs, legal
     logits = masked(be, logits, mask)
     if not greedy and temperature is None and epsilon is None:
         return softmax.normalized(be, logits), None
     legal = logits != -math.inf
     if greedy:
-        logits = _greedy_logits(be, logits)
+        logits = greedy_logits(be, logits)
     elif temperature is not None:
         logits = _tempered(be, logits, temperature)
     log_probs = softmax.normalized(be, logits)
     if epsilon is not None:
-        log_probs = _with_epsilon(be, log_probs, legal, epsilon)
+        log_probs = with_epsilon(be, log_probs, legal, epsilon)
     return log_probs, legal
 
 

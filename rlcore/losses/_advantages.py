@@ -1,20 +1,18 @@
 """Centring and scaling advantages. No result carries gradient."""
 
-import math
-
 import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
+from rlcore_kernels.shared import HEADROOM
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, clamp
+from .._array_ops import ArrayLike, ArrayT, as_rows, given, shaped
 from .._compile import fused
+from .._primitives.standardize import deviations_and_count, divisor, standardize
 from .._reduce import check_valid, zero_invalid
 
-# Values are first divided by this power of two, which is exact. Dividing by 2 keeps the difference
-# of two huge values finite. A further 8 keeps the reciprocal of that difference from being so small
-# that XLA flushes it to 0.
-_HEADROOM = 16
+# The kernels give a row to one thread or block, so longer rows are faster as array code.
+_LONGEST_FOR_A_KERNEL = 1 << 14
 
 
 def _check_finite(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
@@ -22,58 +20,41 @@ def _check_finite(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tup
     (x,) = _checks.floats(be, **{name: x})
     valid = check_valid(be, valid, x.shape)
     known_x = be.known(x)
-    known_valid = np.True_ if valid is None else be.known(valid)
+    known_valid = known_x if valid is None else be.known(valid)
     if known_x is not None and known_valid is not None:
-        good = np.isfinite(known_x) | ~known_valid
+        good = np.isfinite(known_x) if valid is None else np.isfinite(known_x) | ~known_valid
         _checks.require(name, known_x, good, "finite, or left out with valid=")
     return x, valid
 
 
-def _flatten(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
-    return be.xp.reshape(x, (-1,)), None if valid is None else be.xp.reshape(valid, (-1,))
+def _in_one_row(be: Backend, x: Array) -> Array:
+    return None if x is None else be.xp.reshape(x, (1, -1))
 
 
-def _deviations(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:
-    """Return the valid entries minus their mean along the last axis, and their number."""
-    xp = be.xp
-    if valid is None:
-        count = be.full((), x.shape[-1], x.dtype)
-        valid_x = x
-    else:
-        count = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
-        valid_x = xp.where(valid, x, -math.inf)
-    # The mean of equal entries may differ from them by rounding. Subtracting the largest entry
-    # first makes their deviations exactly 0.
-    x = zero_invalid(be, valid, x - xp.max(valid_x, axis=-1, keepdims=True))
-    mean = be.sum_last(x / count, keepdims=True)
-    return zero_invalid(be, valid, x - mean), count
-
-
-def _std(be: Backend, deviations: Array, count: Array, ddof: int) -> Array:
-    """Squares overflow from 1e19 on in float32, so they are taken in units of the largest entry."""
-    xp = be.xp
-    unit = xp.max(xp.abs(deviations), axis=-1, keepdims=True)
-    squares = (deviations / xp.where(unit == 0, 1.0, unit)) ** 2
-    variance = be.sum_last(squares, keepdims=True) / clamp(be, count - ddof, 1.0)
-    return unit * xp.sqrt(variance)
+def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Array:
+    compute = standardize if x.shape[-1] <= _LONGEST_FOR_A_KERNEL else standardize.portable
+    return compute(be, x, eps, *given(valid), ddof=ddof)[0]
 
 
 @fused
-def _standardize(
+def _normalize(be: Backend, x: Array, valid: Array, eps: Array, *, ddof: int) -> Array:
+    normalized = _by_rows(be, _in_one_row(be, x), _in_one_row(be, valid), eps, ddof)
+    return be.xp.reshape(normalized, x.shape)
+
+
+@fused
+def _centre_groups(
     be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, ddof: int
 ) -> Array:
     """Centre each row, and divide by the standard deviation of its "group" or of the "batch"."""
-    x = be.stop_gradient(x) / _HEADROOM
-    deviations, count = _deviations(be, x, valid)
-    if scale == "none":
-        return deviations * _HEADROOM
     if scale == "group":
-        std = _std(be, deviations, count, ddof)
-    else:
-        batch_deviations, batch_count = _deviations(be, *_flatten(be, x, valid))
-        std = _std(be, batch_deviations, batch_count, ddof)
-    divisor = std + eps / _HEADROOM
-    return zero_invalid(be, valid, deviations / be.xp.where(divisor == 0, 1.0, divisor))
+        valid_rows = None if valid is None else as_rows(be, valid)
+        return shaped(be, _by_rows(be, as_rows(be, x), valid_rows, eps, ddof), x.shape)
+    deviations, _ = deviations_and_count(be, x, valid)
+    if scale == "none":
+        return deviations * HEADROOM
+    of_batch = deviations_and_count(be, _in_one_row(be, x), _in_one_row(be, valid))
+    return zero_invalid(be, valid, deviations / divisor(be, *of_batch, eps, ddof)[0, 0])
 
 
 def normalize_advantages(
@@ -108,10 +89,7 @@ def normalize_advantages(
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in x.shape:
         return x
-    with be.scope():
-        flat_x, flat_valid = _flatten(be, x, valid)
-        normalized = _standardize(be, flat_x, flat_valid, epsilon, scale="group", ddof=ddof)
-        return be.xp.reshape(normalized, x.shape)
+    return _normalize(be, be.stop_gradient(x), valid, epsilon, ddof=ddof)
 
 
 def group_advantages(
@@ -160,4 +138,4 @@ def group_advantages(
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in _checks.classes("rewards", x).shape:
         return x
-    return _standardize(be, x, valid, epsilon, scale=scale, ddof=ddof)
+    return _centre_groups(be, be.stop_gradient(x), valid, epsilon, scale=scale, ddof=ddof)

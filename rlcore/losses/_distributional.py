@@ -1,39 +1,31 @@
 """Losses on distributions of returns, with the conventions of the temporal-difference errors."""
 
-import math
-
 import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick, weighted
+from .._array_ops import ArrayLike, ArrayT, as_rows, frozen, given, shaped
 from .._compile import fused
-from .._primitives.softmax import normalized
+from .._primitives.projection import project, projected_cross_entropy
+from .._primitives.regression import quantile_losses
+from .._primitives.softmax import softmax_mean
+from .._primitives.targets import greedy_targets
 from ..distributions._discrete import check_mask
-from ._regression import check_taus, quantile_loss
-from ._value import check_actions, check_reward_and_discount, greedy_action
+from ._regression import check_taus
+from ._value import check_actions, check_reward_and_discount
 
 
 def _check_atoms(be: Backend, name: str, atoms: Array) -> Array:
     if atoms.ndim != 1 or atoms.shape[0] == 0:
         raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
     if (known := be.known(atoms)) is not None:
-        _checks.require(name, known, np.diff(known, prepend=-np.inf) > 0, "strictly increasing")
+        previous = np.concatenate([(-np.inf,), known[:-1]])
+        _checks.require(name, known, known > previous, "strictly increasing")
     return atoms
 
 
-@fused
-def _project(be: Backend, z_p: Array, probs: Array, z_q: Array) -> Array:
-    xp = be.xp
-    gaps = z_q[1:] - z_q[:-1] if z_q.shape[0] > 1 else z_q[:0]
-    probs = xp.where(xp.all(gaps > 0), probs, math.nan)  # for traced atoms that do not increase
-    gaps = xp.concat([xp.ones_like(z_q[:1]), gaps, xp.ones_like(z_q[:1])])
-    # A mass's share for an atom of `z_q` falls linearly, from 1 at that atom to 0 at its neighbour.
-    offsets = clamp(be, z_p, z_q[:1], z_q[-1:])[..., None] - z_q
-    to_neighbour = xp.where(offsets < 0, -gaps[:-1], gaps[1:])
-    shares = clamp(be, 1 - offsets / to_neighbour, 0.0)
-    return xp.sum(probs[..., None] * shares, axis=-2)
+_project = fused(project)
 
 
 def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> ArrayT:
@@ -66,11 +58,6 @@ def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> Arr
     return be.asarray(projected, _checks.result_dtype(be, probs))
 
 
-def _of_action(be: Backend, table: Array, action: Array) -> Array:
-    """Return ``table[..., :, action]``."""
-    return pick(be, table, be.xp.broadcast_to(action[..., None], table.shape[:-1]))
-
-
 @fused
 def _c51_loss(
     be: Backend,
@@ -87,19 +74,14 @@ def _c51_loss(
     stop: bool,
 ) -> Array:
     """Without a `q_t_selector`, the means of the next distributions select the next action."""
-    xp = be.xp
-    probs_t = xp.exp(normalized(be, frozen(be, logits_t, stop)))
     if q_t_selector is None:
-        q_t_selector = xp.sum(probs_t * atoms_t, axis=-1)
-    a_t, has_action = greedy_action(be, q_t_selector, mask)
-    discount_t = weighted(be, discount_t, has_action)[..., None]
-    # With a discount of 0 all target atoms equal the reward, so uniform masses can stand in for
-    # `probs_t`, which may be NaN there.
-    target_probs = xp.where(discount_t == 0, 1 / atoms_t.shape[0], _of_action(be, probs_t.mT, a_t))
-    target_atoms = r_t[..., None] + discount_t * atoms_t
-    target = frozen(be, _project(be, target_atoms, target_probs, atoms_tm1), stop)
-    log_probs_tm1 = normalized(be, _of_action(be, logits_tm1.mT, a_tm1))
-    return -xp.sum(weighted(be, target, log_probs_tm1), axis=-1)
+        (means,) = softmax_mean(be, as_rows(be, logits_t), atoms_t)
+        q_t_selector = shaped(be, means, logits_t.shape[:-1])
+    atoms_tm1, r_t, discount_t, atoms_t, logits_t = (
+        frozen(be, x, stop) for x in (atoms_tm1, r_t, discount_t, atoms_t, logits_t)
+    )
+    transition = a_tm1, r_t, discount_t, atoms_t, logits_t, be.stop_gradient(q_t_selector)
+    return projected_cross_entropy(be, logits_tm1, atoms_tm1, *transition, *given(mask))[0]
 
 
 def _check_c51(
@@ -178,7 +160,7 @@ def categorical_q_learning(
         q_logits_t=q_logits_t,
     )
     a_tm1 = _check_c51(be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t)
-    mask = check_mask(be, mask, logits_t[..., 0])
+    mask = check_mask(be, mask, logits_t.shape[:-1])
     return _c51_loss(
         be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t, None, mask, stop=stop
     )
@@ -226,7 +208,7 @@ def categorical_double_q_learning(
     )
     a_tm1 = _check_c51(be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t)
     _checks.has_shape("q_t_selector", selector, logits_t.shape[:-1])
-    mask = check_mask(be, mask, selector)
+    mask = check_mask(be, mask, selector.shape)
     return _c51_loss(
         be,
         atoms_tm1,
@@ -257,11 +239,11 @@ def _quantile_q_loss(
     *,
     stop: bool,
 ) -> Array:
-    a_t, has_action = greedy_action(be, be.xp.mean(selector, axis=-2), mask)
-    discount_t = weighted(be, discount_t, has_action)[..., None]
-    targets = r_t[..., None] + weighted(be, discount_t, _of_action(be, dist_t, a_t))
-    quantiles = _of_action(be, dist_tm1, a_tm1)
-    return quantile_loss(be, quantiles, taus, frozen(be, targets, stop), kappa)
+    r_t, discount_t, dist_t = (frozen(be, x, stop) for x in (r_t, discount_t, dist_t))
+    (targets,) = greedy_targets(
+        be, r_t, discount_t, dist_t, be.stop_gradient(selector), *given(mask)
+    )
+    return be.sum_last(quantile_losses(be, dist_tm1, a_tm1, taus, targets, kappa)[0])
 
 
 def quantile_q_learning(
@@ -334,7 +316,7 @@ def quantile_q_learning(
     a_tm1 = check_actions(be, "a_tm1", a_tm1, batch, num_actions)
     taus = check_taus(be, "tau_q_tm1", tau_q_tm1, dist_tm1, shape[:-1])
     kappa = _checks.setting(be, "huber_param", huber_param, dist_tm1.dtype)
-    mask = check_mask(be, mask, dist_tm1[..., 0, :])
+    mask = check_mask(be, mask, (*batch, num_actions))
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _quantile_q_loss(
         be, dist_tm1, taus, a_tm1, r_t, discount_t, selector, dist_t, kappa, mask, stop=stop

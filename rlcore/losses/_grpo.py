@@ -7,9 +7,10 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
 from .._compile import fused
+from .._primitives.policy import surrogate
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
-from ._policy import check_clips, clip_pair, surrogate
+from ._policy import check_clips, clip_pair
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
 # Log-ratios are capped short of where exp overflows, which would make even a clipped ratio's
@@ -116,7 +117,8 @@ def _grpo_loss(
     log_ratios = zero_invalid(be, valid, log_probs - be.stop_gradient(old_log_probs))
     advantages = along(be, be.stop_gradient(advantages), log_probs)
     advantages = zero_invalid(be, valid, xp.broadcast_to(advantages, log_probs.shape))
-    losses = surrogate(be, xp.exp(_capped(be, log_ratios)), advantages, lower, upper)
+    ratios = xp.exp(_capped(be, log_ratios))
+    (losses,) = surrogate(be, ratios, xp.broadcast_to(advantages, ratios.shape), lower, upper)
     if ref_log_probs is not None:
         penalized = valid & (kl_coef != 0)
         ref_log_ratios = zero_invalid(be, penalized, be.stop_gradient(ref_log_probs) - log_probs)

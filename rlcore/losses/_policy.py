@@ -12,6 +12,7 @@ from rlcore_backends import Array, Backend, DType, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick
 from .._compile import fused
+from .._primitives.policy import surrogate
 from .._reduce import check_reduction, check_valid, reduce, zero_invalid
 from ..distributions import Categorical
 from ..distributions._discrete import check_mask
@@ -25,7 +26,7 @@ def _check_policy(
     valid = check_valid(be, valid, _checks.classes("logits_t", logits).shape[:-1])
     with be.scope():
         return Categorical(
-            zero_invalid(be, valid, logits), mask=check_mask(be, mask, logits)
+            zero_invalid(be, valid, logits), mask=check_mask(be, mask, logits.shape)
         ), valid
 
 
@@ -161,17 +162,6 @@ def check_clips(
     return lower, upper
 
 
-def surrogate(be: Backend, ratios: Array, advantages: Array, lower: Array, upper: Array) -> Array:
-    """Return PPO's loss for each step. A ratio of exactly 1 is never clipped."""
-    xp = be.xp
-    # Of PPO's two terms, the minimum is the one clipped from above where the advantage is positive,
-    # and the one clipped from below where it is negative.
-    capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
-    floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
-    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
-    return -advantages * clipped
-
-
 @fused
 def _surrogate_loss(
     be: Backend,
@@ -185,7 +175,7 @@ def _surrogate_loss(
 ) -> Array:
     ratios = zero_invalid(be, valid, ratios)
     adv_t = zero_invalid(be, valid, adv_t)
-    return reduce(be, surrogate(be, ratios, adv_t, lower, upper), valid, reduction)
+    return reduce(be, surrogate(be, ratios, adv_t, lower, upper)[0], valid, reduction)
 
 
 def clipped_surrogate_pg_loss(

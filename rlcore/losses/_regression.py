@@ -3,15 +3,14 @@
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, frozen, magnitude
+from .._array_ops import ArrayLike, ArrayT, frozen
 from .._compile import fused
+from .._primitives.regression import huber, quantile_losses
 
 
 @fused
 def _huber(be: Backend, x: Array, delta: Array) -> Array:
-    abs_x = magnitude(be, x)
-    quadratic_part = be.xp.where(abs_x <= delta, abs_x, delta)
-    return quadratic_part * (abs_x - 0.5 * quadratic_part)
+    return huber(be, x, delta)[0]
 
 
 def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
@@ -103,18 +102,12 @@ def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike
 
 
 @fused
-def quantile_loss(
+def _quantile_loss(
     be: Backend, quantiles: Array, taus: Array, targets: Array, kappa: Array
 ) -> Array:
-    """Return the loss of `(..., N)` quantiles at levels `taus`, against `(..., M)` targets."""
-    xp = be.xp
-    errors = targets[..., None, :] - quantiles[..., None]
-    taus = taus[..., None]
-    penalties = xp.where(kappa == 0, xp.abs(errors), _huber(be, errors, kappa))
-    # The mean over targets is folded into the weights, as a sum may overflow where a mean does not.
-    num_targets = targets.shape[-1]
-    weights = xp.where(errors < 0, (1 - taus) / num_targets, taus / num_targets)
-    return xp.sum(weights * penalties, axis=(-2, -1))
+    only_action = be.full(quantiles.shape[:-1], 0, be.index)
+    (losses,) = quantile_losses(be, quantiles[..., None], only_action, taus, targets, kappa)
+    return be.sum_last(losses)
 
 
 def check_taus(
@@ -167,4 +160,4 @@ def quantile_regression_loss(
     _checks.has_shape("dist_target", targets, (*quantiles.shape[:-1], num_targets))
     kappa = _checks.setting(be, "huber_param", huber_param, quantiles.dtype)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return quantile_loss(be, quantiles, taus, frozen(be, targets, stop), kappa)
+    return _quantile_loss(be, quantiles, taus, frozen(be, targets, stop), kappa)

@@ -7,6 +7,7 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
 from .._compile import fused
+from .._primitives.projection import two_hot
 
 
 def _check_bins(
@@ -30,17 +31,7 @@ def _expectation(probs: ArrayLike, first: float, step: float, bins: int) -> Arra
 
 @fused
 def _two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: int) -> Array:
-    xp = be.xp
-    position = clamp(be, (x[..., None] - low) * bins_per_unit, 0.0, bins - 1.0)
-    lower_bin = clamp(be, xp.floor(position), high=bins - 2.0)
-    index = be.arange(bins, x.dtype)
-    upper_share = position - lower_bin
-    # `upper_share * 0` rather than 0, so that a NaN value makes every bin NaN.
-    return xp.where(
-        index == lower_bin,
-        1 - upper_share,
-        xp.where(index == lower_bin + 1, upper_share, upper_share * 0),
-    )
+    return two_hot(be, x, low, bins_per_unit, bins=bins)[0]
 
 
 def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:

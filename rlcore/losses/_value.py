@@ -4,15 +4,13 @@ A `discount_t` of 0 ignores the next values, whatever they hold. `r_t` and `disc
 scalars. A `mask` gives the legal actions at the step's end; where there is none, the value is 0.
 """
 
-import math
-
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, frozen, pick, select, weighted
+from .._array_ops import ArrayLike, ArrayT, frozen, given, pick, weighted
 from .._compile import fused
+from .._primitives.targets import q_error
 from ..distributions._discrete import check_mask
-from ..distributions._tables import masked
 
 
 def check_reward_and_discount(r_t: Array, discount_t: Array, batch: Shape) -> None:
@@ -171,18 +169,6 @@ def expected_sarsa(
         return _td_error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, v_t, stop=stop)
 
 
-def greedy_action(be: Backend, q: Array, mask: Array) -> tuple[Array, Array]:
-    """Return the best legal action, and `has_action`, a float by which to multiply its value.
-
-    `has_action` is 1 normally, 0 where no action is legal, and NaN where a legal Q value is NaN.
-    """
-    xp = be.xp
-    q = masked(be, be.stop_gradient(q), mask)
-    best = xp.max(q, axis=-1)
-    has_action = xp.where(xp.isnan(best), best, xp.astype(best > -math.inf, best.dtype))
-    return xp.argmax(q, axis=-1), has_action
-
-
 @fused
 def _q_learning_error(
     be: Backend,
@@ -197,9 +183,13 @@ def _q_learning_error(
     stop: bool,
 ) -> Array:
     """Without a `q_t_selector`, `q_t` both selects the next action and values it."""
-    a_t, has_action = greedy_action(be, q_t if q_t_selector is None else q_t_selector, mask)
-    v_t = weighted(be, has_action, select(be, q_t, a_t))
-    return _td_error(be, pick(be, q_tm1, a_tm1), r_t, discount_t, v_t, stop=stop)
+    r_t, discount_t, q_t = (
+        frozen(be, r_t, stop),
+        frozen(be, discount_t, stop),
+        frozen(be, q_t, stop),
+    )
+    selector = be.stop_gradient(q_t if q_t_selector is None else q_t_selector)
+    return q_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, selector, *given(mask))[0]
 
 
 def q_learning(
@@ -244,7 +234,7 @@ def q_learning(
     )
     a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    mask = check_mask(be, mask, q_t)
+    mask = check_mask(be, mask, q_t.shape)
     return _q_learning_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, None, mask, stop=stop)
 
 
@@ -297,7 +287,7 @@ def double_q_learning(
         be, q_tm1, a_tm1, r_t, discount_t, q_t_value=q_t_value, q_t_selector=q_t_selector
     )
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    mask = check_mask(be, mask, q_t_selector)
+    mask = check_mask(be, mask, q_t_selector.shape)
     return _q_learning_error(
         be, q_tm1, a_tm1, r_t, discount_t, q_t_value, q_t_selector, mask, stop=stop
     )

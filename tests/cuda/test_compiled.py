@@ -107,7 +107,7 @@ def test_lattice_wider_than_any_block(seed):
     assert_close(lattice(HostAsGpu(np), *inputs, **options), expected)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].primitive.eager_only])
 def test_jax_launches_every_kernel(name, launches):
     CASES[name].compare(rlcore_backends.choose("jax", None), 0, 17, "float32", TOLERANCES)
     assert launches

@@ -137,6 +137,11 @@ class JaxBackend(Backend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         return x.at[rows].set(values, wrap_negative_indices=False)
 
+    def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
+        if x.ndim > 1:
+            return jax.vmap(functools.partial(self.sum_into_bins, size=size))(x, bins)
+        return jax.ops.segment_sum(x, bins, size, mode="promise_in_bounds")
+
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         return x.sum(-1, keepdims=keepdims)
 

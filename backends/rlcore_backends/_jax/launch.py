@@ -78,7 +78,9 @@ def launch(be: Backend, primitive: Primitive, inputs: Arrays, options: Options) 
 
     if not primitive.differentiable:
         inputs = jax.lax.stop_gradient(inputs)
-    if not be.kernels or private.buffer_callback is None or any(map(is_partitioned_by_xla, inputs)):
+    if not be.kernels or primitive.eager_only or private.buffer_callback is None:
+        return portable(*inputs)
+    if any(map(is_partitioned_by_xla, inputs)):
         return portable(*inputs)
     specs: Specs = [(inputs[0].shape, inputs[0].dtype)]
     if primitive.outputs is not None:

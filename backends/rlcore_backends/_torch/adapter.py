@@ -15,8 +15,8 @@ from .._host_data import cast_quietly, read_host_data, refuse_lossy_conversion
 from .._nodes import register_nodes_with, register_once
 from .._primitive import FirstOrder, Primitive
 from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
-from . import autograd, custom_op, distributed, private, recompute, via_numpy
-from .launch import launch_directly
+from . import autograd, custom_op, distributed, kernel_gradients, private, recompute, via_numpy
+from .launch import as_operator, can_launch_directly
 from .lookup import register_adapter
 from .tensors import as_cpu_tensor, as_numpy, is_plain, operations_are_intercepted
 
@@ -141,6 +141,17 @@ class TorchBackend(EagerCudaBackend):
         sizes[axis] = -1
         return x.expand(sizes).gather(axis, index.expand(sizes))
 
+    def take_last(self, x: Array, index: Array) -> Array:
+        if x.shape[:-1] != index.shape:
+            return super().take_last(x, index)
+        return x.gather(-1, index.unsqueeze(-1)).squeeze(-1)  # the fewest nodes for autograd
+
+    def count_up_to(self, increasing: Array, x: Array) -> Array:
+        return torch.searchsorted(increasing.contiguous(), x.contiguous(), right=True)
+
+    def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
+        return x.new_zeros((*x.shape[:-1], size)).scatter_add(-1, bins, x)
+
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         if x.dtype in _SIGNED:
             signed = _SIGNED[x.dtype]
@@ -181,7 +192,7 @@ class TorchBackend(EagerCudaBackend):
         return torch.erf(x)
 
     def stop_gradient(self, x: Array) -> Array:
-        return x.detach()
+        return x.detach() if x.requires_grad or operations_are_intercepted() else x
 
     def global_key(self) -> Array:
         return torch.randint(1 << 32, (2,), dtype=torch.uint32, device=self.device)
@@ -208,26 +219,15 @@ class TorchBackend(EagerCudaBackend):
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
         if not primitive.differentiable:
-            # Under a transform, a tensor may carry a derivative without `requires_grad`.
-            inputs = tuple(
-                x.detach()
-                if x.requires_grad or (x.is_floating_point() and operations_are_intercepted())
-                else x
-                for x in inputs
-            )
-        if self.kernels and self.platform in ("cpu", "cuda"):
-            if operations_are_intercepted() or not all(map(is_plain, inputs)):
-                # The tensors' memory is out of reach, so only a Torch operator can run the kernel.
-                if custom_op.suits(primitive, inputs):
-                    return custom_op.launch(primitive, inputs, options)
-            elif primitive.kernel(self):
-                needs_grad = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
-                if not any(needs_grad):
-                    return launch_directly(self, primitive, inputs, options)
-                if primitive.gradient and not any(needs_grad[1:]):
-                    return (autograd.KernelWithGradient.apply(self, primitive, options, *inputs),)
-        # No kernel applies, or a derivative is needed that only autograd can work out.
-        return primitive.portable(self, *inputs, **options)
+            inputs = tuple([self.stop_gradient(x) if x.is_floating_point() else x for x in inputs])
+        if not self.kernels:
+            return primitive.portable(self, *inputs, **options)
+        if not can_launch_directly(self, inputs):
+            # The tensors' memory is out of reach, so only a Torch operator can run the kernel.
+            if self.platform in ("cpu", "cuda") and custom_op.suits(primitive, inputs):
+                return as_operator(primitive, inputs, options)
+            return primitive.portable(self, *inputs, **options)
+        return kernel_gradients.launch(self, primitive, inputs, options)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return torch.empty(shape, dtype=dtype, device=self.device)

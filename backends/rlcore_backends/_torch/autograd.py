@@ -1,4 +1,4 @@
-"""Hand-written gradients as autograd functions."""
+"""`FirstOrder` rules as autograd functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,32 +6,11 @@ from typing import Any
 import torch
 
 from .._base import Backend
-from .._cuda import EagerCudaBackend
-from .._primitive import FIRST_ORDER_RULES, FirstOrder, Primitive
+from .._primitive import FIRST_ORDER_RULES, FirstOrder
 from .._types import Array, Arrays, Options
 from . import via_numpy
-from .launch import launch_directly
 from .lookup import backend_of
 from .tensors import operations_are_intercepted
-
-
-class KernelWithGradient(torch.autograd.Function):  # type: ignore[misc]
-    """A kernel in the forward pass, and its primitive's `gradient` in the backward pass."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, be: EagerCudaBackend, primitive: Primitive, options: Options, *inputs: Array
-    ) -> Any:
-        (output,) = launch_directly(be, primitive, inputs, options)
-        ctx.be, ctx.gradient = be, primitive.gradient
-        ctx.save_for_backward(*inputs)  # not the output, which the caller may change in place
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> Arrays:
-        gradient = ctx.gradient(ctx.be, cotangent, *ctx.saved_tensors)
-        # Nothing for `be`, `primitive` and `options`, nor for any input but the first.
-        return None, None, None, gradient, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 class _BoundRule:

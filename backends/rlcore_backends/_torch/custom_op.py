@@ -20,7 +20,7 @@ from .private import in_func_transform, is_batched_by_old_vmap
 def suits(primitive: Primitive, inputs: Arrays) -> bool:
     """Say whether to use the operator for this call, and not the portable definition."""
     # The operator has no derivative, and may not overwrite an input.
-    if primitive.differentiable or primitive.outputs is None:
+    if primitive.differentiable or primitive.eager_only or primitive.outputs is None:
         return False
     # The older vmap behind `is_grads_batched` accepts no batching rules for new operators.
     if not is_compiling() and any(map(is_batched_by_old_vmap, inputs)):
@@ -29,13 +29,8 @@ def suits(primitive: Primitive, inputs: Arrays) -> bool:
     return not (primitive.fusible and in_func_transform())
 
 
-def launch(primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
-    call = " ".join([primitive.name, *options])
-    return tuple(torch.ops.rlcore.launch(call, list(inputs), list(options.values())))
-
-
 def _parse(call: str, values: list[int]) -> tuple[Any, Options]:
-    """Return the primitive and the options that `launch` encoded."""
+    """Return the primitive and the options that `as_operator` encoded."""
     name, *keys = call.split()
     return PRIMITIVES[name], dict(zip(keys, values, strict=True))
 
@@ -50,7 +45,7 @@ def _compute(call: str, inputs: list[Array], values: list[int]) -> list[Array]:
 def _empty_outputs(call: str, inputs: list[Array], values: list[int]) -> list[Array]:
     """Tell a compiler the shapes and dtypes of the outputs, without computing them."""
     primitive, options = _parse(call, values)
-    specs = primitive.outputs(backend_of(inputs[0]), *inputs, **options)
+    specs = primitive.kernel_outputs(backend_of(inputs[0]), tuple(inputs), options)
     return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in specs]
 
 

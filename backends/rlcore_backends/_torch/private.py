@@ -59,6 +59,11 @@ def in_func_or_forward_mode() -> bool:
         raise NAMES.error("torch.autograd.forward_ad._current_level") from error
 
 
+def apply_eagerly(function: Any) -> Any:
+    """Return an autograd function's `apply`, less its Python wrapper, which serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
 def run_while_compiling(function: Any) -> None:
     """Do what `torch.compiler.assume_constant_result` does, without loading the compiler."""
     function._dynamo_marked_constant = True

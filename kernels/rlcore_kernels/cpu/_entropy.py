@@ -1,4 +1,4 @@
-"""Entropies of the rows of a matrix, with no temporary of its size."""
+"""Entropies and means of the rows of a matrix, with no temporary of its size."""
 
 from typing import Any
 
@@ -29,6 +29,23 @@ def _moments(x: Any, start: int, stop: int, shift: Any, scale: Any) -> Any:
 
 
 @compiled
+def _softmax_mean(start: int, stop: int, x: Any, values: Any, out: Any) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        first, end = row * width, (row + 1) * width
+        shift = peak(x, first, end)
+        masses = moments = convert(0, load(x, first, end, 0))
+        for i in range(0, width, LANES):
+            weights = exp(load(x, first + i, end, -np.inf) - shift)
+            masses, moments = masses + weights, fma(weights, load(values, i, width, 0), moments)
+        out[row] = total(moments) / (total(masses) or 1)
+
+
+def softmax_mean(stream: None, x: Any, values: Any, out: Any) -> None:
+    over_rows(_softmax_mean, x, values, out)
+
+
+@compiled
 def _entropy(start: int, stop: int, log_probs: Any, out: Any) -> None:
     width = log_probs.shape[1]
     for row in range(start, stop):
@@ -37,6 +54,20 @@ def _entropy(start: int, stop: int, log_probs: Any, out: Any) -> None:
 
 def entropy(stream: None, log_probs: Any, out: Any) -> None:
     over_rows(_entropy, log_probs, out)
+
+
+@compiled
+def _entropy_gradient(start: int, stop: int, log_probs: Any, cotangents: Any, out: Any) -> None:
+    width = log_probs.shape[1]
+    for row in range(start, stop):
+        end = (row + 1) * width
+        for i in range(row * width, end, LANES):
+            logs = load(log_probs, i, end, 0)
+            store(out, i, end, exp(logs) * where(logs == -np.inf, 0, logs + 1) * -cotangents[row])
+
+
+def entropy_gradient(stream: None, log_probs: Any, cotangents: Any, out: Any) -> None:
+    over_rows(_entropy_gradient, log_probs, cotangents, out)
 
 
 @compiled

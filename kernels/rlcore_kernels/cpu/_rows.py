@@ -86,6 +86,24 @@ def log_softmax(stream: None, x: Any, out: Any) -> None:
     over_rows(_log_softmax, x, out)
 
 
+@compiled
+def _log_softmax_gradient(start: int, stop: int, x: Any, cotangents: Any, out: Any) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        shift, mass = _statistics(x, row, 1)
+        end, flow = (row + 1) * width, 0.0
+        for i in range(row * width, end, LANES):
+            flow += total(where(load(x, i, end, 0) == -np.inf, 0, load(cotangents, i, end, 0)))
+        for i in range(row * width, end, LANES):
+            logits = load(x, i, end, -np.inf)
+            own = where(logits == -np.inf, 0, load(cotangents, i, end, 0))
+            store(out, i, end, own - exp(logits - shift) / mass * flow)
+
+
+def log_softmax_gradient(stream: None, x: Any, cotangents: Any, out: Any) -> None:
+    over_rows(_log_softmax_gradient, x, cotangents, out, nanoseconds=1)
+
+
 @inlined
 def _search(log_probs: Any, start: int, stop: int, mass: float) -> int:
     """Return the offset at which `mass` is used up, or else the last with any probability."""

@@ -1,30 +1,54 @@
 """CUDA kernels, under the names of their primitives."""
 
-from ._entropy import entropy, logit_entropy, logit_entropy_gradient
+# ruff: noqa: E402
+from .. import common
+
+__path__ += common.__path__  # its modules load as this package's own, beside this `_scalar`
+
+from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
 from ._perturb import perturb
+from ._policy import epsilon_greedy, into_bounds, squashed_log_densities, surrogate
+from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry
 from ._recurrence import recurrence
-from ._rows import choose, gather_scores, log_softmax, scatter_scores
+from ._regression import huber, quantile_losses
+from ._rows import choose, gather_scores, log_softmax, log_softmax_gradient, scatter_scores
+from ._standardize import standardize
 from ._take import take_rows
+from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
 
 __all__ = [
     "choose",
     "entropy",
+    "entropy_gradient",
+    "epsilon_greedy",
     "gather_scores",
+    "greedy_targets",
+    "huber",
+    "into_bounds",
     "lattice",
     "log_softmax",
+    "log_softmax_gradient",
     "logit_entropy",
     "logit_entropy_gradient",
     "perturb",
+    "projected_cross_entropy",
+    "q_error",
+    "quantile_losses",
     "recurrence",
     "scale_words",
     "scatter_scores",
+    "softmax_mean",
+    "squashed_log_densities",
+    "standardize",
+    "surrogate",
     "take_rows",
     "threefry",
     "tree_draw",
     "tree_find",
     "tree_update",
     "tree_write",
+    "two_hot",
 ]

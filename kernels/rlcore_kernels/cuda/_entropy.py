@@ -1,4 +1,4 @@
-"""Entropies of the rows of a matrix. A row's later passes find it in the cache."""
+"""Entropies and means of the rows of a matrix. A row's later passes find it in the cache."""
 
 from typing import Any
 
@@ -21,6 +21,23 @@ def _row_entropy(room: Any, x: Any, cover: Any, shift: Any, scale: Any, log_mass
     return total(room, result, step)
 
 
+def _softmax_mean(x: Any, layout: Any, values: Any, out: Any) -> None:
+    row, lane = place(layout[2])
+    start, stop, step = span(layout, row, lane, row < layout[0])
+    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
+    shift, mass = statistics(room, x, (start, stop, step), ONE)
+    moment = real(x, ZERO)
+    for i in range(start, stop, step):
+        moment += exp(x[i] - shift) * values[i - row * layout[1]]
+    moment = total(room, moment, step)
+    if lane == 0 and row < layout[0]:
+        out[row] = moment / mass
+
+
+def softmax_mean(stream: Stream, x: View, values: View, out: View) -> None:
+    over_rows(stream, _softmax_mean, x, values, out)
+
+
 def _entropy(log_probs: Any, layout: Any, out: Any) -> None:
     row, lane = place(layout[2])
     room = cuda.shared.array(THREADS, type(real(log_probs, ZERO)))
@@ -33,6 +50,18 @@ def _entropy(log_probs: Any, layout: Any, out: Any) -> None:
 
 def entropy(stream: Stream, log_probs: View, out: View) -> None:
     over_rows(stream, _entropy, log_probs, out)
+
+
+def _entropy_gradient(log_probs: Any, layout: Any, cotangents: Any, out: Any) -> None:
+    row, lane = place(layout[2])
+    start, stop, step = span(layout, row, lane, row < layout[0])
+    for i in range(start, stop, step):
+        factor = ZERO if log_probs[i] == -INF else log_probs[i] + ONE
+        out[i] = exp(log_probs[i]) * factor * -cotangents[row]
+
+
+def entropy_gradient(stream: Stream, log_probs: View, cotangents: View, out: View) -> None:
+    over_rows(stream, _entropy_gradient, log_probs, cotangents, out)
 
 
 @device
@@ -55,7 +84,7 @@ def logit_entropy(stream: Stream, x: View, scales: View, out: View) -> None:
     over_rows(stream, _logit_entropy, x, scales, out)
 
 
-def _entropy_gradient(x: Any, layout: Any, scales: Any, cotangents: Any, out: Any) -> None:
+def _logit_entropy_gradient(x: Any, layout: Any, scales: Any, cotangents: Any, out: Any) -> None:
     row, lane = place(layout[2])
     scale = scales[row] if row < layout[0] else ZERO
     room = cuda.shared.array(THREADS, type(real(x, ZERO)))
@@ -69,4 +98,4 @@ def _entropy_gradient(x: Any, layout: Any, scales: Any, cotangents: Any, out: An
 
 
 def logit_entropy_gradient(stream: Stream, x: View, *arrays: View) -> None:
-    over_rows(stream, _entropy_gradient, x, *arrays)
+    over_rows(stream, _logit_entropy_gradient, x, *arrays)

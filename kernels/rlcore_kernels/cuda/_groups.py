@@ -9,7 +9,6 @@ The `room` in which they meet is a shared array that the kernel itself declares.
 a helper that declares one and is reached by two paths.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,10 +25,6 @@ def group_bits(width: int) -> int:
     """Return the logarithm of the number of threads that share a row of `width` entries."""
     threads = max(-(-width // _ENTRIES_PER_THREAD), min(width, _SECTOR), 1)
     return (min(threads, block_size()) - 1).bit_length()
-
-
-def size_of(x: View) -> int:
-    return math.prod(x.shape)
 
 
 def over_rows(stream: Stream, function: Jitted, x: View, *arguments: Any, bits: int = -1) -> None:

@@ -12,10 +12,9 @@ import numpy as np
 
 from ._jit import Jitted, carray, cuda, device, overload
 
-ZERO, ONE, INF, NAN = map(np.float32, (0, 1, np.inf, np.nan))
+ZERO, HALF, ONE, INF, NAN = map(np.float32, (0, 0.5, 1, np.inf, np.nan))
 
 _FLOAT16_SCALE = np.float32(2.0**112)  # between the exponent biases of float16 and float32
-_HALF = np.float32(0.5)
 
 
 def _compiled_as(body: Jitted) -> Callable[[Jitted], Jitted]:
@@ -108,7 +107,7 @@ def _drop_bits(bits: Any, count: int) -> Any:
 def _narrow_float16(x: Any) -> Any:
     size = bits_of(x) & 0x7FFFFFFF
     if size < 113 << 23:  # adding 0.5 leaves a subnormal's rounded significand in the lowest bits
-        half = bits_of(_from_bits(size) + _HALF) - (126 << 23)
+        half = bits_of(_from_bits(size) + HALF) - (126 << 23)
     else:
         half = min(_drop_bits(size - (112 << 23), 13), 0x7C00)
     return half | (bits_of(x) >> 16 & 0x8000) if x == x else 0x7FFF

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ..interface import Stream, View
-from ._groups import size_of
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import ZERO
 
@@ -65,6 +64,6 @@ def recurrence(stream: Stream, *arrays: View) -> None:
     if steps and width:
         wanted = max(min(width, _COLUMNS), threads * _STEPS // steps)
         columns = min(threads, 1 << (wanted - 1).bit_length())
-        sizes = steps, width, columns, int(size_of(factors) > 1)
+        sizes = steps, width, columns, int(factors.size > 1)
         count = -(-width // columns) * threads
         launch(stream, _recurrence, count, series, flags, scale, factors, out, sizes)

@@ -44,6 +44,23 @@ def log_softmax(stream: Stream, x: View, out: View) -> None:
     over_rows(stream, _log_softmax, x, out)
 
 
+def _log_softmax_gradient(x: Any, layout: Any, cotangents: Any, out: Any) -> None:
+    row, lane = place(layout[2])
+    start, stop, step = span(layout, row, lane, row < layout[0])
+    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
+    shift, mass = statistics(room, x, (start, stop, step), ONE)
+    flow = real(x, ZERO)
+    for i in range(start, stop, step):
+        flow += ZERO if x[i] == -INF else cotangents[i]
+    flow = total(room, flow, step) / mass
+    for i in range(start, stop, step):
+        out[i] = (ZERO if x[i] == -INF else cotangents[i]) - exp(x[i] - shift) * flow
+
+
+def log_softmax_gradient(stream: Stream, x: View, cotangents: View, out: View) -> None:
+    over_rows(stream, _log_softmax_gradient, x, cotangents, out)
+
+
 def _choose(log_probs: Any, layout: Any, uniforms: Any, out: Any, draws: int, tiles: int) -> None:
     # Each thread sums one stretch of the row, and then makes one draw: it walks along the sums,
     # and then along a single stretch. A row has as many groups as its draws need.

@@ -1,0 +1,92 @@
+"""Eager kernels under autograd, by way of their primitives' `slopes` or `gradient`."""
+
+from typing import Any
+
+import torch
+
+from .._cuda import EagerCudaBackend
+from .._primitive import Primitive
+from .._types import Array, Arrays, Options
+from .launch import has_kernel, launch_directly
+from .private import apply_eagerly
+
+#: A launch, apart from its inputs. Autograd takes it as one argument, which has no gradient.
+_Call = tuple[EagerCudaBackend, Primitive, Options]
+
+
+def _save_inputs(ctx: Any, inputs: Arrays) -> None:
+    """Autograd refuses to keep a tensor from inference mode, such as a target may be."""
+    ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in inputs])
+
+
+class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
+    """The kernel gives the value and its slopes, so the backward pass only multiplies."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Array) -> Array:
+        be, primitive, options = ctx.call = call
+        value, *ctx.slopes = launch_directly(be, primitive, inputs, options)
+        _save_inputs(ctx, inputs)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Arrays:
+        # The slopes serve once, so that a loss which is kept for logging does not keep them too.
+        slopes, ctx.slopes, wanted = ctx.slopes, None, ctx.needs_input_grad[1:]
+        if not slopes or torch.is_grad_enabled():
+            return None, *_from_definition(ctx.call, ctx.saved_tensors, wanted, cotangent)
+        gradients = [None] * len(wanted)
+        for i, slope in enumerate(slopes):
+            if wanted[i]:
+                row_axes = slope.ndim - cotangent.ndim
+                gradients[i] = slope * (
+                    cotangent[..., *[None] * row_axes] if row_axes else cotangent
+                )
+        return None, *gradients
+
+
+def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangent: Array) -> list[Array]:
+    """Return gradients through the portable definition, which can be differentiated again."""
+    (be, primitive, options), again = call, torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may have been computed from another. Fresh views keep their gradients apart.
+        inputs = tuple(x.view_as(x) for x in inputs)
+        (value,) = primitive.portable(be, *inputs, **options)
+    variables = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+    gradients = iter(torch.autograd.grad(value, variables, cotangent, create_graph=again))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]
+
+
+class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    """A kernel in the forward pass, and its primitive's `gradient` in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Array) -> Array:
+        be, primitive, options = ctx.call = call
+        _save_inputs(ctx, inputs)  # not the output, which the caller may change in place
+        return launch_directly(be, primitive, inputs, options)[0]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Arrays:
+        (be, primitive, _), inputs = ctx.call, ctx.saved_tensors
+        return None, *primitive.gradient(be, *inputs, cotangent), *[None] * (len(inputs) - 1)
+
+
+_with_slopes, _with_gradient = apply_eagerly(_WithSlopes), apply_eagerly(_WithGradient)
+
+
+def launch(be: EagerCudaBackend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
+    """Return a primitive's outputs for plain tensors, from its kernel if autograd allows."""
+    if has_kernel(be, primitive):
+        last_variable = -1
+        if primitive.differentiable and torch.is_grad_enabled():
+            for i, x in enumerate(inputs):
+                if x.requires_grad:
+                    last_variable = i
+        if last_variable < 0:
+            return launch_directly(be, primitive, inputs, options)
+        if last_variable < primitive.slopes:
+            return (_with_slopes((be, primitive, options), *inputs),)
+        if last_variable == 0 and primitive.gradient:
+            return (_with_gradient((be, primitive, options), *inputs),)
+    return primitive.portable(be, *inputs, **options)

@@ -1,0 +1,94 @@
+"""Epsilon-greedy and squashed Gaussian policies, and PPO's loss."""
+
+import math
+from typing import Any
+
+from rlcore_backends import Array, Backend, primitive
+
+from .._array_ops import clamp, magnitude, masked
+from .._reduce import count_valid
+from .softmax import like_first, normalized
+
+LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+
+
+def greedy_logits(be: Backend, logits: Array) -> Array:
+    """Return 0 for the best legal actions and -inf for the rest. A row with a NaN becomes NaN."""
+    xp = be.xp
+    logits = be.stop_gradient(logits)
+    best = xp.max(logits, axis=-1, keepdims=True)
+    greedy = xp.where((logits == best) & (best > -math.inf), xp.zeros_like(logits), -math.inf)
+    return xp.where(xp.isnan(best), best, greedy)
+
+
+def with_epsilon(be: Backend, log_probs: Array, legal: Array, epsilon: Array) -> Array:
+    """Return the log of ``(1 - epsilon) * probs + epsilon * uniform``, over the legal actions."""
+    xp = be.xp
+    epsilon = epsilon[..., None]
+    uniform_share = epsilon / count_valid(be, legal, log_probs, -1)[..., None]
+    mixed = legal & (uniform_share != 0)
+    probs = (1 - epsilon) * xp.exp(log_probs) + uniform_share
+    return xp.where(mixed, xp.log(xp.where(mixed, probs, 1.0)), log_probs)
+
+
+def _table_and_flags(be: Backend, scores: Array, *others: Array) -> Any:
+    return [(scores.shape, scores.dtype), (scores.shape, be.xp.bool)]
+
+
+@primitive(_table_and_flags, differentiable=True, eager_only=True)
+def epsilon_greedy(
+    be: Backend, scores: Array, epsilon: Array, mask: Array = None
+) -> tuple[Array, Array]:
+    """Return log-probabilities, and flags for the legal actions. `epsilon` may be one per row."""
+    scores = masked(be, scores, mask)
+    legal = scores != -math.inf
+    return with_epsilon(be, normalized(be, greedy_logits(be, scores)), legal, epsilon), legal
+
+
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def surrogate(
+    be: Backend, ratios: Array, advantages: Array, lower: Array, upper: Array
+) -> tuple[Array]:
+    """Return PPO's loss for each step, for scalar clips. A ratio of exactly 1 is never clipped."""
+    xp = be.xp
+    # Of PPO's two terms, the minimum is the one clipped from above where the advantage is positive,
+    # and the one clipped from below where it is negative.
+    capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
+    floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
+    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
+    return (-advantages * clipped,)
+
+
+def centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
+    # Halving comes first, as the sum or the difference of two bounds may overflow.
+    return high / 2 + low / 2, high / 2 - low / 2
+
+
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def into_bounds(be: Backend, x: Array, low: Array, high: Array) -> tuple[Array]:
+    """Map ``[-1, 1]`` to ``[low, high]``. All three arrays have one shape."""
+    centre, radius = centre_and_radius(low, high)
+    # This is `centre + radius * x`. In that plain form XLA fuses the multiply and the add
+    # differently, which would change the last bit of a seed's draws.
+    return (clamp(be, 2 * (centre / 2 + radius / 2 * x), low, high),)
+
+
+def gaussian_log_densities(be: Backend, noise: Array, std: Array) -> Array:
+    """Return each dimension's log-density at ``mean + std * noise``."""
+    return -0.5 * noise * noise - be.xp.log(std) - LOG_SQRT_TAU
+
+
+@primitive(like_first, differentiable=True, slopes=2, eager_only=True)
+def squashed_log_densities(
+    be: Backend, u: Array, std: Array, noise: Array, low: Array, high: Array
+) -> tuple[Array]:
+    """Return each dimension's log-density where tanh and `into_bounds` take a Gaussian's `u`.
+
+    `u` is ``mean + std * noise``, and all arrays have its shape. The result is exact even where
+    tanh has rounded to 1.
+    """
+    xp = be.xp
+    abs_u = magnitude(be, u)
+    log_tanh_slope = 2 * (math.log(2) - abs_u - xp.log1p(xp.exp(-2 * abs_u)))
+    _, radius = centre_and_radius(low, high)
+    return (gaussian_log_densities(be, noise, std) - xp.log(radius) - log_tanh_slope,)

@@ -1,0 +1,40 @@
+"""The Huber and quantile losses."""
+
+from typing import Any
+
+from rlcore_backends import Array, Backend, primitive
+
+from .._array_ops import magnitude
+from .softmax import like_first
+from .targets import of_action
+
+
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def huber(be: Backend, x: Array, delta: Array) -> tuple[Array]:
+    """Return the Huber loss of each entry, for a scalar `delta`."""
+    abs_x = magnitude(be, x)
+    quadratic_part = be.xp.where(abs_x <= delta, abs_x, delta)
+    return (quadratic_part * (abs_x - 0.5 * quadratic_part),)
+
+
+def _one_per_quantile(be: Backend, dist: Array, *others: Array) -> Any:
+    return [(dist.shape[:-1], dist.dtype)]
+
+
+@primitive(_one_per_quantile, differentiable=True, slopes=1, eager_only=True)
+def quantile_losses(
+    be: Backend, dist: Array, action: Array, taus: Array, targets: Array, kappa: Array
+) -> tuple[Array]:
+    """Return the loss of each quantile of the `action` taken, averaged over the targets.
+
+    `dist` has shape ``(..., N, A)``, its levels `taus` ``(..., N)`` or ``(N,)``, and `targets`
+    ``(..., M)``. The kernel never holds the ``N * M`` errors.
+    """
+    xp = be.xp
+    errors = targets[..., None, :] - of_action(be, dist, action)[..., None]
+    taus = taus[..., None]
+    penalties = xp.where(kappa == 0, xp.abs(errors), huber.portable(be, errors, kappa)[0])
+    # The mean over targets is folded into the weights, as a sum may overflow where a mean does not.
+    num_targets = targets.shape[-1]
+    weights = xp.where(errors < 0, (1 - taus) / num_targets, taus / num_targets)
+    return (xp.sum(weights * penalties, axis=-1),)
