@@ -1,6 +1,7 @@
 """Small pieces of array code that several modules share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rlcore_backends import Array, Backend, DType, Shape
@@ -94,6 +95,10 @@ def never_negative(be: Backend, x: Array) -> Array:
 def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
     """Stop the gradient of `x`, if `stop`."""
     return be.stop_gradient(x) if stop else x
+
+
+def all_frozen(be: Backend, stop: bool, *arrays: Array) -> Sequence[Array]:
+    return be.stop_gradients(*arrays) if stop else arrays
 
 
 def weighted(be: Backend, weight: Array, x: Array) -> Array:

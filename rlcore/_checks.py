@@ -73,6 +73,8 @@ def _dtype_deciders(be: Backend, values: Any) -> list[Array]:
 
 def working_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype to compute in: float64 if an array of `be` has it, and otherwise float32."""
+    if be.all_float32(values):
+        return be.dtype("float32")
     names = [be.dtype_name(x.dtype) for x in _dtype_deciders(be, values)]
     if not names:  # scalars count only where no array does
         return be.dtype("float64" if any(be.is_double_scalar(x) for x in values) else "float32")
@@ -81,6 +83,8 @@ def working_dtype(be: Backend, *values: Any) -> DType:
 
 def result_dtype(be: Backend, *values: Any) -> DType:
     """Return the dtype of results that follow their inputs into half precision."""
+    if be.all_float32(values):
+        return be.dtype("float32")
     dtypes = [x.dtype for x in _dtype_deciders(be, values) if kind(be, x) == "float"]
     if dtypes and dtypes.count(dtypes[0]) == len(dtypes):
         return be.dtype(be.dtype_name(dtypes[0]))  # in this machine's byte order
@@ -89,7 +93,9 @@ def result_dtype(be: Backend, *values: Any) -> DType:
 
 def floats(be: Backend, **named: Any) -> list[Array]:
     """Return the arguments in their common working dtype."""
-    dtype = working_dtype(be, *named.values())
+    if be.all_float32(values := named.values()):
+        return list(values)
+    dtype = working_dtype(be, *values)
     return [array(be, name, x, dtype) for name, x in named.items()]
 
 
@@ -110,14 +116,15 @@ def integers(be: Backend, name: str, x: Any) -> Array:
 
 def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> Array:
     """Return integers in `be.index`, which should lie in ``range(size)`` wherever `valid` holds."""
-    x = integers(be, name, x)
+    is_index = be.owns(x) and x.dtype == be.index
+    x = x if is_index else integers(be, name, x)
     values = be.known(x)
     known_valid = values if valid is None else be.known(valid)
     if values is not None and known_valid is not None:
         inside = values.astype(np.uint64) < size  # a negative one wraps round to a huge one
         good = inside if valid is None else inside | ~known_valid
         require(name, values, good, f"in [0, {size})")
-    return be.asarray(x, be.index)
+    return x if is_index else be.asarray(x, be.index)
 
 
 def flags(be: Backend, name: str, x: Any) -> Array:
@@ -185,6 +192,8 @@ def setting(
 
     Entries that are out of range and cannot be checked become NaN. A `shape` of None admits any.
     """
+    if type(value) is float and low < value < high and abs(value) <= _FLOAT32_MAX:
+        return be.full((), value, dtype)
     if not allow_bool:
         refuse_bool(name, value)
     if isinstance(value, np.bool_):
@@ -272,15 +281,18 @@ def has_shape(name: str, x: Array, shape: Shape, reason: str = "") -> Array:
 
 
 def scalar_or_shape(name: str, x: Array, shape: Shape) -> Array:
-    return x if x.ndim == 0 else has_shape(name, x, shape, " or be a scalar" if shape else "")
+    if x.shape == shape or x.ndim == 0:
+        return x
+    return has_shape(name, x, shape, " or be a scalar" if shape else "")
 
 
 def same_shape(**named: Array) -> None:
     """Check that all arrays but None have the shape of the first. Nothing broadcasts."""
     first, *others = named
+    shape = named[first].shape
     for name in others:
-        if named[name] is not None:
-            has_shape(name, named[name], named[first].shape, f" like {first}")
+        if named[name] is not None and named[name].shape != shape:
+            has_shape(name, named[name], shape, f" like {first}")
 
 
 def ends_with(name: str, x: Array, shape: Shape, reason: str) -> Array:
@@ -294,7 +306,7 @@ def ends_with(name: str, x: Array, shape: Shape, reason: str) -> Array:
 
 def classes(name: str, x: Array, axes: int = 1) -> Array:
     """Check that the last `axes` axes of `x` exist and are not empty."""
-    if x.ndim < axes or 0 in x.shape[x.ndim - axes :]:
+    if x.ndim < axes or 0 in tuple(x.shape)[-axes:]:
         which = "a last axis" if axes == 1 else f"{axes} last axes"
         raise ValueError(f"{name} must have {which} of at least one entry, got {tuple(x.shape)}")
     return x

@@ -95,6 +95,7 @@ def install():
         __getattr__=_function,
         ndarray=ndarray,
         full=_computing(np.full),
+        add=types.SimpleNamespace(at=_computing(np.add.at)),
         cuda=types.SimpleNamespace(Device=Device),
         asarray=lambda x: ndarray(np.array(getattr(x, "values", x)), Device()),
         asnumpy=lambda x: x.values.copy(),

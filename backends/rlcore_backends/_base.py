@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -127,6 +127,10 @@ class Backend:
     def dtype(self, name: str) -> DType:
         """Return the dtype of that name, or the narrower one that the library uses in its place."""
         return getattr(self.xp, name)
+
+    def all_float32(self, values: Iterable[Any]) -> bool:
+        """Say whether each of `values` is a float32 array of this library, as it usually is."""
+        return all(self.owns(x) and self.dtype_name(x.dtype) == "float32" for x in values)
 
     def is_weak(self, x: Array) -> bool:
         """Say whether `x` is a Python scalar that a compiler has turned into an array."""
@@ -327,6 +331,9 @@ class Backend:
 
     def stop_gradient(self, x: Array) -> Array:
         return x
+
+    def stop_gradients(self, *arrays: Array) -> Sequence[Array]:
+        return [self.stop_gradient(x) for x in arrays]
 
     def global_key(self) -> Array:
         """Draw a key from the library's global generator."""

@@ -90,10 +90,10 @@ class CuPyBackend(EagerCudaBackend):
 
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         batch = x.shape[:-1]
-        firsts = (self.arange(math.prod(batch)) * size).reshape(*batch, 1)
-        sums = self.zeros((firsts.size * size,), x.dtype)
+        firsts = self.xp.reshape(self.arange(math.prod(batch)) * size, (*batch, 1))
+        sums = self.zeros((math.prod(batch) * size,), x.dtype)
         cupy.add.at(sums, firsts + bins, x)  # `bincount` would wait for the GPU
-        return sums.reshape(*batch, size)
+        return self.xp.reshape(sums, (*batch, size))
 
     def matmul(self, a: Array, b: Array) -> Array:
         # CUPY_TF32 lowers the precision of float32 products, but not of float64 ones.

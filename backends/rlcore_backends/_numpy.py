@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ._types import Array, Arrays, DType, Options, Shape
 _CACHE_LINE = 64
 # From this size on, malloc always takes new pages from the system, which has already zeroed them.
 _FREE_ZEROS_BYTES = 1 << 25
-_FLOAT64 = np.dtype(np.float64)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Bools, integers and floats in this machine's byte order, which need no conversion.
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
 
@@ -53,6 +54,12 @@ class NumPyBackend(Backend):
 
     def dtype(self, name: str) -> DType:
         return np.dtype(name)
+
+    def all_float32(self, values: Iterable[Any]) -> bool:
+        for x in values:  # noqa: SIM110  (a generator would take twice as long)
+            if type(x) is not np.ndarray or x.dtype is not _FLOAT32:
+                return False
+        return True
 
     def is_double_scalar(self, x: Any) -> bool:
         return getattr(x, "dtype", None) is _FLOAT64
@@ -111,6 +118,9 @@ class NumPyBackend(Backend):
 
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         return np.ascontiguousarray(x).sum(-1, keepdims=keepdims)
+
+    def stop_gradients(self, *arrays: Array) -> Arrays:
+        return arrays
 
     def generator_key(self, generator: Any) -> Array | None:
         if isinstance(generator, np.random.Generator | np.random.RandomState):

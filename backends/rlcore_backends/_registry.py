@@ -140,12 +140,19 @@ def resolve(*values: Any) -> Backend:
     That is the library and device of the arrays among `values`. NumPy arrays count only if there
     are no others, since every backend accepts them. With no arrays at all, it is `current()`.
     """
-    owner, device, has_numpy = None, None, False
+    owner: Any = None
+    owned_type, device, has_numpy = None, None, False
     for value in values:
-        adapter = None if value is None else adapter_of(value)
-        if adapter is HOST:
+        if value is None:
+            continue
+        if isinstance(value, np.ndarray):
             has_numpy = True
-        elif adapter is not None:
+            continue
+        if type(value) is not owned_type:  # most arrays of a call have one type
+            adapter = adapter_of(value)
+            if adapter is None or adapter is HOST:
+                has_numpy = has_numpy or adapter is HOST
+                continue
             if owner is not None and adapter.xp is not owner.xp:
                 raise TypeError(
                     f"arrays must come from one library, got {owner.name} and {adapter.name}; "
@@ -154,14 +161,15 @@ def resolve(*values: Any) -> Backend:
             # The special adapter of an array subclass takes over from the library's general one.
             if owner is None or isinstance(adapter, type(owner)):
                 owner = adapter
-            value_device = adapter.device_of(value)
-            if device is None:
-                device = value_device
-            elif value_device is not None and value_device != device:
-                raise ValueError(
-                    f"arrays must be on one device, got {device} and {value_device}; "
-                    "move them with rlcore.asarray"
-                )
+            owned_type = type(value)
+        value_device = owner.device_of(value)
+        if device is None:
+            device = value_device
+        elif value_device is not None and value_device != device:
+            raise ValueError(
+                f"arrays must be on one device, got {device} and {value_device}; "
+                "move them with rlcore.asarray"
+            )
     if owner is not None:
         return owner.on(device, kernels_enabled())
     if not has_numpy:

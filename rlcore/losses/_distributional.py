@@ -5,7 +5,7 @@ import numpy as np
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, as_rows, frozen, given, shaped
+from .._array_ops import ArrayLike, ArrayT, all_frozen, as_rows, given, shaped
 from .._compile import fused
 from .._primitives.projection import project, projected_cross_entropy
 from .._primitives.regression import quantile_losses
@@ -77,8 +77,8 @@ def _c51_loss(
     if q_t_selector is None:
         (means,) = softmax_mean(be, as_rows(be, logits_t), atoms_t)
         q_t_selector = shaped(be, means, logits_t.shape[:-1])
-    atoms_tm1, r_t, discount_t, atoms_t, logits_t = (
-        frozen(be, x, stop) for x in (atoms_tm1, r_t, discount_t, atoms_t, logits_t)
+    atoms_tm1, r_t, discount_t, atoms_t, logits_t = all_frozen(
+        be, stop, atoms_tm1, r_t, discount_t, atoms_t, logits_t
     )
     transition = a_tm1, r_t, discount_t, atoms_t, logits_t, be.stop_gradient(q_t_selector)
     return projected_cross_entropy(be, logits_tm1, atoms_tm1, *transition, *given(mask))[0]
@@ -239,7 +239,7 @@ def _quantile_q_loss(
     *,
     stop: bool,
 ) -> Array:
-    r_t, discount_t, dist_t = (frozen(be, x, stop) for x in (r_t, discount_t, dist_t))
+    r_t, discount_t, dist_t = all_frozen(be, stop, r_t, discount_t, dist_t)
     (targets,) = greedy_targets(
         be, r_t, discount_t, dist_t, be.stop_gradient(selector), *given(mask)
     )

@@ -7,7 +7,7 @@ scalars. A `mask` gives the legal actions at the step's end; where there is none
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, frozen, given, pick, weighted
+from .._array_ops import ArrayLike, ArrayT, all_frozen, frozen, given, pick, weighted
 from .._compile import fused
 from .._primitives.targets import q_error
 from ..distributions._discrete import check_mask
@@ -183,11 +183,7 @@ def _q_learning_error(
     stop: bool,
 ) -> Array:
     """Without a `q_t_selector`, `q_t` both selects the next action and values it."""
-    r_t, discount_t, q_t = (
-        frozen(be, r_t, stop),
-        frozen(be, discount_t, stop),
-        frozen(be, q_t, stop),
-    )
+    r_t, discount_t, q_t = all_frozen(be, stop, r_t, discount_t, q_t)
     selector = be.stop_gradient(q_t if q_t_selector is None else q_t_selector)
     return q_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, selector, *given(mask))[0]
 

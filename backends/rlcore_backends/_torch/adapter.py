@@ -1,7 +1,7 @@
 """The `Backend` for Torch."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import array_api_compat.torch
@@ -64,6 +64,12 @@ class TorchBackend(EagerCudaBackend):
 
     def dtype(self, name: str) -> DType:
         return getattr(torch, name)
+
+    def all_float32(self, values: Iterable[Any]) -> bool:
+        for x in values:
+            if not isinstance(x, torch.Tensor) or x.dtype is not torch.float32:
+                return False
+        return True
 
     def constant_integers(self, x: Array) -> Any:
         if not torch.compiler.is_dynamo_compiling():
@@ -147,7 +153,9 @@ class TorchBackend(EagerCudaBackend):
         return x.gather(-1, index.unsqueeze(-1)).squeeze(-1)  # the fewest nodes for autograd
 
     def count_up_to(self, increasing: Array, x: Array) -> Array:
-        return torch.searchsorted(increasing.contiguous(), x.contiguous(), right=True)
+        # `searchsorted` warns of gaps in memory, which under vmap only a copy is sure to close.
+        copies = [y.clone(memory_format=torch.contiguous_format) for y in (increasing, x)]
+        return torch.searchsorted(*copies, right=True)
 
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         return x.new_zeros((*x.shape[:-1], size)).scatter_add(-1, bins, x)
@@ -194,6 +202,11 @@ class TorchBackend(EagerCudaBackend):
     def stop_gradient(self, x: Array) -> Array:
         return x.detach() if x.requires_grad or operations_are_intercepted() else x
 
+    def stop_gradients(self, *arrays: Array) -> Sequence[Array]:
+        if operations_are_intercepted():
+            return [x.detach() if x.is_floating_point() else x for x in arrays]
+        return [x.detach() if x.requires_grad else x for x in arrays]
+
     def global_key(self) -> Array:
         return torch.randint(1 << 32, (2,), dtype=torch.uint32, device=self.device)
 
@@ -207,6 +220,9 @@ class TorchBackend(EagerCudaBackend):
         return torch.compiler.is_compiling() or private.in_jit_trace() or private.in_vmap()
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
+        for x in args:  # the quickest way out, which every loss of a training step takes
+            if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+                return function(self, *args, **static)
         if self.kernels and self.wraps_host_memory and not operations_are_intercepted():
             return via_numpy.run(self, function, args, static)
         return function(self, *args, **static)
@@ -219,7 +235,7 @@ class TorchBackend(EagerCudaBackend):
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
         if not primitive.differentiable:
-            inputs = tuple([self.stop_gradient(x) if x.is_floating_point() else x for x in inputs])
+            inputs = tuple(self.stop_gradients(*inputs))
         if not self.kernels:
             return primitive.portable(self, *inputs, **options)
         if not can_launch_directly(self, inputs):

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from .._primitive import PRIMITIVES, Primitive
 from .._types import Array, Arrays, Options
-from .launch import launch_directly
+from .launch import find_launcher
 from .lookup import backend_of
 from .private import in_func_transform, is_batched_by_old_vmap
 
@@ -37,7 +37,11 @@ def _parse(call: str, values: list[int]) -> tuple[Any, Options]:
 
 def _compute(call: str, inputs: list[Array], values: list[int]) -> list[Array]:
     primitive, options = _parse(call, values)
-    outputs = launch_directly(backend_of(inputs[0]), primitive, tuple(inputs), options)
+    be = backend_of(inputs[0])
+    if launcher := find_launcher(be, primitive):
+        outputs = launcher(tuple(inputs), options)
+    else:
+        outputs = primitive.portable(be, *inputs, **options)
     # `_empty_outputs` promises contiguous tensors, which a portable definition need not return.
     return [x.contiguous() for x in outputs]
 

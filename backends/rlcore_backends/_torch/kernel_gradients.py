@@ -7,16 +7,18 @@ import torch
 from .._cuda import EagerCudaBackend
 from .._primitive import Primitive
 from .._types import Array, Arrays, Options
-from .launch import has_kernel, launch_directly
+from .launch import Launcher, find_launcher
 from .private import apply_eagerly
 
 #: A launch, apart from its inputs. Autograd takes it as one argument, which has no gradient.
-_Call = tuple[EagerCudaBackend, Primitive, Options]
+_Call = tuple[EagerCudaBackend, Primitive, Launcher, Options]
 
 
 def _save_inputs(ctx: Any, inputs: Arrays) -> None:
     """Autograd refuses to keep a tensor from inference mode, such as a target may be."""
-    ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in inputs])
+    if any(map(torch.Tensor.is_inference, inputs)):
+        inputs = tuple(x.clone() if x.is_inference() else x for x in inputs)
+    ctx.save_for_backward(*inputs)
 
 
 class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
@@ -24,8 +26,8 @@ class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Array) -> Array:
-        be, primitive, options = ctx.call = call
-        value, *ctx.slopes = launch_directly(be, primitive, inputs, options)
+        _, _, launcher, options = ctx.call = call
+        value, *ctx.slopes = launcher(inputs, options)
         _save_inputs(ctx, inputs)
         return value
 
@@ -38,16 +40,16 @@ class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
         gradients = [None] * len(wanted)
         for i, slope in enumerate(slopes):
             if wanted[i]:
-                row_axes = slope.ndim - cotangent.ndim
-                gradients[i] = slope * (
-                    cotangent[..., *[None] * row_axes] if row_axes else cotangent
-                )
+                rows = cotangent
+                for _ in range(slope.ndim - cotangent.ndim):
+                    rows = rows.unsqueeze(-1)
+                gradients[i] = slope * rows
         return None, *gradients
 
 
 def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangent: Array) -> list[Array]:
     """Return gradients through the portable definition, which can be differentiated again."""
-    (be, primitive, options), again = call, torch.is_grad_enabled()
+    (be, primitive, _, options), again = call, torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may have been computed from another. Fresh views keep their gradients apart.
         inputs = tuple(x.view_as(x) for x in inputs)
@@ -62,13 +64,13 @@ class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Array) -> Array:
-        be, primitive, options = ctx.call = call
+        _, _, launcher, options = ctx.call = call
         _save_inputs(ctx, inputs)  # not the output, which the caller may change in place
-        return launch_directly(be, primitive, inputs, options)[0]
+        return launcher(inputs, options)[0]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array) -> Arrays:
-        (be, primitive, _), inputs = ctx.call, ctx.saved_tensors
+        (be, primitive, _, _), inputs = ctx.call, ctx.saved_tensors
         return None, *primitive.gradient(be, *inputs, cotangent), *[None] * (len(inputs) - 1)
 
 
@@ -77,16 +79,16 @@ _with_slopes, _with_gradient = apply_eagerly(_WithSlopes), apply_eagerly(_WithGr
 
 def launch(be: EagerCudaBackend, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
     """Return a primitive's outputs for plain tensors, from its kernel if autograd allows."""
-    if has_kernel(be, primitive):
+    if launcher := find_launcher(be, primitive):
         last_variable = -1
         if primitive.differentiable and torch.is_grad_enabled():
             for i, x in enumerate(inputs):
                 if x.requires_grad:
                     last_variable = i
         if last_variable < 0:
-            return launch_directly(be, primitive, inputs, options)
+            return launcher(inputs, options)
         if last_variable < primitive.slopes:
-            return (_with_slopes((be, primitive, options), *inputs),)
+            return (_with_slopes((be, primitive, launcher, options), *inputs),)
         if last_variable == 0 and primitive.gradient:
-            return (_with_gradient((be, primitive, options), *inputs),)
+            return (_with_gradient((be, primitive, launcher, options), *inputs),)
     return primitive.portable(be, *inputs, **options)

@@ -1,16 +1,26 @@
 """Launching a kernel on the memory of plain tensors, unseen by autograd and compilers."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch.compiler import is_compiling
+
+import rlcore_kernels
+from rlcore_kernels import Kernel
 
 from .._cuda import EagerCudaBackend
 from .._numpy import kernel_view
 from .._primitive import Primitive
 from .._types import DTYPE_NAMES, Array, Arrays, Options
-from .private import in_func_or_forward_mode
-from .tensors import as_numpy, is_plain, operations_are_intercepted
+from .private import has_storage, in_func_or_forward_mode
+from .tensors import PLAIN_TYPES, as_numpy, operations_are_intercepted
 
+Launcher = Callable[[Arrays, Options], Arrays]
+
+_itemsize = operator.attrgetter("itemsize")
 # NumPy has no bfloat16, so int16 holds its bits.
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "int")) for name in DTYPE_NAMES
@@ -18,48 +28,40 @@ _NUMPY_DTYPES = {
 
 
 def can_launch_directly(be: EagerCudaBackend, inputs: Arrays) -> bool:
-    """Say whether `launch_directly` would hide nothing from a compiler, transform or mode."""
+    """Say whether a `Launcher` would hide nothing from a compiler, transform or mode."""
     # On the meta device a launch is an operation, which a mode that counts them does see.
     if operations_are_intercepted() and (
         be.platform != "meta" or is_compiling() or in_func_or_forward_mode()
     ):
         return False
-    return all(map(is_plain, inputs))
-
-
-def has_kernel(be: EagerCudaBackend, primitive: Primitive) -> bool:
-    return bool(primitive.kernel(be) or (be.platform == "meta" and primitive.outputs))
+    return PLAIN_TYPES.issuperset(map(type, inputs)) and all(map(has_storage, inputs))
 
 
 def _kernel_input(x: Array) -> Array:
-    try:
-        view = np.ascontiguousarray(x.numpy())
-    except (RuntimeError, TypeError):  # rare: `x` is lazily negated, or bfloat16
-        x = x.resolve_neg().contiguous()
-        view = as_numpy(x.view(torch.int16) if x.dtype == torch.bfloat16 else x)
+    x = x.resolve_neg().contiguous()
+    view = as_numpy(x.view(torch.int16) if x.dtype == torch.bfloat16 else x)
     return kernel_view(view) if view.itemsize == 2 else view
 
 
-def launch_directly(
-    be: EagerCudaBackend, primitive: Primitive, inputs: Arrays, options: Options
-) -> Arrays:
-    """Return what a primitive's kernel writes, or else the outputs of its portable definition.
+def _kernel_inputs(inputs: Arrays) -> list[Array]:
+    try:
+        views = list(map(np.ascontiguousarray, map(torch.Tensor.numpy, inputs)))
+        if 2 not in map(_itemsize, views):
+            return views
+    except (RuntimeError, TypeError):  # rare: a tensor is lazily negated, or bfloat16
+        pass
+    return list(map(_kernel_input, inputs))
 
-    On the meta device, which only follows shapes, a kernel is one operation, as on a GPU.
-    """
-    kernel, platform = primitive.kernel(be), be.platform
-    if platform == "meta":
-        return as_operator(primitive, inputs, options)
-    if kernel is None:
-        return primitive.portable(be, *inputs, **options)
-    if platform == "cuda":
-        return be.launch_on_gpu(primitive, kernel, inputs, options)
+
+def _on_cpu(
+    be: EagerCudaBackend, primitive: Primitive, kernel: Kernel, inputs: Arrays, options: Options
+) -> Arrays:
     if primitive.outputs is None:  # the kernel overwrites its first input
         target = inputs[0].contiguous()
-        kernel(None, *map(_kernel_input, (target, *inputs[1:])), **options)
+        kernel(None, *_kernel_inputs((target, *inputs[1:])), **options)
         torch.autograd.graph.increment_version(target)  # tell autograd of the write
         return (target,)
-    arrays, outputs = list(map(_kernel_input, inputs)), []
+    arrays, outputs = _kernel_inputs(inputs), []
     for shape, dtype in primitive.kernel_outputs(be, inputs, options):
         # NumPy asks for huge pages, so that its large arrays fill up to twice as fast as Torch's.
         array = np.empty(shape, _NUMPY_DTYPES[dtype])
@@ -70,6 +72,21 @@ def launch_directly(
         outputs.append(tensor)
     kernel(None, *arrays, **options)
     return tuple(outputs)
+
+
+def find_launcher(be: EagerCudaBackend, primitive: Primitive) -> Launcher | None:
+    """Return a function that gives what the primitive's kernel writes, or None without a kernel.
+
+    On the meta device, which only follows shapes, a kernel is one operation, as on a GPU.
+    """
+    platform = be.platform
+    if platform == "meta":
+        return partial(as_operator, primitive) if primitive.outputs else None
+    if (kernel := rlcore_kernels.find(primitive.name, platform)) is None:
+        return None
+    if platform == "cuda":
+        return partial(be.launch_on_gpu, primitive, kernel)
+    return partial(_on_cpu, be, primitive, kernel)
 
 
 def as_operator(primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:

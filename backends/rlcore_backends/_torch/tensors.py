@@ -8,7 +8,7 @@ from .._types import Array
 from .private import count_dispatch_modes, has_storage, in_func_or_forward_mode, in_jit_trace
 
 #: The tensor classes that do not override Torch's operations.
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def operations_are_intercepted() -> bool:

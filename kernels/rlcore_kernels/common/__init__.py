@@ -1,1 +1,1 @@
-"""Kernels that the CPU and CUDA share. They are imported through those packages: see `_scalar`."""
+"""Kernels that the CPU and CUDA share. They are imported through those packages: see `_platform`."""

@@ -5,21 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from ._scalar import (
+from ._platform import (
     HALF,
     INF,
     NAN,
     ONE,
     ZERO,
-    entries,
+    absolute,
     exp,
     items,
+    load,
     log,
     log1p,
+    log_of_number,
     loop,
     over_items,
+    packs,
     real,
-)  # fmt: skip
+    store,
+    where,
+)
 from ._targets import is_allowed, mask_and_pitch, pitch
 
 _TWO = np.float32(2)
@@ -53,10 +58,8 @@ def _epsilon_greedy(
                     best, ties = score, 0
                 ties += 1 if score == best else 0
         uniform_share = epsilon / real(scores, max(num_legal, 1))
-        of_best, of_others = ZERO - log(real(scores, max(ties, 1))), real(scores, -INF)
-        if uniform_share != ZERO:
-            of_best = log((ONE - epsilon) * exp(of_best) + uniform_share)
-            of_others = log(uniform_share)
+        of_best = log_of_number((ONE - epsilon) / real(scores, max(ties, 1)) + uniform_share)
+        of_others = log_of_number(uniform_share)
         for i in range(first, first + actions):
             log_prob = (of_best if scores[i] == best else of_others) if legal[i] else -INF
             log_probs[i] = log_prob if best == best else NAN
@@ -84,13 +87,16 @@ def _surrogate(
     losses: Any,
     slopes: Any,
 ) -> None:
-    for i in entries(start, stop):
-        ratio, advantage = ratios[i], advantages[i]
-        bound = ONE + upper[0] if advantage >= ZERO else ONE - lower[0]
-        within = ratio <= bound if advantage >= ZERO else ratio >= bound
-        is_free = within or ratio != ratio
-        losses[i] = -advantage * (ratio if is_free else bound)
-        slopes[i] = -advantage if is_free else ZERO
+    for i in packs(start, stop):
+        ratio, advantage = load(ratios, i, stop, ONE), load(advantages, i, stop, ZERO)
+        ceiling, floor = ONE + upper[0], ONE - lower[0]
+        capped, floored = (
+            where(ratio <= ceiling, ratio, ceiling),
+            where(ratio >= floor, ratio, floor),
+        )
+        clipped = where(ratio != ratio, ratio, where(advantage >= ZERO, capped, floored))
+        store(losses, i, stop, -ONE * advantage * clipped)
+        store(slopes, i, stop, where((clipped == ratio) | (ratio != ratio), -ONE * advantage, ZERO))
 
 
 def surrogate(stream: Any, *arrays: Any) -> None:
@@ -101,12 +107,12 @@ def surrogate(stream: Any, *arrays: Any) -> None:
 def _into_bounds(
     start: int, stop: int, x: Any, lows: Any, highs: Any, actions: Any, slopes: Any
 ) -> None:
-    for i in entries(start, stop):
-        low, high = lows[i], highs[i]
+    for i in packs(start, stop):
+        low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
         centre, radius = high * HALF + low * HALF, high * HALF - low * HALF
-        action = _TWO * (centre * HALF + radius * HALF * x[i])
-        actions[i] = low if action < low else high if action > high else action
-        slopes[i] = ZERO if action < low or action > high else radius
+        action = _TWO * (centre * HALF + radius * HALF * load(x, i, stop, ZERO))
+        store(actions, i, stop, where(action < low, low, where(action > high, high, action)))
+        store(slopes, i, stop, where((action < low) | (action > high), ZERO, radius))
 
 
 def into_bounds(stream: Any, *arrays: Any) -> None:
@@ -117,23 +123,26 @@ def into_bounds(stream: Any, *arrays: Any) -> None:
 def _squashed_log_densities(
     start: int,
     stop: int,
-    u: Any,
-    std: Any,
-    noise: Any,
-    low: Any,
-    high: Any,
+    unsquashed: Any,
+    stds: Any,
+    noises: Any,
+    lows: Any,
+    highs: Any,
     log_densities: Any,
     u_slopes: Any,
     std_slopes: Any,
 ) -> None:
-    for i in entries(start, stop):
-        decay, radius = exp(-_TWO * abs(u[i])), high[i] * HALF - low[i] * HALF
-        gaussian = -HALF * noise[i] * noise[i] - log(std[i])
-        squashing = log(radius) - _TWO * (abs(u[i]) + log1p(decay))
-        log_densities[i] = gaussian - squashing - _CONSTANT - _CONSTANT_REST
+    for i in packs(start, stop):
+        u, noise = load(unsquashed, i, stop, ZERO), load(noises, i, stop, ZERO)
+        std, decay = load(stds, i, stop, ONE), exp(-_TWO * absolute(u))
+        radius = load(highs, i, stop, ONE) * HALF - load(lows, i, stop, ZERO) * HALF
+        gaussian = -HALF * noise * noise - log(std)
+        squashing = log(radius) - _TWO * (absolute(u) + log1p(decay))
+        store(log_densities, i, stop, gaussian - squashing - _CONSTANT - _CONSTANT_REST)
         abs_tanh = (ONE - decay) / (ONE + decay)
-        u_slopes[i], std_slopes[i] = _TWO * (-abs_tanh if u[i] < ZERO else abs_tanh), -ONE / std[i]
+        store(u_slopes, i, stop, where(u < ZERO, -_TWO * abs_tanh, _TWO * abs_tanh))
+        store(std_slopes, i, stop, -ONE / std)
 
 
 def squashed_log_densities(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _squashed_log_densities, arrays[0].size, 30, arrays)
+    over_items(stream, _squashed_log_densities, arrays[0].size, 3, arrays)

@@ -2,20 +2,27 @@
 
 from typing import Any
 
-from ._scalar import (
+from ._platform import (
     INF,
+    LANES,
     NAN,
     ONE,
     ZERO,
     exp,
     helper,
+    inside,
     items,
-    log,
+    lane,
+    largest,
+    load,
+    log_of_number,
     loop,
     over_items,
     real,
-    span,
-    summing_helper,
+    repeated,
+    store,
+    total,
+    where,
 )
 from ._targets import clear, greedy_action, mask_and_pitch, pitch, weighted
 
@@ -23,18 +30,19 @@ from ._targets import clear, greedy_action, mask_and_pitch, pitch, weighted
 @helper
 def _peak(x: Any, start: int, stop: int) -> Any:
     """Return the maximum, leaving out NaN, or 0 if that is -inf."""
-    peak = real(x, -INF)
-    for i in span(start, stop):
-        peak = x[i] if x[i] > peak else peak
-    return peak if peak > -INF else ZERO
+    peaks = repeated(x, -INF)
+    for i in range(start, stop, LANES):
+        values = load(x, i, stop, -INF)
+        peaks = where(values > peaks, values, peaks)
+    return largest(peaks) if largest(peaks) > -INF else ZERO
 
 
 @helper
 def _increases(x: Any, size: int) -> Any:
-    increases = True
-    for i in range(1, size):
-        increases &= x[i] > x[i - 1]
-    return increases
+    faults = repeated(x, ZERO)
+    for i in range(1, size, LANES):
+        faults = where(load(x, i, size, ONE) > load(x, i - 1, size - 1, ZERO), faults, ONE)
+    return total(faults) == ZERO
 
 
 @helper
@@ -45,10 +53,8 @@ def _deposit(
 
     The search starts from the atom `lower`, so positions in order take linear time in all.
     """
-    position = atoms[0] if position < atoms[0] else position
-    position = atoms[size - 1] if position > atoms[size - 1] else position
     if size == 1:
-        out[first] += mass if position == position else NAN
+        out[first] += mass
         return 0
     while lower > 0 and position < atoms[lower]:
         lower -= 1
@@ -60,19 +66,23 @@ def _deposit(
     return lower
 
 
-@summing_helper
+@helper
 def _cross_entropy(logits: Any, slopes: Any, start: int, stop: int, scale: Any) -> Any:
     """Return the loss against the target that `slopes` holds times `scale`, and replace that."""
-    peak, mass, target_mass = _peak(logits, start, stop), real(logits, ZERO), real(logits, ZERO)
-    for i in span(start, stop):
-        mass += exp(logits[i] - peak)
-        target_mass += ZERO if logits[i] == -INF else slopes[i] * scale
-    log_mass, loss = log(ONE if mass == ZERO else mass), real(logits, ZERO)
-    for i in span(start, stop):
-        target, log_prob = slopes[i] * scale, logits[i] - peak - log_mass
-        loss -= weighted(target, log_prob)
-        slopes[i] = exp(log_prob) * target_mass - (ZERO if logits[i] == -INF else target)
-    return loss
+    peak = _peak(logits, start, stop)
+    masses = target_masses = losses = repeated(logits, ZERO)
+    for i in range(start, stop, LANES):
+        x = load(logits, i, stop, -INF)
+        masses += exp(x - peak)
+        target_masses += where(x == -INF, ZERO, load(slopes, i, stop, ZERO) * scale)
+    log_mass = log_of_number(ONE if total(masses) == ZERO else total(masses))
+    for i in range(start, stop, LANES):
+        x, target = load(logits, i, stop, -INF), load(slopes, i, stop, ZERO) * scale
+        log_prob = x - peak - log_mass
+        losses -= where(target == ZERO, target, target * log_prob)
+        slope = exp(log_prob) * total(target_masses) - where(x == -INF, ZERO, target)
+        store(slopes, i, stop, slope)
+    return total(losses)
 
 
 @loop
@@ -97,6 +107,8 @@ def _projected_cross_entropy(
     discount_pitch: int,
     mask_pitch: int,
 ) -> None:
+    lowest, highest = atoms_tm1[0], atoms_tm1[size_tm1 - 1]
+    is_sound = _increases(atoms_tm1, size_tm1)
     for row in items(start, stop):
         clear(slopes, row * actions * size_tm1, (row + 1) * actions * size_tm1)
         losses[row] = NAN
@@ -107,13 +119,18 @@ def _projected_cross_entropy(
         discount = weighted(discount_t[row * discount_pitch], has_action)
         taken, chosen = (row * actions + a_tm1[row]) * size_tm1, (row * actions + a_t) * size_t
         # The target is gathered where its slopes will be, and normalised as it is read.
-        peak, total, lower = _peak(logits_t, chosen, chosen + size_t), real(slopes, ZERO), 0
-        for i in range(size_t):
-            mass = ONE if discount == ZERO else exp(logits_t[chosen + i] - peak)
-            position = reward + discount * atoms_t[i]
-            lower = _deposit(atoms_tm1, size_tm1, lower, position, mass, slopes, taken)
-            total += mass if position == position else NAN
-        scale = (ZERO if total == ZERO else ONE / total) if _increases(atoms_tm1, size_tm1) else NAN
+        peak, end = _peak(logits_t, chosen, chosen + size_t), chosen + size_t
+        sums, lower = repeated(slopes, ZERO), 0
+        for i in range(0, size_t, LANES):
+            masses = exp(load(logits_t, chosen + i, end, -INF) - peak)
+            masses = repeated(slopes, ONE) if discount == ZERO else masses
+            at = reward + discount * load(atoms_t, i, size_t, ZERO)
+            at = where(at < lowest, lowest, where(at > highest, highest, at))
+            sums += where(inside(i, size_t), where(at == at, masses, NAN), ZERO)
+            for j in range(min(LANES, size_t - i)):
+                position, mass = lane(at, j), lane(masses, j)
+                lower = _deposit(atoms_tm1, size_tm1, lower, position, mass, slopes, taken)
+        scale = (ZERO if total(sums) == ZERO else ONE / total(sums)) if is_sound else NAN
         losses[row] = _cross_entropy(logits_tm1, slopes, taken, taken + size_tm1, scale)
 
 
@@ -124,7 +141,7 @@ def projected_cross_entropy(stream: Any, *arrays: Any) -> None:
     mask, mask_pitch = mask_and_pitch(masks, a_tm1, actions)
     arrays = *inputs, mask, losses, slopes
     sizes = actions, size_tm1, atoms_t.size, pitch(r_t), pitch(discount_t), mask_pitch
-    nanoseconds = 10 * (size_tm1 + atoms_t.size)
+    nanoseconds = 3 * (size_tm1 + atoms_t.size)
     over_items(stream, _projected_cross_entropy, losses.size, nanoseconds, arrays, *sizes)
 
 

@@ -2,60 +2,66 @@
 
 from typing import Any
 
-from ._scalar import (
+from ._platform import (
     HALF,
+    LANES,
     NAN,
     ONE,
     ZERO,
-    entries,
+    absolute,
     helper,
+    inside,
     items,
+    load,
     loop,
     over_items,
+    packs,
     real,
-    span,
-    summing_helper,
+    repeated,
+    store,
+    total,
+    where,
 )
 from ._targets import clear
 
 
 @helper
 def _huber_and_slope(x: Any, delta: Any) -> Any:
-    quadratic_part = abs(x) if abs(x) <= delta else delta
-    loss = quadratic_part * (abs(x) - HALF * quadratic_part)
-    return loss, -quadratic_part if x < ZERO else quadratic_part
+    quadratic_part = where(absolute(x) <= delta, absolute(x), delta)
+    loss = quadratic_part * (absolute(x) - HALF * quadratic_part)
+    return loss, where(x < ZERO, ZERO - quadratic_part, quadratic_part)
 
 
 @loop
 def _huber(start: int, stop: int, x: Any, delta: Any, losses: Any, slopes: Any) -> None:
-    limit = delta[0]
-    for i in entries(start, stop):
-        losses[i], slopes[i] = _huber_and_slope(x[i], limit)
+    for i in packs(start, stop):
+        loss, slope = _huber_and_slope(load(x, i, stop, ZERO), delta[0])
+        store(losses, i, stop, loss)
+        store(slopes, i, stop, slope)
 
 
 def huber(stream: Any, *arrays: Any) -> None:
     over_items(stream, _huber, arrays[0].size, 1, arrays)
 
 
-@summing_helper
+@helper
 def _against_targets(
     quantile: Any, tau: Any, kappa: Any, targets: Any, row: int, count: int
 ) -> Any:
     """Return one quantile's loss against the `count` targets of its row, and its slope."""
-    above, below = tau / real(targets, count), (ONE - tau) / real(targets, count)
-    loss = slope = real(targets, ZERO)
-    for i in span(row * count, (row + 1) * count):
-        error = targets[i] - quantile
+    above, below = repeated(targets, tau / real(targets, count)), (ONE - tau) / real(targets, count)
+    loss = slope = zeros = repeated(targets, ZERO)
+    end = (row + 1) * count
+    for i in range(row * count, end, LANES):
+        error = where(inside(i, end), load(targets, i, end, ZERO) - quantile, ZERO)
         penalty, derivative = _huber_and_slope(error, kappa)
         if kappa == ZERO:
-            penalty, derivative = (
-                abs(error),
-                -ONE if error < ZERO else ONE if error > ZERO else ZERO,
-            )
-        weight = below if error < ZERO else above
+            penalty = absolute(error)
+            derivative = where(error < ZERO, -ONE, where(error > ZERO, ONE, zeros))
+        weight = where(error < ZERO, below, above)
         loss += weight * penalty
         slope -= weight * derivative
-    return loss, slope
+    return total(loss), total(slope)
 
 
 @loop

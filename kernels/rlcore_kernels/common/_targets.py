@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from ._scalar import INF, NAN, ONE, ZERO, helper, items, loop, over_items, real, span
+from ._platform import (
+    INF,
+    LANES,
+    NAN,
+    ONE,
+    ZERO,
+    helper,
+    items,
+    loop,
+    over_items,
+    real,
+    store,
+)
 
 NO_MASK = -1
 
@@ -29,8 +41,8 @@ def weighted(weight: Any, x: Any) -> Any:
 
 @helper
 def clear(x: Any, start: int, stop: int) -> None:
-    for i in span(start, stop):
-        x[i] = ZERO
+    for i in range(start, stop, LANES):
+        store(x, i, stop, ZERO)
 
 
 @helper

@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from .. import common
 
-__path__ += common.__path__  # its modules load as this package's own, beside this `_scalar`
+__path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice

@@ -1,0 +1,72 @@
+"""What each platform's `_platform.py` offers to the kernels in this folder.
+
+These kernels are written once, on flat arrays. `cpu` and `cuda` both have this folder on their
+import path, so each compiles its own copy of a module with its own `_platform`.
+
+A *pack* is `LANES` neighbouring entries, on which arithmetic works lane by lane: a vector on the
+CPU, and a single number on a GPU. A Python float would make a float32 kernel compute in float64,
+so constants are float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Jitted = Callable[..., Any]
+
+LANES: int
+ZERO: Any
+HALF: Any
+ONE: Any
+INF: Any
+NAN: Any
+
+def over_items(
+    stream: Any, loop: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
+) -> None:
+    """Run ``loop(start, stop, *arrays, *sizes)`` over `count` independent items.
+
+    `nanoseconds` is a rough cost of one item on the CPU.
+    """
+
+def loop(function: Jitted) -> Jitted:
+    """Declare a function that `over_items` runs."""
+
+def helper(function: Jitted) -> Jitted:
+    """Declare a function that only loops and other helpers call."""
+
+def items(start: int, stop: int) -> range:
+    """Return the items that this thread of a loop must compute."""
+
+def packs(start: int, stop: int) -> range:
+    """Like `items`, where an item is an entry: return the first entry of each pack."""
+
+def real(array: Any, value: Any) -> Any:
+    """Convert a number to the precision of `array`."""
+
+def repeated(array: Any, value: Any) -> Any:
+    """Like `real`, as a pack."""
+
+def inside(start: int, stop: int) -> Any:
+    """Flag the lanes of the pack at `start` that are below `stop`."""
+
+def load(array: Any, start: int, stop: int, fill: Any) -> Any:
+    """Read the pack at `start`, which is below `stop`. Lanes from `stop` on hold `fill`."""
+
+def store(array: Any, start: int, stop: int, pack: Any) -> None:
+    """Write a pack or a number at `start`, leaving out the lanes from `stop` on."""
+
+def where(mask: Any, a: Any, b: Any) -> Any:
+    """Choose lane by lane. One of `a` and `b` may be a number."""
+
+def lane(pack: Any, index: int) -> Any: ...
+def total(pack: Any) -> Any: ...
+def largest(pack: Any) -> Any: ...
+def absolute(pack: Any) -> Any: ...
+def exp(pack: Any) -> Any:
+    """It serves numbers up to 80."""
+
+def log(pack: Any) -> Any: ...
+def log1p(pack: Any) -> Any:
+    """It serves numbers from 0 to 1."""
+
+def log_of_number(x: Any) -> Any: ...

@@ -1,0 +1,69 @@
+"""CUDA's side of the kernels in `common`, whose `_platform.pyi` describes these names."""
+
+from typing import Any
+
+from ..interface import Stream
+from ._groups import thread_number
+from ._jit import Jitted, device, launch
+from ._jit import device as helper
+from ._math import HALF, INF, NAN, ONE, ZERO, exp, log, log1p, real
+from ._math import log as log_of_number
+from ._math import real as repeated
+
+__all__ = [
+    "HALF", "INF", "LANES", "NAN", "ONE", "ZERO", "absolute", "exp", "helper", "inside", "items",
+    "lane", "largest", "load", "log", "log1p", "log_of_number", "loop", "over_items", "packs",
+    "real", "repeated", "store", "total", "where",
+]  # fmt: skip
+
+LANES = 1
+
+
+def loop(function: Jitted) -> Jitted:
+    return function  # `launch` compiles it
+
+
+def over_items(
+    stream: Stream, function: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
+) -> None:
+    launch(stream, function, count, 0, count, *arrays, *sizes)
+
+
+@device
+def items(start: int, stop: int) -> range:
+    """Each thread has one item, or none."""
+    item = start + thread_number()
+    return range(item, min(item + 1, stop))
+
+
+@device
+def inside(start: int, stop: int) -> bool:
+    return True
+
+
+@device
+def load(array: Any, start: int, stop: int, fill: Any) -> Any:
+    return array[start]
+
+
+@device
+def store(array: Any, start: int, stop: int, pack: Any) -> None:
+    array[start] = pack
+
+
+@device
+def where(mask: Any, a: Any, b: Any) -> Any:
+    return a if mask else b
+
+
+@device
+def lane(pack: Any, index: int) -> Any:
+    return pack
+
+
+@device
+def total(pack: Any) -> Any:
+    return pack
+
+
+packs, largest, absolute = items, total, abs
