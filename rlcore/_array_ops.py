@@ -22,17 +22,17 @@ def cast_to(be: Backend, x: Array, dtype: DType) -> Array:
 
 def as_rows(be: Backend, x: Array) -> Array:
     """Merge all axes but the last."""
-    return x if x.ndim == 2 else be.xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim == 2 else be.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def shaped(be: Backend, x: Array, shape: Shape) -> Array:
     """Reshape, unless there is no need: on small tensors even that is a cost worth saving."""
-    return x if x.shape == shape else be.xp.reshape(x, shape)
+    return x if x.shape == shape else be.reshape(x, shape)
 
 
 def along(be: Backend, x: Array, like: Array) -> Array:
     """Append axes to `x`, so that it broadcasts along the leading axes of `like`."""
-    return be.xp.reshape(x, (*x.shape, *[1] * (like.ndim - x.ndim)))
+    return be.reshape(x, (*x.shape, *[1] * (like.ndim - x.ndim)))
 
 
 def padded(be: Backend, x: Array, axis: int, length: int, fill: float = 0) -> Array:

@@ -208,7 +208,8 @@ def setting(
         scalar_or_shape(name, x, shape)
 
     def in_range(values: Array) -> Array:
-        return ((values > low) if positive else (values >= low)) & (values <= high)
+        high_enough = (values > low) if positive else (values >= low)
+        return high_enough if high == math.inf else high_enough & (values <= high)
 
     if (known := be.known(x)) is None:
         with be.scope():

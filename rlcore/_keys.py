@@ -39,7 +39,7 @@ def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: 
     keys = keys[None, :] if keys.ndim == 1 else as_rows(be, keys)
     firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
     (values,) = threefry(be, keys, firsts, count=count, form=form)
-    return xp.reshape(values, (*batch, *shape, *values.shape[2:]))
+    return be.reshape(values, (*batch, *shape, *values.shape[2:]))
 
 
 def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:

@@ -211,6 +211,10 @@ class Backend:
 
     # What the standard lacks
 
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        """Return the standard's `reshape`, without the wrappers that cost more than it does."""
+        return self.xp.reshape(x, shape)
+
     def take(self, x: Array, rows: Array) -> Array:
         """Return ``x[rows]`` for indices of any shape, all in range."""
         taken = self.xp.take(x, self.xp.reshape(rows, (-1,)), axis=0)

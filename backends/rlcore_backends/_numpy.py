@@ -3,10 +3,13 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+import rlcore_kernels
 
 from ._base import Backend
 from ._host_data import read_host_data
@@ -19,6 +22,9 @@ _FREE_ZEROS_BYTES = 1 << 25
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Bools, integers and floats in this machine's byte order, which need no conversion.
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
+
+
+itemsize = operator.attrgetter("itemsize")
 
 
 @functools.cache
@@ -97,6 +103,9 @@ class NumPyBackend(Backend):
         start = -memory.ctypes.data % _CACHE_LINE
         return memory[start : start + size].view(dtype).reshape(shape)
 
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(shape)
+
     def take(self, x: Array, rows: Array) -> Array:
         return x.take(rows, 0)
 
@@ -128,7 +137,7 @@ class NumPyBackend(Backend):
         return None
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
-        kernel = primitive.kernel(self)
+        kernel = rlcore_kernels.find(primitive.name, "cpu") if self.kernels else None
         if kernel is None:
             return primitive.portable(self, *inputs, **options)
         arrays = list(map(np.ascontiguousarray, inputs))
@@ -141,7 +150,9 @@ class NumPyBackend(Backend):
             specs = primitive.kernel_outputs(self, inputs, options)
             results = list(itertools.starmap(allocate, specs))
             arrays += results
-        kernel(None, *[kernel_view(x) if x.itemsize == 2 else x for x in arrays], **options)
+        if 2 in map(itemsize, arrays):
+            arrays = list(map(kernel_view, arrays))
+        kernel(None, *arrays, **options)
         return tuple(results)
 
 

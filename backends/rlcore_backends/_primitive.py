@@ -43,10 +43,12 @@ class Primitive:
         Whether derivatives of any order pass through it, as those of `portable`. Otherwise its
         inputs are constants.
     slopes
-        A shortcut for eager reverse mode, where each entry of the one output depends only on its
-        own entry or row of the first `slopes` inputs. After that output, the kernel writes its
+        A shortcut for eager reverse mode, where each entry of an output depends only on its own
+        entry or row of the first `slopes` inputs. After the outputs, the kernel writes each one's
         derivatives with respect to those inputs, in their shapes. It is used when no other input
         needs a gradient. Derivatives of higher order still come from `portable`.
+    num_outputs
+        How many outputs come before the slopes.
     gradient
         A like shortcut where slopes would not do or would be large: a differentiable primitive,
         ``gradient(be, *inputs, cotangent)``, that gives the cotangent of the first input.
@@ -66,6 +68,7 @@ class Primitive:
     outputs: Callable[..., Specs] | None
     differentiable: bool = False
     slopes: int = 0
+    num_outputs: int = 1
     gradient: "Primitive | None" = None
     fusible: bool = False
     eager_only: bool = False
@@ -73,12 +76,12 @@ class Primitive:
 
     def __call__(self, be: Runner, *inputs: Array, **options: int) -> Arrays:
         outputs = be.launch(self, inputs, options)
-        return outputs[:1] if self.slopes else outputs
+        return outputs[: self.num_outputs] if self.slopes else outputs
 
     def kernel_outputs(self, be: Runner, inputs: Arrays, options: Options) -> Specs:
         """Return the shape and dtype of each new array that the kernel writes, slopes included."""
         specs = [] if self.outputs is None else list(self.outputs(be, *inputs, **options))
-        for x in inputs[: self.slopes]:
+        for x in inputs[: self.slopes] * self.num_outputs:
             specs.append((x.shape, x.dtype))
         return specs
 

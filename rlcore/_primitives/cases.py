@@ -230,8 +230,7 @@ CASES = {
         Case(projection.two_hot, loss_cases.two_hot, FULL),
         Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
         Case(policy.surrogate, loss_cases.surrogate, FULL),
-        Case(policy.into_bounds, loss_cases.into_bounds, FULL),
-        Case(policy.squashed_log_densities, loss_cases.squashed_log_densities, FULL),
+        Case(policy.squashed_sample, loss_cases.squashed_sample, FULL),
         Case(standardize.standardize, loss_cases.standardize, FULL),
     )
 }

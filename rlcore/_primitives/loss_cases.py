@@ -85,21 +85,14 @@ def epsilon_greedy(rng: Any, actions: int) -> Arguments:
 
 def surrogate(rng: Any, size: int) -> Arguments:
     ratios = rng.choice([0, 0.75, 1, 1.25, 1.5, 9, np.nan], (3, size))
-    return (ratios, _values(rng, 3, size), np.array(0.25), np.array(rng.choice([0.5, np.inf]))), {}
+    clips = np.array(0.25), np.array(rng.choice([0.5, np.inf]))
+    return (ratios, _values(rng, 3, size), *clips), {"divisor": int(rng.choice([1, 3]))}
 
 
-def _bounds(rng: Any, size: int) -> tuple[Array, Array]:
-    low = _values(rng, 3, size)
-    return low, low + rng.choice([0.25, 3], (3, size))
-
-
-def into_bounds(rng: Any, size: int) -> Arguments:
-    return (rng.choice([-1, -0.5, 0, 0.875, 1], (3, size)), *_bounds(rng, size)), {}
-
-
-def squashed_log_densities(rng: Any, size: int) -> Arguments:
-    u, std = _values(rng, 3, size) * rng.choice([1, 64]), rng.choice([1 / 64, 1, 5], (3, size))
-    return (u, std, _values(rng, 3, size), *_bounds(rng, size)), {}
+def squashed_sample(rng: Any, size: int) -> Arguments:
+    (mean, noise, low), std = _values(rng, 3, 3, size), rng.choice([1 / 64, 1, 64], (3, size))
+    high = low + rng.choice([0.25, 3], (3, size))
+    return (mean, std, noise, low, high, np.tanh(mean + std * noise)), {}
 
 
 def standardize(rng: Any, size: int) -> Arguments:

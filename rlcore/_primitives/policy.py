@@ -47,16 +47,16 @@ def epsilon_greedy(
 
 @primitive(like_first, differentiable=True, slopes=1, eager_only=True)
 def surrogate(
-    be: Backend, ratios: Array, advantages: Array, lower: Array, upper: Array
+    be: Backend, ratios: Array, advantages: Array, lower: Array, upper: Array, *, divisor: int
 ) -> tuple[Array]:
-    """Return PPO's loss for each step, for scalar clips. A ratio of exactly 1 is never clipped."""
+    """Return PPO's loss for each step, over `divisor`. A ratio of exactly 1 is never clipped."""
     xp = be.xp
     # Of PPO's two terms, the minimum is the one clipped from above where the advantage is positive,
     # and the one clipped from below where it is negative.
     capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
     floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
     clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
-    return (-advantages * clipped,)
+    return (-advantages / divisor * clipped,)
 
 
 def centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
@@ -64,13 +64,12 @@ def centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
     return high / 2 + low / 2, high / 2 - low / 2
 
 
-@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
-def into_bounds(be: Backend, x: Array, low: Array, high: Array) -> tuple[Array]:
-    """Map ``[-1, 1]`` to ``[low, high]``. All three arrays have one shape."""
+def into_bounds(be: Backend, x: Array, low: Array, high: Array) -> Array:
+    """Map ``[-1, 1]`` to ``[low, high]``."""
     centre, radius = centre_and_radius(low, high)
     # This is `centre + radius * x`. In that plain form XLA fuses the multiply and the add
     # differently, which would change the last bit of a seed's draws.
-    return (clamp(be, 2 * (centre / 2 + radius / 2 * x), low, high),)
+    return clamp(be, 2 * (centre / 2 + radius / 2 * x), low, high)
 
 
 def gaussian_log_densities(be: Backend, noise: Array, std: Array) -> Array:
@@ -78,17 +77,33 @@ def gaussian_log_densities(be: Backend, noise: Array, std: Array) -> Array:
     return -0.5 * noise * noise - be.xp.log(std) - LOG_SQRT_TAU
 
 
-@primitive(like_first, differentiable=True, slopes=2, eager_only=True)
 def squashed_log_densities(
     be: Backend, u: Array, std: Array, noise: Array, low: Array, high: Array
-) -> tuple[Array]:
+) -> Array:
     """Return each dimension's log-density where tanh and `into_bounds` take a Gaussian's `u`.
 
-    `u` is ``mean + std * noise``, and all arrays have its shape. The result is exact even where
-    tanh has rounded to 1.
+    `u` is ``mean + std * noise``. The result is exact even where tanh has rounded to 1.
     """
     xp = be.xp
     abs_u = magnitude(be, u)
     log_tanh_slope = 2 * (math.log(2) - abs_u - xp.log1p(xp.exp(-2 * abs_u)))
     _, radius = centre_and_radius(low, high)
-    return (gaussian_log_densities(be, noise, std) - xp.log(radius) - log_tanh_slope,)
+    return gaussian_log_densities(be, noise, std) - xp.log(radius) - log_tanh_slope
+
+
+def _two_like_first(be: Backend, mean: Array, *others: Array) -> Any:
+    return [(mean.shape, mean.dtype)] * 2
+
+
+@primitive(_two_like_first, differentiable=True, slopes=2, num_outputs=2, eager_only=True)
+def squashed_sample(
+    be: Backend, mean: Array, std: Array, noise: Array, low: Array, high: Array, tanh_u: Array
+) -> tuple[Array, Array]:
+    """Return the actions that `noise` gives, and each dimension's log-density.
+
+    All arrays have one shape. Only the kernel reads `tanh_u`, which is ``tanh(mean + std * noise)``
+    as the library rounds it, so that a seed gives the same draws with and without the kernel.
+    """
+    u = mean + std * noise
+    log_densities = squashed_log_densities(be, u, std, noise, low, high)
+    return into_bounds(be, be.xp.tanh(u), low, high), log_densities

@@ -18,29 +18,21 @@ from .._primitives.policy import (
     gaussian_log_densities,
     into_bounds,
     squashed_log_densities,
+    squashed_sample,
 )
 from ._base import Distribution
 
 
-@fused
-def _noise(be: Backend, key: Array, *, shape: Shape, dtype_name: str) -> Array:
-    return cast_to(be, draw(be, key, shape=shape, form=NORMAL), be.dtype(dtype_name))
-
-
-def _unsquashed(
-    be: Backend, key: Array, mean: Array, std: Array, shape: Shape
-) -> tuple[Array, Array]:
-    """Return a Gaussian's draws, and the standard normal noise in them."""
-    noise = _noise(be, key, shape=(*shape, *mean.shape), dtype_name=be.dtype_name(mean.dtype))
-    return mean + std * noise, noise
+def _noise(be: Backend, key: Array, mean: Array, shape: Shape) -> Array:
+    return cast_to(be, draw(be, key, shape=(*shape, *mean.shape), form=NORMAL), mean.dtype)
 
 
 @fused
 def _sample(
     be: Backend, key: Array, mean: Array, std: Array, *, shape: Shape
 ) -> tuple[Array, Array]:
-    x, noise = _unsquashed(be, key, mean, std, shape)
-    return x, be.sum_last(gaussian_log_densities(be, noise, std))
+    noise = _noise(be, key, mean, shape)
+    return mean + std * noise, be.sum_last(gaussian_log_densities(be, noise, std))
 
 
 @fused
@@ -164,27 +156,35 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
             return self._in_given_dtype(be, self._mean + 0)  # a copy
 
 
+def _rounded_inside(be: Backend, x: Array, low: Array, high: Array, dtype_name: str) -> Array:
+    """Return actions in the named dtype. Rounding to half precision must not cross a bound."""
+    xp, dtype = be.xp, be.dtype(dtype_name)
+    if x.dtype == dtype:
+        return x
+    rounded = xp.astype(xp.astype(x, dtype), x.dtype)
+    step = xp.abs(x) * xp.finfo(dtype).eps
+    return xp.astype(
+        xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x)), dtype
+    )
+
+
 @fused
 def _squash(be: Backend, u: Array, low: Array, high: Array, *, dtype_name: str) -> Array:
-    """Return the actions in the named dtype. The bounds have the shape of `u`."""
-    xp, dtype = be.xp, be.dtype(dtype_name)
-    (x,) = into_bounds(be, xp.tanh(u), low, high)
-    if x.dtype != dtype:  # rounding to half precision must not cross a bound
-        rounded = xp.astype(xp.astype(x, dtype), x.dtype)
-        step = xp.abs(x) * xp.finfo(dtype).eps
-        inside = xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x))
-        x = xp.astype(inside, dtype)
-    return x
+    return _rounded_inside(be, into_bounds(be, be.xp.tanh(u), low, high), low, high, dtype_name)
 
 
 @fused
-def _sample_with_log_density(
-    be: Backend, key: Array, mean: Array, std: Array, low: Array, high: Array, *, shape: Shape
+def _squashed_sample(
+    be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_name: str
 ) -> tuple[Array, Array]:
-    """Return draws before squashing, and the log-densities of the actions that they become."""
-    u, noise = _unsquashed(be, key, mean, std, shape)
-    (log_densities,) = squashed_log_densities(be, u, broadcast(be, std, u.shape), noise, low, high)
-    return u, be.sum_last(log_densities)
+    noise = _noise(be, key, parameters[0], shape)
+    mean, std, low, high = (
+        [broadcast(be, x, noise.shape) for x in parameters] if shape else parameters
+    )
+    constant_mean, constant_std = be.stop_gradients(mean, std)
+    tanh_u = be.xp.tanh(constant_mean + constant_std * noise)
+    actions, log_densities = squashed_sample(be, mean, std, noise, low, high, tanh_u)
+    return _rounded_inside(be, actions, low, high, dtype_name), be.sum_last(log_densities)
 
 
 @fused
@@ -194,9 +194,7 @@ def _squashed_log_prob(
     edge = 1 - float(be.xp.finfo(x.dtype).eps)
     centre, radius = centre_and_radius(low, high)
     u = be.xp.atanh(clamp(be, (x - centre) / radius, -edge, edge))
-    noise = (u - mean) / std
-    std, low, high = (broadcast(be, parameter, u.shape) for parameter in (std, low, high))
-    return be.sum_last(squashed_log_densities(be, u, std, noise, low, high)[0])
+    return be.sum_last(squashed_log_densities(be, u, std, (u - mean) / std, low, high))
 
 
 @tree_node
@@ -257,12 +255,8 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-densities, which are exact even at a bound."""
         be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
-        mean, std = self._mean_and_std(be)
-        with be.scope():
-            low, high = (broadcast(be, bound, (*shape, *mean.shape)) for bound in self._bounds(be))
-        key = single_key(be, rng)
-        u, log_prob = _sample_with_log_density(be, key, mean, std, low, high, shape=shape)
-        return _squash(be, u, low, high, dtype_name=self._dtype), log_prob
+        key, parameters = single_key(be, rng), (*self._mean_and_std(be), *self._bounds(be))
+        return _squashed_sample(be, key, *parameters, shape=shape, dtype_name=self._dtype)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, after clamping it to just inside the bounds."""

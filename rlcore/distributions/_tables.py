@@ -67,11 +67,10 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
-    xp = be.xp
     rows = as_rows(be, log_probs)
     uniforms = draw(be, key, shape=(rows.shape[0], math.prod(shape)), form=UNIFORM)
     (actions,) = softmax.choose(be, rows, uniforms)
-    return xp.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
+    return be.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
 
 
 @fused

@@ -28,7 +28,7 @@ def _check_finite(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tup
 
 
 def _in_one_row(be: Backend, x: Array) -> Array:
-    return None if x is None else be.xp.reshape(x, (1, -1))
+    return None if x is None else be.reshape(x, (1, -1))
 
 
 def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Array:
@@ -39,7 +39,7 @@ def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Arra
 @fused
 def _normalize(be: Backend, x: Array, valid: Array, eps: Array, *, ddof: int) -> Array:
     normalized = _by_rows(be, _in_one_row(be, x), _in_one_row(be, valid), eps, ddof)
-    return be.xp.reshape(normalized, x.shape)
+    return be.reshape(normalized, x.shape)
 
 
 @fused

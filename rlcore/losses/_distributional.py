@@ -99,7 +99,8 @@ def _check_c51(
     batch, num_actions = shape[:-2], shape[-2]
     _check_atoms(be, "q_atoms_tm1", atoms_tm1)
     _checks.has_shape("q_atoms_tm1", atoms_tm1, shape[-1:])
-    _check_atoms(be, "q_atoms_t", atoms_t)
+    if atoms_t is not atoms_tm1:
+        _check_atoms(be, "q_atoms_t", atoms_t)
     _checks.has_shape("q_logits_t", logits_t, (*batch, num_actions, atoms_t.shape[0]))
     check_reward_and_discount(r_t, discount_t, batch)
     return check_actions(be, "a_tm1", a_tm1, batch, num_actions)

@@ -175,7 +175,11 @@ def _surrogate_loss(
 ) -> Array:
     ratios = zero_invalid(be, valid, ratios)
     adv_t = zero_invalid(be, valid, adv_t)
-    return reduce(be, surrogate(be, ratios, adv_t, lower, upper)[0], valid, reduction)
+    divisor = 1
+    if valid is None and reduction == "mean":  # the kernel divides, which saves autograd two steps
+        divisor, reduction = max(math.prod(ratios.shape), 1), "sum"
+    (losses,) = surrogate(be, ratios, adv_t, lower, upper, divisor=divisor)
+    return reduce(be, losses, valid, reduction)
 
 
 def clipped_surrogate_pg_loss(

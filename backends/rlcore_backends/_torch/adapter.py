@@ -134,6 +134,9 @@ class TorchBackend(EagerCudaBackend):
             return torch.ones(shape, dtype=dtype, device=self.device) * value
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(shape)
+
     def take(self, x: Array, rows: Array) -> Array:
         if x.dtype in _SIGNED:
             return self.take(x.view(_SIGNED[x.dtype]), rows).view(x.dtype)

@@ -22,40 +22,47 @@ def _save_inputs(ctx: Any, inputs: Arrays) -> None:
 
 
 class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
-    """The kernel gives the value and its slopes, so the backward pass only multiplies."""
+    """The kernel gives the outputs and their slopes, so the backward pass only multiplies."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Array) -> Array:
-        _, _, launcher, options = ctx.call = call
-        value, *ctx.slopes = launcher(inputs, options)
+    def forward(ctx: Any, call: _Call, *inputs: Array) -> Arrays:
+        _, primitive, launcher, options = ctx.call = call
+        written = launcher(inputs, options)
+        ctx.slopes = written[primitive.num_outputs :]
+        ctx.set_materialize_grads(False)
         _save_inputs(ctx, inputs)
-        return value
+        return written[: primitive.num_outputs]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> Arrays:
+    def backward(ctx: Any, *cotangents: Array) -> Arrays:
         # The slopes serve once, so that a loss which is kept for logging does not keep them too.
         slopes, ctx.slopes, wanted = ctx.slopes, None, ctx.needs_input_grad[1:]
         if not slopes or torch.is_grad_enabled():
-            return None, *_from_definition(ctx.call, ctx.saved_tensors, wanted, cotangent)
-        gradients = [None] * len(wanted)
-        for i, slope in enumerate(slopes):
-            if wanted[i]:
-                rows = cotangent
-                for _ in range(slope.ndim - cotangent.ndim):
+            return None, *_from_definition(ctx.call, ctx.saved_tensors, wanted, cotangents)
+        gradients, variables = [None] * len(wanted), ctx.call[1].slopes
+        for place, slope in enumerate(slopes):
+            output, i = divmod(place, variables)
+            if wanted[i] and (rows := cotangents[output]) is not None:
+                while rows.ndim < slope.ndim:
                     rows = rows.unsqueeze(-1)
-                gradients[i] = slope * rows
+                earlier = gradients[i]
+                gradients[i] = slope * rows if earlier is None else earlier.addcmul(slope, rows)
         return None, *gradients
 
 
-def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangent: Array) -> list[Array]:
+def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangents: Arrays) -> list[Array]:
     """Return gradients through the portable definition, which can be differentiated again."""
     (be, primitive, _, options), again = call, torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may have been computed from another. Fresh views keep their gradients apart.
         inputs = tuple(x.view_as(x) for x in inputs)
-        (value,) = primitive.portable(be, *inputs, **options)
+        outputs = primitive.portable(be, *inputs, **options)
+    used = [(x, c) for x, c in zip(outputs, cotangents, strict=True) if c is not None]
+    if not used:
+        return [None] * len(wanted)
+    outputs, cotangents = zip(*used, strict=True)
     variables = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-    gradients = iter(torch.autograd.grad(value, variables, cotangent, create_graph=again))
+    gradients = iter(torch.autograd.grad(outputs, variables, cotangents, create_graph=again))
     return [next(gradients) if is_wanted else None for is_wanted in wanted]
 
 
@@ -88,7 +95,7 @@ def launch(be: EagerCudaBackend, primitive: Primitive, inputs: Arrays, options: 
         if last_variable < 0:
             return launcher(inputs, options)
         if last_variable < primitive.slopes:
-            return (_with_slopes((be, primitive, launcher, options), *inputs),)
+            return _with_slopes((be, primitive, launcher, options), *inputs)
         if last_variable == 0 and primitive.gradient:
             return (_with_gradient((be, primitive, launcher, options), *inputs),)
     return primitive.portable(be, *inputs, **options)

@@ -1,6 +1,5 @@
 """Launching a kernel on the memory of plain tensors, unseen by autograd and compilers."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,7 @@ import rlcore_kernels
 from rlcore_kernels import Kernel
 
 from .._cuda import EagerCudaBackend
-from .._numpy import kernel_view
+from .._numpy import itemsize, kernel_view
 from .._primitive import Primitive
 from .._types import DTYPE_NAMES, Array, Arrays, Options
 from .private import has_storage, in_func_or_forward_mode
@@ -20,7 +19,6 @@ from .tensors import PLAIN_TYPES, as_numpy, operations_are_intercepted
 
 Launcher = Callable[[Arrays, Options], Arrays]
 
-_itemsize = operator.attrgetter("itemsize")
 # NumPy has no bfloat16, so int16 holds its bits.
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "int")) for name in DTYPE_NAMES
@@ -46,7 +44,7 @@ def _kernel_input(x: Array) -> Array:
 def _kernel_inputs(inputs: Arrays) -> list[Array]:
     try:
         views = list(map(np.ascontiguousarray, map(torch.Tensor.numpy, inputs)))
-        if 2 not in map(_itemsize, views):
+        if 2 not in map(itemsize, views):
             return views
     except (RuntimeError, TypeError):  # rare: a tensor is lazily negated, or bfloat16
         pass

@@ -1,1 +1,1 @@
-"""Kernels that the CPU and CUDA share. They are imported through those packages: see `_platform`."""
+"""Kernels that the CPU and CUDA share. They load through those packages: see `_platform`."""

@@ -86,6 +86,7 @@ def _surrogate(
     upper: Any,
     losses: Any,
     slopes: Any,
+    divisor: int,
 ) -> None:
     for i in packs(start, stop):
         ratio, advantage = load(ratios, i, stop, ONE), load(advantages, i, stop, ZERO)
@@ -95,54 +96,50 @@ def _surrogate(
             where(ratio >= floor, ratio, floor),
         )
         clipped = where(ratio != ratio, ratio, where(advantage >= ZERO, capped, floored))
-        store(losses, i, stop, -ONE * advantage * clipped)
-        store(slopes, i, stop, where((clipped == ratio) | (ratio != ratio), -ONE * advantage, ZERO))
+        slope = advantage / real(ratios, -divisor)
+        store(losses, i, stop, slope * clipped)
+        store(slopes, i, stop, where((clipped == ratio) | (ratio != ratio), slope, ZERO))
 
 
-def surrogate(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _surrogate, arrays[0].size, 2, arrays)
-
-
-@loop
-def _into_bounds(
-    start: int, stop: int, x: Any, lows: Any, highs: Any, actions: Any, slopes: Any
-) -> None:
-    for i in packs(start, stop):
-        low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
-        centre, radius = high * HALF + low * HALF, high * HALF - low * HALF
-        action = _TWO * (centre * HALF + radius * HALF * load(x, i, stop, ZERO))
-        store(actions, i, stop, where(action < low, low, where(action > high, high, action)))
-        store(slopes, i, stop, where((action < low) | (action > high), ZERO, radius))
-
-
-def into_bounds(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _into_bounds, arrays[0].size, 2, arrays)
+def surrogate(stream: Any, *arrays: Any, divisor: int) -> None:
+    over_items(stream, _surrogate, arrays[0].size, 2, arrays, divisor)
 
 
 @loop
-def _squashed_log_densities(
+def _squashed_sample(
     start: int,
     stop: int,
-    unsquashed: Any,
+    means: Any,
     stds: Any,
     noises: Any,
     lows: Any,
     highs: Any,
+    tanhs: Any,
+    actions: Any,
     log_densities: Any,
-    u_slopes: Any,
-    std_slopes: Any,
+    action_by_mean: Any,
+    action_by_std: Any,
+    log_density_by_mean: Any,
+    log_density_by_std: Any,
 ) -> None:
     for i in packs(start, stop):
-        u, noise = load(unsquashed, i, stop, ZERO), load(noises, i, stop, ZERO)
-        std, decay = load(stds, i, stop, ONE), exp(-_TWO * absolute(u))
-        radius = load(highs, i, stop, ONE) * HALF - load(lows, i, stop, ZERO) * HALF
+        std, noise = load(stds, i, stop, ONE), load(noises, i, stop, ZERO)
+        low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
+        abs_u, tanh = absolute(load(means, i, stop, ZERO) + std * noise), load(tanhs, i, stop, ZERO)
+        centre, radius = high * HALF + low * HALF, high * HALF - low * HALF
+
+        action = _TWO * (centre * HALF + radius * HALF * tanh)
+        store(actions, i, stop, where(action < low, low, where(action > high, high, action)))
+        slope = where((action < low) | (action > high), ZERO, radius) * (ONE - tanh * tanh)
+        store(action_by_mean, i, stop, slope)
+        store(action_by_std, i, stop, slope * noise)
+
         gaussian = -HALF * noise * noise - log(std)
-        squashing = log(radius) - _TWO * (absolute(u) + log1p(decay))
+        squashing = log(radius) - _TWO * (abs_u + log1p(exp(-_TWO * abs_u)))
         store(log_densities, i, stop, gaussian - squashing - _CONSTANT - _CONSTANT_REST)
-        abs_tanh = (ONE - decay) / (ONE + decay)
-        store(u_slopes, i, stop, where(u < ZERO, -_TWO * abs_tanh, _TWO * abs_tanh))
-        store(std_slopes, i, stop, -ONE / std)
+        store(log_density_by_mean, i, stop, _TWO * tanh)
+        store(log_density_by_std, i, stop, _TWO * tanh * noise - ONE / std)
 
 
-def squashed_log_densities(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _squashed_log_densities, arrays[0].size, 3, arrays)
+def squashed_sample(stream: Any, *arrays: Any) -> None:
+    over_items(stream, _squashed_sample, arrays[0].size, 4, arrays)

@@ -8,7 +8,7 @@ __path__ += common.__path__  # its modules load as this package's own, beside th
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
 from ._perturb import perturb
-from ._policy import epsilon_greedy, into_bounds, squashed_log_densities, surrogate
+from ._policy import epsilon_greedy, squashed_sample, surrogate
 from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry
 from ._recurrence import recurrence
@@ -27,7 +27,6 @@ __all__ = [
     "gather_scores",
     "greedy_targets",
     "huber",
-    "into_bounds",
     "lattice",
     "log_softmax",
     "log_softmax_gradient",
@@ -41,7 +40,7 @@ __all__ = [
     "scale_words",
     "scatter_scores",
     "softmax_mean",
-    "squashed_log_densities",
+    "squashed_sample",
     "standardize",
     "surrogate",
     "take_rows",
