@@ -193,6 +193,11 @@ def _threefry(rng: Any, count: int) -> Arguments:
     return inputs, {"count": count, "form": int(rng.integers(4))}
 
 
+def _uniform_draw(rng: Any, count: int) -> Arguments:
+    sizes = np.full(rng.choice([1, 3]), rng.choice([0, 5, 1 << 27]), np.int32)
+    return (_words(rng, 2), sizes), {"count": count}
+
+
 def _perturb(rng: Any, size: int) -> Arguments:
     x = np.round(rng.normal(size=(3, size)) * 32) / 32
     settings = rng.random((3, len(perturb.SETTINGS))) * [2, 4, 0.5, 0.5, 9, 1, 1]
@@ -204,6 +209,7 @@ CASES = {
     for case in (
         Case(threefry.threefry, _threefry),
         Case(threefry.scale_words, lambda r, n: ((_words(r, n, 2), _words(r, n).view("i")), {})),
+        Case(threefry.uniform_draw, _uniform_draw, exact=True),
         Case(softmax.log_softmax, lambda r, n: ((_logits(r, n),), {}), FULL),
         Case(softmax.entropy, lambda r, n: ((_log_probs(r, n),), {}), FULL),
         Case(softmax.log_softmax_gradient, _log_softmax_gradient, FULL),

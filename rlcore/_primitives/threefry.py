@@ -3,6 +3,7 @@
 Words are uint32 outside and int32 inside, the one 32-bit type in which every library computes.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,3 +90,20 @@ def scale_words(be: Backend, pairs: Array, spans: Array) -> tuple[Array]:
     low, addend = pairs[:, 0] * spans, _high_word(pairs[:, 1], spans)
     carry = shift_right((low & addend) | ((low | addend) & ~(low + addend)), 31)
     return (_high_word(pairs[:, 0], spans) + carry,)
+
+
+def _slots_and_weights(be: Backend, key: Array, sizes: Array, *, count: int) -> Any:
+    return [((count,), be.index), ((count,), be.xp.float32)]
+
+
+@primitive(_slots_and_weights, eager_only=True)
+def uniform_draw(be: Backend, key: Array, sizes: Array, *, count: int) -> tuple[Array, Array]:
+    """Draw `count` slots from rings that all hold ``sizes[0]`` steps, and return weights too.
+
+    The weights are 1, or NaN if there is nothing to draw.
+    """
+    xp, filled = be.xp, sizes[:1] * sizes.shape[0]
+    (pairs,) = threefry(be, key[None, :], be.full((1,), 0, xp.int32), count=count, form=WORDS)
+    (slots,) = scale_words(be, pairs[0, ...], xp.broadcast_to(filled, (count,)))
+    weights = xp.where(filled > 0, be.full((count,), 1, xp.float32), math.nan)
+    return xp.astype(slots, be.index), weights

@@ -13,13 +13,14 @@ from rlcore_backends import HOST, Array, Backend, trees
 from .._threads import after_fork, before_fork
 from . import ring
 from .arguments import check_update
+from .direct import DirectWriter
 from .files import SavedBuffer, write_buffer
 from .log import Apply
 from .memory import allocate, bytes_of
 from .placement import Placement
 from .ring import Options, Request, Step, Tail
 from .ring.write import Change, apply_change, plan_checked_update
-from .schema import Schema
+from .schema import Row, Schema
 from .writer import Writer
 
 _MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
@@ -35,6 +36,7 @@ class LocalReplay(Writer):
         super().__init__(options, placement, placement.new_log())
         self.directory = directory
         self.state: Any = None
+        self._direct: DirectWriter | None = None
         # The steps that each environment has added. After a load, exact until the ring is full.
         self._added = 0
         self._shares_files = False  # with the process that forked this one
@@ -121,6 +123,18 @@ class LocalReplay(Writer):
             parts.append((ring.plan_steps, operands, run[0].reward.shape[0]))
         return self._plan(be, parts, schema)
 
+    def _adopt(self, schema: Schema) -> None:
+        if self.placement.is_numpy(self.placement.storage):
+            self._direct = DirectWriter(schema, self.state)
+        super()._adopt(schema)
+
+    def _plan_rows(self, rows: list[Row]) -> Apply:
+        if self._direct is None or not self._direct.takes(rows):
+            return Writer._plan_rows(self, rows)  # `self` is a proxy, which `super` would refuse
+        store = self._direct.plan_rows(self.placement.storage, self.state, rows)
+        added = self._added + len(rows)
+        return lambda: self._keep(store(not self._shares_files), added, None)
+
     def _plan_truncation(self, envs: Array) -> Apply:
         be = self.placement.storage
         return self._plan(be, [(ring.plan_truncation, (be.operand(envs),), 0)])
@@ -141,10 +155,14 @@ class LocalReplay(Writer):
         self.log.commit(lambda: self._plan_steps(schema, HOST, steps, td_errors, False))
 
     def update_priorities(self, ids: Any, td_errors: Any) -> None:
-        placement = self.placement
+        placement, options = self.placement, self.options
         be, checker = placement.storage, placement.checker(ids, td_errors)
-        update = check_update(checker, self.options, ids, td_errors)
+        update = check_update(checker, options, ids, td_errors)
         if update[0].shape[0] == 0:
+            return
+        if self._direct is not None:
+            with self.log.lock:
+                self.log.commit(functools.partial(self._direct.plan_update, be, *update))
             return
         on_host = placement.is_numpy(checker)
         plan = plan_checked_update if on_host else ring.plan_update
@@ -159,7 +177,7 @@ class LocalReplay(Writer):
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""
         options = self.options
         with self.log.lock:
-            if not options.history and options.autoreset != "next_step":
+            if options.is_regular:
                 added, waiting = self._added, self.log.waiting()
                 if waiting is not None and added == self._added:
                     return min((added + waiting) * options.envs, options.slots)

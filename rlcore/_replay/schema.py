@@ -62,6 +62,13 @@ def _entries(final_obs: Any, lead: Shape) -> list[Any]:
     return [entry for part in final_obs for entry in _entries(part, lead[1:])]
 
 
+def _may_be_set(flags: Any) -> bool:
+    """Say False only for flags on the host that are plainly all False."""
+    if type(flags) is np.ndarray and flags.dtype == bool:
+        return bool(np.count_nonzero(flags))
+    return flags is not False and flags is not np.False_
+
+
 def _ends_no_episode(be: Backend, step: Step, name: str) -> bool:
     """Say whether the extra called `name` is set on a step that neither flag ends."""
     extra, done = step.extras[name], be.known(be.asarray(step.terminated | step.truncated))
@@ -186,7 +193,7 @@ class Schema:
     def copy(self, step: Sequence[Any], final_obs: Any, td_error: Any) -> Row:
         """Like `check`, but copy one step to the host. Every `add` runs this, so it is tuned."""
         options, values = self.options, step
-        if final_obs is not None or options.autoreset == "same_step":
+        if final_obs is not None or (options.autoreset == "same_step" and _may_be_set(step[5])):
             values = trees.leaves(self._check(HOST, Step(*step), final_obs, options.env_shape))
         elif step[-1] or not self._is_flat:
             values = self._values(self.places, step)

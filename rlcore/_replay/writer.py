@@ -39,7 +39,8 @@ class Writer(abc.ABC):
         self._obs_places: list[tuple[int, int]] = []  # in a row, of each array of obs and next_obs
         # The log plans together the rows that share a plan, so rows with TD errors and rows without
         # each get their own. The proxy avoids a cycle, which would delay freeing the storage.
-        self._plan_rows = [functools.partial(_plan_rows, weakref.proxy(self)) for _ in range(2)]
+        plan = type(self)._plan_rows
+        self._row_plans = [functools.partial(plan, weakref.proxy(self)) for _ in range(2)]
         self._reused_obs: tuple[Array, bytes] = None, b""
 
     @abc.abstractmethod
@@ -59,6 +60,11 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def _stored_tail(self) -> Tail | None:
         """Return, on the host, where the steps that have left the log leave off."""
+
+    def _plan_rows(self, rows: list[Row]) -> Apply:
+        """Plan to store the steps that `add` has left in the log."""
+        schema: Any = self.schema
+        return self._plan_steps(schema, HOST, *schema.stack(rows), False)
 
     def _claim(self, schema: Schema) -> bool:
         """Say whether the first step's `schema` stands. If not, adopt another writer's."""
@@ -92,7 +98,7 @@ class Writer(abc.ABC):
                 if not self._plainly_continues(schema, row):
                     self._check_episodes(schema, schema.stack([row])[0], new_episode=False)
                 self._newest = None  # so that Ctrl-C cannot leave it naming the step before
-            log.append(self._plan_rows[td_error is None], row)
+            log.append(self._row_plans[td_error is None], row)
             self._newest = row
 
     def extend(self, step: Step, final_obs: Any, td_error: Any) -> None:
@@ -232,7 +238,3 @@ class Writer(abc.ABC):
                     "obs and next_obs are one array, which the environment overwrites, so obs is "
                     "lost. Make the environment with copy=True, or copy obs before each step."
                 )
-
-
-def _plan_rows(writer: Any, rows: list[Row]) -> Apply:
-    return writer._plan_steps(writer.schema, HOST, *writer.schema.stack(rows), False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import rlcore
 
 _SOURCE = str(Path(rlcore.__file__).parent)
-_CHANGES_STATE = {"_threads", "local", "log", "tree", "write"}
+_CHANGES_STATE = {"_threads", "direct", "local", "log", "tree", "write"}
 
 
 def _traced(call, at_line):

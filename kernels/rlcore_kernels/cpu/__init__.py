@@ -10,7 +10,7 @@ from ._lattice import lattice
 from ._perturb import perturb
 from ._policy import epsilon_greedy, squashed_sample, surrogate
 from ._projection import projected_cross_entropy, two_hot
-from ._random import scale_words, threefry
+from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
 from ._rows import choose, gather_scores, log_softmax, log_softmax_gradient, scatter_scores
@@ -50,4 +50,5 @@ __all__ = [
     "tree_update",
     "tree_write",
     "two_hot",
+    "uniform_draw",
 ]

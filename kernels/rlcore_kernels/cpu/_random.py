@@ -9,7 +9,7 @@ from ..threads import in_parallel
 from ._jit import compiled, inlined
 from ._math import log, polynomial
 from ._memory import scatter, store
-from ._vector import LANES, convert, lanes, sqrt, where
+from ._vector import LANES, convert, lane, lanes, sqrt, where
 
 _BLOCK = 1 << 14  # counters per item of work, so that a single key can use every thread
 
@@ -73,13 +73,31 @@ def threefry(stream: None, keys: Any, firsts: Any, out: Any, *, count: int, form
     in_parallel(_threefry, items, cost, keys, firsts, out.reshape(-1), count, form)
 
 
+@inlined
+def _scaled(high: Any, low: Any, span: Any) -> Any:
+    half, span = np.uint64(32), np.uint64(np.uint32(span))
+    return (high * span + (low * span >> half)) >> half
+
+
 @compiled
 def _scale_words(pairs: Any, spans: Any, out: Any) -> None:
-    half = np.uint64(32)
     for i in range(len(out)):
-        span = np.uint64(np.uint32(spans[i]))
-        out[i] = (pairs[i, 0] * span + (pairs[i, 1] * span >> half)) >> half
+        out[i] = _scaled(pairs[i, 0], pairs[i, 1], spans[i])
 
 
 def scale_words(stream: None, pairs: Any, spans: Any, out: Any) -> None:
     _scale_words(pairs, spans, out)
+
+
+@compiled
+def _uniform_draw(key: Any, sizes: Any, slots: Any, weights: Any) -> None:
+    filled = sizes[0] * len(sizes)
+    for i in range(0, len(slots), LANES):
+        x, y = words(key[0], key[1], i)
+        for j in range(min(LANES, len(slots) - i)):
+            slots[i + j] = _scaled(lane(x, j), lane(y, j), filled)
+        store(weights, i, len(weights), 1.0 if filled > 0 else np.nan)
+
+
+def uniform_draw(stream: None, *arrays: Any, count: int) -> None:
+    _uniform_draw(*arrays)

@@ -8,7 +8,7 @@ from ..interface import Stream, View
 from ..shared import BITS, KEY_PARITY, QUANTILE_CENTRE, QUANTILE_TAIL, ROTATIONS, UNIFORM, WORDS
 from ._groups import thread_number
 from ._jit import device, launch
-from ._math import ONE, log, sqrt, word
+from ._math import NAN, ONE, log, sqrt, word
 
 _CENTRE, _TAIL = tuple(map(np.float32, QUANTILE_CENTRE)), tuple(map(np.float32, QUANTILE_TAIL))
 _STEP, _BELOW_ONE, _MIDDLE, _THREE, _FIVE = map(np.float32, (2**-23, 1 - 2**-24, 2.5, 3, 5))
@@ -75,13 +75,28 @@ def threefry(stream: Stream, keys: View, firsts: View, out: View, *, count: int,
     launch(stream, _threefry, size, keys, firsts, out, size, count, form)
 
 
+@device
+def _scaled(high: Any, low: Any, span: Any) -> Any:
+    half, span = np.uint64(32), np.uint64(word(span))
+    return np.int32((np.uint64(high) * span + (np.uint64(low) * span >> half)) >> half)
+
+
 def _scale_words(pairs: Any, spans: Any, out: Any, size: int) -> None:
-    i, half = thread_number(), np.uint64(32)
+    i = thread_number()
     if i < size:
-        span = np.uint64(word(spans[i]))
-        low = np.uint64(pairs[2 * i + 1]) * span >> half
-        out[i] = np.int32((np.uint64(pairs[2 * i]) * span + low) >> half)
+        out[i] = _scaled(pairs[2 * i], pairs[2 * i + 1], spans[i])
 
 
 def scale_words(stream: Stream, pairs: View, spans: View, out: View) -> None:
     launch(stream, _scale_words, spans.shape[0], pairs, spans, out, spans.shape[0])
+
+
+def _uniform_draw(key: Any, sizes: Any, slots: Any, weights: Any, count: int, envs: int) -> None:
+    i = thread_number()
+    if i < count:
+        x, y = words(key, 0, i)
+        slots[i], weights[i] = _scaled(x, y, sizes[0] * envs), ONE if sizes[0] > 0 else NAN
+
+
+def uniform_draw(stream: Stream, key: View, sizes: View, *outputs: View, count: int) -> None:
+    launch(stream, _uniform_draw, count, key, sizes, *outputs, count, sizes.size)

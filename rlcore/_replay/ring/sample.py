@@ -1,6 +1,5 @@
 """Drawing steps. n-step returns and sequences are both windows of an episode's ids."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from rlcore_backends import Array, Backend, trees
 
 from ..._array_ops import along, clamp, count_true
 from ..._compile import fused
-from ..._keys import below
+from ..._primitives.threefry import uniform_draw
 from ..._primitives.tree import tree_draw
 from .frames import observations
 from .options import Options
@@ -45,9 +44,8 @@ def _draw_slots(
 ) -> tuple[Array, Array]:
     """Return slots and their weights, which are NaN if there is nothing to draw."""
     if not options.has_tree:
-        filled = state.sizes[:1] * options.envs
-        weights = be.xp.where(filled > 0, be.full((count,), 1, be.xp.float32), math.nan)
-        return below(be, key, filled, (count,)), weights
+        slots, weights = uniform_draw(be, key, state.sizes, count=count)
+        return slots, weights
     slots, ratios = tree_draw(
         be,
         state.tree,

@@ -1,6 +1,7 @@
 """The trees of arrays that replay works on."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from rlcore_backends import Array, Backend, Shape, trees
 from ..._primitives.take import take_rows
 from .options import Options
 
-_MANY_ROWS = 256  # fewer do not repay an eager kernel launch on the host
+_MANY_ROWS = 512  # fewer do not repay an eager kernel launch on the host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +112,8 @@ def slot_fields(options: Options, fields: Step) -> Step:
 def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
     """Return ``table[rows]`` of each of `tables`, which are trees of arrays over slots."""
     if be.wraps_host_memory and math.prod(rows.shape) < _MANY_ROWS:
-        return trees.map(lambda table: be.take(table, rows), tables)
+        of_table = functools.partial(be.take, rows=rows)
+        return tuple([be.take(x, rows) if be.owns(x) else trees.map(of_table, x) for x in tables])
     if rows.ndim > 1:
         flat = take(be, be.xp.reshape(rows, (-1,)), *tables)
         return trees.map(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)

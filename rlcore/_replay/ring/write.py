@@ -56,7 +56,7 @@ def _as_rows(be: Backend, tree: Any) -> Any:
     return trees.map(merged, tree)
 
 
-def _priorities_of(be: Backend, options: Options, td_errors: Array) -> Array:
+def priorities_of(be: Backend, options: Options, td_errors: Array) -> Array:
     if options.priority == "lap":
         return clamp(be, abs(td_errors), 1.0) ** options.alpha
     return (abs(td_errors) + options.epsilon) ** options.alpha
@@ -115,7 +115,7 @@ def plan_steps(
             good = abs(td_errors) <= options.max_td_error
             good, bad = (good, ~good) if stored is None else (good & stored, ~good & stored)
             rejected = rejected + count_true(be, bad)
-            priorities = xp.where(good, _priorities_of(be, options, td_errors), highest)
+            priorities = xp.where(good, priorities_of(be, options, td_errors), highest)
         leaves = id_rows, xp.reshape(priorities, (-1,))
         if history:  # of two priorities for one slot, the later wins
             zeros = be.full(evicted.shape, 0, xp.float32)
@@ -167,7 +167,7 @@ def plan_checked_update(
     be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options
 ) -> Change:
     """Set the priorities of steps, from TD errors that are known to be finite."""
-    return Change({}, (), (), None, (ids, _priorities_of(be, options, td_errors)))
+    return Change({}, (), (), None, (ids, priorities_of(be, options, td_errors)))
 
 
 def plan_update(
@@ -177,7 +177,7 @@ def plan_update(
     good = abs(td_errors) <= options.max_td_error
     return Change(
         {"rejected": state.rejected + count_true(be, ~good)},
-        updates=(be.xp.where(good, ids, -1), _priorities_of(be, options, td_errors)),
+        updates=(be.xp.where(good, ids, -1), priorities_of(be, options, td_errors)),
     )
 
 

@@ -1,0 +1,106 @@
+"""The small writes of a training loop, straight into a ring in NumPy.
+
+Such a loop adds a step, draws a batch and updates its priorities. At that size, planning a `Change`
+in array calls would cost several times as much as the draw. These writes give the same bytes, and
+they too only assign, so they may be repeated.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, trees
+from rlcore_kernels.shared import HIGHEST
+
+from .._primitives.tree import tree_update, tree_write
+from .log import Apply
+from .ring import State
+from .ring.write import priorities_of
+from .schema import Row, Schema
+
+_MOST_ROWS = 24  # from here on, array calls are faster
+
+_priorities_of = np.errstate(all="ignore")(priorities_of)
+
+
+class DirectWriter:
+    """What stays the same between writes to one ring, whose arrays over slots change in place."""
+
+    def __init__(self, schema: Schema, state: State) -> None:
+        self._options = options = schema.options
+        self._places, self._ids = schema.places, state.ids
+        self._trees = [tree for tree in (state.tree, state.least) if tree is not None]
+        self._most_rows = min(_MOST_ROWS, options.length) if options.is_regular else 0
+        # For each array of a row, its table and its number of bytes, or None if it is a number.
+        self._tables: list[tuple[Any, int | None]] = [
+            (table.reshape(-1).view(np.uint8).data, table[0].nbytes * options.envs)
+            if table.ndim > 1 or options.num_envs
+            else (table, None)
+            for table in trees.leaves(state.steps)
+        ]
+
+    def takes(self, rows: list[Row]) -> bool:
+        return len(rows) <= self._most_rows
+
+    def plan_rows(self, be: Backend, state: State, rows: list[Row]) -> Callable[[bool], State]:
+        """Return a function that stores `rows`, or only their ids, and returns the new state."""
+        options, last = self._options, rows[-1]
+        envs, length, lap = options.envs, options.length, options.id_period // options.envs
+        start, sizes = state.cursor.item(0), state.sizes
+        end = start + len(rows)
+        cursor = np.array([end if end < lap + length else end - lap] * envs, np.int32)
+        if start < length:
+            sizes = np.array([min(end, length)] * envs, np.int32)
+        terminated, truncated = last[self._places.terminated], last[self._places.truncated]
+        if options.num_envs:
+            running = ~(np.frombuffer(terminated, bool) | np.frombuffer(truncated, bool))
+        else:
+            running = np.array([not (terminated or truncated)])
+        state = State(state.steps, state.ids, cursor, sizes, running, *state[5:])
+        leaves = self._leaves(be, rows, start) if self._trees else ()
+        return functools.partial(self._store, be, state, rows, start, leaves)
+
+    def _leaves(self, be: Backend, rows: list[Row], start: int) -> tuple[Array, Array]:
+        """Return the slots of `rows`, and their priorities."""
+        options, count = self._options, len(rows) * self._options.envs
+        first = start % options.length * options.envs
+        slots = np.arange(first, first + count, dtype=np.int32)
+        if first + count > options.slots:
+            slots %= options.slots
+        if len(rows[0]) == len(self._tables):
+            return slots, self._trees[0][HIGHEST : HIGHEST + 1].repeat(count)
+        td_errors = np.array([row[-1] for row in rows], np.float32).reshape(-1)
+        return slots, _priorities_of(be, options, td_errors)
+
+    @np.errstate(all="ignore")  # a number may overflow the dtype of its table
+    def _store(
+        self, be: Backend, state: State, rows: list[Row], start: int, leaves: Any, with_steps: bool
+    ) -> State:
+        options, envs = self._options, self._options.envs
+        for position, row in enumerate(rows, start):
+            at, first_id = position % options.length, position * envs % options.id_period
+            for (table, size), value in zip(self._tables, row if with_steps else ()):  # noqa: B905
+                if size is None:
+                    table[at] = value
+                else:
+                    table[at * size : (at + 1) * size] = value
+            if envs == 1:
+                self._ids[at] = first_id
+            else:
+                self._ids[at * envs : (at + 1) * envs] = np.arange(first_id, first_id + envs)
+        for least, tree in enumerate(self._trees):
+            tree_write(be, tree, *leaves, capacity=options.slots, least=least)
+        return state
+
+    def plan_update(self, be: Backend, ids: Array, td_errors: Array) -> Apply:
+        """Plan to set priorities, from TD errors that are known to be finite."""
+        capacity, priorities = self._options.slots, _priorities_of(be, self._options, td_errors)
+        ids = ids.copy()  # a handler's write is replayed after the handler has returned
+
+        def apply() -> None:
+            for least, tree in enumerate(self._trees):
+                tree_update(be, tree, ids, priorities, self._ids, capacity=capacity, least=least)
+
+        return apply
