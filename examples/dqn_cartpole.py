@@ -27,6 +27,15 @@ WARM_UP, EXPLORATION_STEPS, EVALUATE_EVERY = 1000, 8000, 2048
 TRAIN_EVERY, UPDATES, BATCH_SIZE = 128, 64, 128
 
 
+def compiled(function):
+    """JAX is fast only under `jit`. The other libraries run a function as it is."""
+    if rlcore.namespace().__name__ != "jax.numpy":
+        return function
+    import jax
+
+    return jax.jit(function)
+
+
 def new_network(rng, sizes):
     layers = []
     for inputs, outputs in itertools.pairwise(sizes):
@@ -35,54 +44,77 @@ def new_network(rng, sizes):
     return layers
 
 
+@compiled
 def forward(network, x):
     """Return the input of each layer, and then the Q values."""
-    xp, values = rlcore.namespace(x), [x]
+    values = [x]
     for layer in network:
         x = x @ layer["weight"] + layer["bias"][..., None, :]
-        values.append(x := x if layer is network[-1] else xp.maximum(x, xp.zeros_like(x)))
+        values.append(x := x if layer is network[-1] else x.clip(0))
     return values
 
 
 def backward(network, inputs, gradient):
-    xp, gradients = rlcore.namespace(gradient), []
+    """Return the gradients of all weights and biases, in order, as one vector."""
+    parts = []
     for layer, x in zip(network[::-1], inputs[::-1], strict=True):
-        gradients.insert(0, {"weight": x.T @ gradient, "bias": xp.sum(gradient, axis=0)})
-        gradient = (gradient @ layer["weight"].T) * xp.astype(x > 0, x.dtype)
-    return gradients
+        parts = [(x.T @ gradient).ravel(), gradient.sum(0), *parts]
+        if layer is not network[0]:
+            gradient = (gradient @ layer["weight"].T) * (x > 0)
+    return rlcore.namespace(gradient).concat(parts)
+
+
+def adam(network, moments, gradient, rate):
+    """Return the new network, and the new means of the gradient and of its square."""
+    mean = 0.9 * moments[0] + 0.1 * gradient
+    square = 0.999 * moments[1] + 0.001 * gradient * gradient
+    change = rate * mean / (rlcore.namespace(square).sqrt(square) + 1e-8)
+    layers, end = [{} for _ in network], 0
+    for old, new in zip(network, layers, strict=True):
+        for name in ("weight", "bias"):
+            start, end = end, end + math.prod(old[name].shape)
+            new[name] = old[name] - change[start:end].reshape(old[name].shape)
+    return layers, (mean, square)
+
+
+@compiled
+def update(network, moments, target, batch, rate):
+    """Take one step on the Huber loss of the TD errors, and return those too."""
+    *inputs, q = forward(network, batch.obs)
+    values, selector = (forward(net, batch.next_obs)[-1] for net in (target, network))
+    td_errors = rlcore.losses.double_q_learning(
+        q, batch.action, batch.reward, batch.discount, values, selector
+    )
+    slopes = td_errors.clip(-1, 1) * batch.weights / -BATCH_SIZE
+    taken = batch.action[:, None] == rlcore.asarray(range(q.shape[1]))
+    gradient = backward(network, inputs, taken * slopes[:, None])
+    return *adam(network, moments, gradient, rate), td_errors
+
+
+@compiled
+def explore(network, obs, epsilon, key):
+    q = forward(network, rlcore.asarray(obs[None]))[-1]
+    return EpsilonGreedy(q[0], epsilon).sample(key)
 
 
 class Learner:
-    """A Q-network, trained by Adam on the Huber loss of its TD errors."""
+    """A Q-network, and the state of its optimiser."""
 
     def __init__(self, network, learning_rate=1e-3):
         self.network, self.learning_rate, self.steps = network, learning_rate, 0
-        self.moments = [dict.fromkeys(layer, (0.0, 0.0)) for layer in network]
+        self.moments = 0.0, 0.0
 
     def train(self, buffer, updates):
         """Take some steps towards targets from the network as it is now."""
-        xp, target = rlcore.namespace(), self.network
+        target = self.network
         for _ in range(updates):
+            self.steps += 1
+            rate = self.learning_rate * math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)
             batch = buffer.sample(BATCH_SIZE)
-            *inputs, q = forward(self.network, batch.obs)
-            values, selector = (forward(net, batch.next_obs)[-1] for net in (target, self.network))
-            td_errors = rlcore.losses.double_q_learning(
-                q, batch.action, batch.reward, batch.discount, values, selector
+            self.network, self.moments, td_errors = update(
+                self.network, self.moments, target, batch, rate
             )
             buffer.update_priorities(batch.ids, td_errors)
-            slopes = -xp.clip(td_errors, -1.0, 1.0) * batch.weights / BATCH_SIZE
-            taken = batch.action[:, None] == rlcore.asarray(range(q.shape[1]))
-            self.adam(backward(self.network, inputs, xp.where(taken, slopes[:, None], 0.0)))
-
-    def adam(self, gradients):
-        self.steps += 1
-        rate = self.learning_rate * math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)
-        self.network = [dict(layer) for layer in self.network]
-        for layer, moments, gradient in zip(self.network, self.moments, gradients, strict=True):
-            for name, g in gradient.items():
-                mean, square = moments[name]
-                moments[name] = mean, square = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g * g
-                layer[name] = layer[name] - rate * mean / (square**0.5 + 1e-8)
 
 
 def evaluate(network, task, seed):
@@ -111,9 +143,8 @@ def main():
     (obs, _), curve = env.reset(seed=args.seed), {}
     with tqdm(range(1, args.steps + 1), unit="step") as progress:
         for step in progress:
-            q = forward(learner.network, rlcore.asarray(obs[None]))[-1]
             epsilon = max(0.05, 1 - step / EXPLORATION_STEPS)
-            action = int(EpsilonGreedy(q[0, :], epsilon).sample(rng))
+            action = int(explore(learner.network, obs, epsilon, rng.key()))
             next_obs, reward, terminated, truncated, _ = env.step(action)
             buffer.add(obs, action, reward, next_obs, terminated, truncated)
             obs = env.reset()[0] if terminated or truncated else next_obs

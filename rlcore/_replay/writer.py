@@ -64,7 +64,8 @@ class Writer(abc.ABC):
     def _plan_rows(self, rows: list[Row]) -> Apply:
         """Plan to store the steps that `add` has left in the log."""
         schema: Any = self.schema
-        return self._plan_steps(schema, HOST, *schema.stack(rows), False)
+        steps, td_errors = schema.stack(rows)
+        return self._plan_steps(schema, HOST, steps, td_errors, False)
 
     def _claim(self, schema: Schema) -> bool:
         """Say whether the first step's `schema` stands. If not, adopt another writer's."""

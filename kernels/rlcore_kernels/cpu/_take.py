@@ -6,7 +6,7 @@ from ..threads import in_parallel
 from ._jit import compiled
 from ._memory import copy_run, prefetch
 
-_AHEAD = 24  # rows
+_AHEAD = 64  # rows
 _LINE = 64
 
 
