@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
+import by_hand
 import rlcore
 from harness import faster, megabytes, race, within
 
@@ -51,6 +52,53 @@ def our_cycle(buffer, td_errors):
     return lambda: buffer.update_priorities(buffer.sample(len(td_errors)).ids, td_errors)
 
 
+def one_step():
+    """Its `next_obs` equals its `obs`, so that repeating it gives an episode."""
+    step = {name: x[0] for name, x in steps().items()}
+    return {**step, "next_obs": step["obs"].copy(), "reward": 1.0, "terminated": False}
+
+
+def adds(plain, peer):
+    step, make = one_step(), functools.partial(rlcore.replay.PrioritizedReplayBuffer, CAPACITY)
+    for work, ours, our_extra, their_extra, target in (
+        ("one add", plain, {}, {}, 3),
+        ("one add with td_error", plain, {"td_error": 0.5}, {"priorities": 0.5}, 2),
+        ("one add with dedup", make(dedup=True), {}, {}, 2),
+        ("one add with same-step autoreset", make(autoreset="same_step"), {}, {}, 2),
+    ):
+        times = race(
+            functools.partial(ours.add, **step, **our_extra),
+            functools.partial(peer.add, **step, **their_extra),
+        )
+        faster(f"{work}, NumPy", times[0], "cpprb", times[1], target)
+
+
+def beside_a_ring(count=256):
+    """`by_hand.Ring` gathers by indexing. NumPy's `take` is less known, and faster."""
+    step, ours = one_step(), rlcore.replay.ReplayBuffer(CAPACITY, backend="torch", rng=0)
+    ours.extend(**steps())
+    ring = by_hand.Ring(CAPACITY, step)
+    for table, x in zip(ring.tables, steps().values(), strict=True):
+        table[:] = x
+    ring.added, batch = CAPACITY, ours.sample(count)
+    for name, table in zip(step, ring.tables, strict=True):
+        np.testing.assert_array_equal(getattr(batch, name), table[batch.ids])
+
+    def with_take():
+        ring.add(*step.values())
+        rows = RNG.integers(CAPACITY, size=count)
+        return [torch.from_numpy(table.take(rows, 0)) for table in ring.tables]
+
+    times = race(
+        lambda: (ours.add(**step), ours.sample(count)),
+        lambda: (ring.add(*step.values()), ring.sample(count)),
+        with_take,
+    )
+    work = f"one add and a uniform sample of {count}, Torch"
+    faster(work, times[0], "by hand", times[1], 1)
+    faster(work, times[0], "by hand, with take", times[2])
+
+
 def on_numpy():
     layout = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in steps().items()}
     ours, peer = our_buffer("numpy"), cpprb.PrioritizedReplayBuffer(CAPACITY, layout, alpha=0.6)
@@ -69,14 +117,15 @@ def on_numpy():
         faster(f"cycle of {count}, NumPy", times[0], "cpprb", times[1], target)
         within(f"cycle of {count}, NumPy", times[0], "bare gather", times[2])
 
-    step = {**{name: x[0] for name, x in steps().items()}, "reward": 1.0, "terminated": False}
-    times = race(lambda: ours.add(**step), lambda: peer.add(**step))
-    faster("one add, NumPy", times[0], "cpprb", times[1], 3)
-    ours_256 = our_cycle(ours, td_errors := errors(256))
-    times = race(
-        lambda: (ours.add(**step), ours_256()), lambda: (peer.add(**step), theirs(256, td_errors))
-    )
-    faster("one add and a cycle of 256, NumPy", times[0], "cpprb", times[1])
+    step = one_step()
+    for count, target in ((32, 2), (256, 4)):
+        cycle = our_cycle(ours, td_errors := errors(count))
+        times = race(
+            lambda cycle=cycle: (ours.add(**step), cycle()),
+            lambda count=count, x=td_errors: (peer.add(**step), theirs(count, x)),
+        )
+        faster(f"one add and a cycle of {count}, NumPy", times[0], "cpprb", times[1], target)
+    adds(ours, peer)
 
     large, small = race(
         our_cycle(our_buffer("numpy", 10), td_errors), our_cycle(our_buffer("numpy"), td_errors)
@@ -185,6 +234,7 @@ def atari(capacity=1 << 17):
 
 def main():
     on_numpy()
+    beside_a_ring()
     on_torch()
     for count in TARGETS:
         in_scan(count)

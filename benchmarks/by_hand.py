@@ -4,10 +4,13 @@ Each function in `PAIRS` takes a device, and returns the two versions and the te
 gradient. A version returns its results, of which the first is the loss.
 """
 
+import inspect
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlcore
 from rlcore import losses
@@ -33,6 +36,24 @@ class Data:
     def transition(self):
         """Return actions, rewards and discounts."""
         return self.actions(), self.normal(), 0.99 * (self.normal() < 1.5)
+
+
+class Ring:
+    """Uniform replay in NumPy arrays, shaped like those of a first `step`, that gives tensors."""
+
+    def __init__(self, capacity, step):
+        arrays = [np.asarray(x, np.float32 if type(x) is float else None) for x in step.values()]
+        self.tables = [np.zeros((capacity, *x.shape), x.dtype) for x in arrays]
+        self.capacity, self.added, self.rng = capacity, 0, np.random.default_rng(0)
+
+    def add(self, *step):
+        for table, x in zip(self.tables, step, strict=True):
+            table[self.added % self.capacity] = x
+        self.added += 1
+
+    def sample(self, count):
+        rows = self.rng.integers(min(self.added, self.capacity), size=count)
+        return [torch.from_numpy(table[rows]) for table in self.tables]
 
 
 def double_q(device):
@@ -202,3 +223,31 @@ def with_backward(version, variables):
         return (*results, *torch.autograd.grad(results[0], variables)) if variables else results
 
     return run
+
+
+def assert_same_numbers(pair, tolerance=2e-5):
+    """Compare a pair's results and gradients. One that draws is given the same noise."""
+    options = {"same_noise": True} if "same_noise" in inspect.signature(pair).parameters else {}
+    *versions, variables = pair("cpu", **options)
+    ours, theirs = (with_backward(version, variables)() for version in versions)
+    for a, b in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * b.abs().max().item())
+
+
+class _Counter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not operator.is_view
+        return operator(*args, **kwargs or {})
+
+
+def count_operations(pair):
+    """Count each version's Torch operations other than views, which a GPU would have to launch."""
+    *versions, variables = pair("meta")
+    counts = []
+    for version in versions:
+        with _Counter() as counter:
+            with_backward(version, variables)()
+        counts.append(counter.count)
+    return counts

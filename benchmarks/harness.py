@@ -1,6 +1,7 @@
 """Timing rivals side by side, and printing their ratios."""
 
 import gc
+import os
 import statistics
 import time
 
@@ -34,6 +35,15 @@ def race(*rivals, seconds=1.5, rounds=21):
     return [statistics.median(times) for times in samples]
 
 
+def use_one_thread():
+    """Call this before a topic's first kernel or JAX computation."""
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ["RLCORE_NUM_THREADS"] = "1"
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # XLA sizes its pool by this
+
+
 def duration(seconds):
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
@@ -59,7 +69,7 @@ def faster(work, ours, peer, theirs, at_least=None):
         duration(ours),
         peer,
         duration(theirs),
-        f"{theirs / ours:.1f}x",
+        f"{theirs / ours:.{1 if theirs > 3 * ours else 2}f}x",
         target,
         theirs / ours >= (at_least or 0),
     )

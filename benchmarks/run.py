@@ -11,6 +11,9 @@ import harness
 from rlcore_kernels.threads import thread_count
 
 TOPICS = (
+    "training",
+    "small_calls",
+    "example",
     "startup",
     "transducer",
     "joiner",

@@ -56,12 +56,12 @@ def forward(network, x):
 
 def backward(network, inputs, gradient):
     """Return the gradients of all weights and biases, in order, as one vector."""
-    parts = []
+    xp, parts = rlcore.namespace(gradient), []
     for layer, x in zip(network[::-1], inputs[::-1], strict=True):
         parts = [(x.T @ gradient).ravel(), gradient.sum(0), *parts]
         if layer is not network[0]:
-            gradient = (gradient @ layer["weight"].T) * (x > 0)
-    return rlcore.namespace(gradient).concat(parts)
+            gradient = (gradient @ layer["weight"].T) * xp.sign(x)  # the slope of ReLU
+    return xp.concat(parts)
 
 
 def adam(network, moments, gradient, rate):

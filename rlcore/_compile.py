@@ -30,3 +30,16 @@ def consuming(function: Function) -> Function:
         return be.update(function, arrays, static)
 
     return cast(Function, update)
+
+
+def unwrapped(function: Function) -> Function:
+    """Like `fused`, but not compiled, for a function that checks values around a `fused` one.
+
+    Where tensors give way to NumPy views, they then do so once for all of it.
+    """
+
+    @functools.wraps(function)
+    def run(be: Backend, *arguments: Any, **static: Any) -> Any:
+        return be.run_eagerly(function, arguments, static)
+
+    return cast(Function, run)

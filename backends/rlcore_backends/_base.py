@@ -380,6 +380,12 @@ class Backend:
         """
         return function(self, *args, **static)
 
+    def run_eagerly(
+        self, function: Callable[..., Any], args: Sequence[Any], static: Options
+    ) -> Any:
+        """Like `run` but never compiled, so `function` may take any `args` and check values."""
+        return function(self, *args, **static)
+
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         """Like `run`, for a function that may overwrite the arrays in the first of `args`."""
         return self.run(function, args, static)

@@ -113,6 +113,13 @@ def _choose(rng: Any, width: int) -> Arguments:
     return (log_probs, (uniforms * (np.arange(9) > 0)).astype(np.float32)), {}
 
 
+def _sample_rows(rng: Any, width: int) -> Arguments:
+    """Few actions are legal, so that a draw hardly ever lies where rounding could change it."""
+    logits = np.where(rng.random((_ROWS, width)) < 3 / width, _logits(rng, width), -np.inf)
+    (log_probs,) = _PORTABLE.run(softmax.log_softmax.portable, (logits,), {})
+    return (log_probs, _words(rng, 2)), {"draws": int(rng.integers(1, 4))}
+
+
 def _scaled_logits(rng: Any, width: int) -> Arguments:
     return (_logits(rng, width), rng.choice([0, 0.5, 2], _ROWS)), {}
 
@@ -218,6 +225,7 @@ CASES = {
         Case(softmax.logit_entropy, _scaled_logits, FULL + HALF),
         Case(softmax.logit_entropy_gradient, _logit_entropy_gradient, FULL + HALF),
         Case(softmax.choose, _choose, FULL),
+        Case(softmax.sample_rows, _sample_rows, FULL),
         Case(scores.gather_scores, _gather, FULL + HALF),
         Case(scores.scatter_scores, _scatter, FULL + HALF),
         Case(lattice.lattice, _lattice, FULL),

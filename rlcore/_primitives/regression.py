@@ -4,7 +4,6 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 
-from .._array_ops import magnitude
 from .softmax import like_first
 from .targets import of_action
 
@@ -12,9 +11,9 @@ from .targets import of_action
 @primitive(like_first, differentiable=True, slopes=1, eager_only=True)
 def huber(be: Backend, x: Array, delta: Array) -> tuple[Array]:
     """Return the Huber loss of each entry, for a scalar `delta`."""
-    abs_x = magnitude(be, x)
-    quadratic_part = be.xp.where(abs_x <= delta, abs_x, delta)
-    return (quadratic_part * (abs_x - 0.5 * quadratic_part),)
+    xp = be.xp
+    clipped = xp.where(xp.abs(x) <= delta, x, xp.where(x < 0, -delta, delta))
+    return (clipped * (x - 0.5 * clipped),)
 
 
 def _one_per_quantile(be: Backend, dist: Array, *others: Array) -> Any:
@@ -31,10 +30,11 @@ def quantile_losses(
     ``(..., M)``. The kernel never holds the ``N * M`` errors.
     """
     xp = be.xp
-    errors = targets[..., None, :] - of_action(be, dist, action)[..., None]
-    taus = taus[..., None]
-    penalties = xp.where(kappa == 0, xp.abs(errors), huber.portable(be, errors, kappa)[0])
+    errors = targets[..., None] - of_action(be, dist, action)[..., None, :]
+    # One of the two terms is 0. A `where` between them would slow XLA's gradient by a third.
+    (smooth,) = huber.portable(be, xp.where(kappa == 0, 0.0, errors), kappa)
+    penalties = smooth + xp.abs(xp.where(kappa == 0, errors, 0.0))
     # The mean over targets is folded into the weights, as a sum may overflow where a mean does not.
-    num_targets = targets.shape[-1]
+    num_targets, taus = targets.shape[-1], taus[..., None, :]
     weights = xp.where(errors < 0, (1 - taus) / num_targets, taus / num_targets)
-    return (xp.sum(weights * penalties, axis=-1),)
+    return (xp.sum(weights * penalties, axis=-2),)

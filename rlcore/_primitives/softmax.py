@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import UNIFORM
 
 from .._array_ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
+from .threefry import threefry
 
 #: Below this log-probability, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
 LOG_OF_ZERO = -1e4
@@ -144,3 +146,15 @@ def choose(be: Backend, log_probs: Array, uniforms: Array) -> tuple[Array]:
         found, _ = _inverse_cdf(be, block_probs, target)
         found = block * _BLOCK + found
     return (xp.where(total > 0, found, -1),)
+
+
+def _draws_per_row(be: Backend, log_probs: Array, key: Array, *, draws: int) -> Any:
+    return [((log_probs.shape[0], draws), be.index)]
+
+
+@primitive(_draws_per_row, eager_only=True)
+def sample_rows(be: Backend, log_probs: Array, key: Array, *, draws: int) -> tuple[Array, ...]:
+    """Like `choose`, with the uniforms from a key."""
+    rows, first = log_probs.shape[0], be.full((1,), 0, be.xp.int32)
+    (uniforms,) = threefry(be, key[None, :], first, count=rows * draws, form=UNIFORM)
+    return choose(be, log_probs, be.reshape(uniforms, (rows, draws)))

@@ -9,7 +9,7 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, pick, select
-from .._compile import fused
+from .._compile import fused, unwrapped
 from .._keys import single_key
 from .._reduce import count_valid
 from . import _tables
@@ -37,6 +37,52 @@ def check_logits_or_probs(be: Backend, logits: ArrayLike, probs: ArrayLike) -> t
     return name, _checks.floats(be, **{name: value})[0]
 
 
+@unwrapped
+def _checked_table(
+    be: Backend,
+    logits: Array,
+    mask: Array,
+    temperature: ArrayLike,
+    epsilon: ArrayLike,
+    *,
+    name: str,
+    choice_axes: int,
+) -> tuple[Array, Array]:
+    """Return `_tables.from_logits`, after checking its settings and the logits called `name`."""
+    batch = tuple(logits.shape[: logits.ndim - 1 - choice_axes])
+    _checks.refuse_bool("temperature", temperature)
+    greedy = False
+    if isinstance(temperature, int | float) and temperature in (0, 1):  # no division needed
+        greedy = temperature == 0
+        temperature = None
+    else:
+        temperature = _checks.setting(be, "temperature", temperature, logits.dtype, shape=batch)
+    if epsilon is not None:
+        epsilon = _checks.setting(be, "epsilon", epsilon, logits.dtype, 0, 1, shape=batch)
+    table, legal = _tables.from_logits(be, logits, mask, temperature, epsilon, greedy=greedy)
+    # One bad logit makes its whole row NaN, so the first column shows them all.
+    known = be.known(table)
+    if known is not None and np.count_nonzero(np.isnan(known[..., 0])):
+        row = np.argwhere(np.isnan(known[..., 0]))[0].tolist()
+        raise ValueError(
+            f"{name} must be finite for legal actions, got NaN or +inf in row {row}; "
+            "mask those actions, or look for the overflow that made it"
+        )
+    return table, legal
+
+
+def _check_chosen(be: Backend, actions: Array, sample_axes: int) -> Array:
+    if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
+        row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
+        raise ValueError(f"mask must leave an action to choose, got none in row {row}")
+    return actions
+
+
+@unwrapped
+def _checked_sample(be: Backend, key: Array, table: Array, *, shape: Shape) -> Array:
+    return _check_chosen(be, _tables.sample(be, key, table, shape=shape), sample_axes=len(shape))
+
+
 class Discrete(Distribution[ArrayT]):
     """A table of log-probabilities, of shape ``(..., A)``.
 
@@ -58,27 +104,9 @@ class Discrete(Distribution[ArrayT]):
         temperature: ArrayLike = 1.0,
         epsilon: ArrayLike = None,
     ) -> None:
-        batch = tuple(logits.shape[: logits.ndim - 1 - self._choice_axes])
-        _checks.refuse_bool("temperature", temperature)
-        greedy = False
-        if isinstance(temperature, int | float) and temperature in (0, 1):  # no division needed
-            greedy = temperature == 0
-            temperature = None
-        else:
-            temperature = _checks.setting(be, "temperature", temperature, logits.dtype, shape=batch)
-        if epsilon is not None:
-            epsilon = _checks.setting(be, "epsilon", epsilon, logits.dtype, 0, 1, shape=batch)
-        self._table, self._legal = _tables.from_logits(
-            be, logits, mask, temperature, epsilon, greedy=greedy
+        self._table, self._legal = _checked_table(
+            be, logits, mask, temperature, epsilon, name=name, choice_axes=self._choice_axes
         )
-        # One bad logit makes its whole row NaN, so the first column shows them all.
-        known = be.known(self._table)
-        if known is not None and np.count_nonzero(np.isnan(known[..., 0])):
-            row = np.argwhere(np.isnan(known[..., 0]))[0].tolist()
-            raise ValueError(
-                f"{name} must be finite for legal actions, got NaN or +inf in row {row}; "
-                "mask those actions, or look for the overflow that made it"
-            )
 
     @property
     def log_probs(self) -> ArrayT:
@@ -109,19 +137,12 @@ class Discrete(Distribution[ArrayT]):
         """
         be = resolve(self._table, rng)
         shape = _checks.dimensions("shape", shape)
-        actions = _tables.sample(be, single_key(be, rng), be.asarray(self._table), shape=shape)
-        return self._check_chosen(be, actions, sample_axes=len(shape))
+        return _checked_sample(be, single_key(be, rng), be.asarray(self._table), shape=shape)
 
     def mode(self) -> ArrayT:
         """Return the likeliest action, and the first of several."""
         be = resolve(self._table)
-        return self._check_chosen(be, _tables.mode(be, self._table), sample_axes=0)
-
-    def _check_chosen(self, be: Backend, actions: Array, sample_axes: int) -> Array:
-        if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
-            row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
-            raise ValueError(f"mask must leave an action to choose, got none in row {row}")
-        return actions
+        return _check_chosen(be, _tables.mode(be, self._table), sample_axes=0)
 
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = ()

@@ -3,11 +3,10 @@
 import math
 
 from rlcore_backends import Array, Backend, Shape
-from rlcore_kernels.shared import UNIFORM
 
 from .._array_ops import as_rows, clamp, given, masked, never_negative, shaped
 from .._compile import fused
-from .._keys import draw
+from .._keys import count_draws
 from .._primitives import softmax
 from .._primitives.policy import epsilon_greedy, greedy_logits, with_epsilon
 
@@ -67,9 +66,9 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
-    rows = as_rows(be, log_probs)
-    uniforms = draw(be, key, shape=(rows.shape[0], math.prod(shape)), form=UNIFORM)
-    (actions,) = softmax.choose(be, rows, uniforms)
+    rows, draws = as_rows(be, log_probs), math.prod(shape)
+    count_draws((rows.shape[0], draws))
+    (actions,) = softmax.sample_rows(be, rows, key, draws=draws)
     return be.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
 
 

@@ -7,7 +7,7 @@ scalars. A `mask` gives the legal actions at the step's end; where there is none
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, all_frozen, frozen, given, pick, weighted
+from .._array_ops import ArrayLike, ArrayT, all_frozen, given, pick, weighted
 from .._compile import fused
 from .._primitives.targets import q_error
 from ..distributions._discrete import check_mask
@@ -35,11 +35,16 @@ def _check_transition(
 
 
 @fused
+def _td_target(be: Backend, r_t: Array, discount_t: Array, v_t: Array) -> Array:
+    """This is apart from the error, as it mostly carries no gradient and then costs less."""
+    return r_t + weighted(be, discount_t, v_t)
+
+
+@fused
 def _td_error(
     be: Backend, v_tm1: Array, r_t: Array, discount_t: Array, v_t: Array, *, stop: bool
 ) -> Array:
-    target = r_t + weighted(be, discount_t, v_t)
-    return frozen(be, target, stop) - v_tm1
+    return _td_target(be, *all_frozen(be, stop, r_t, discount_t, v_t)) - v_tm1
 
 
 def td_learning(

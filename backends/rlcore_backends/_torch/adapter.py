@@ -230,6 +230,8 @@ class TorchBackend(EagerCudaBackend):
             return via_numpy.run(self, function, args, static)
         return function(self, *args, **static)
 
+    run_eagerly = run
+
     def update(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         if self.kernels and self.wraps_host_memory and not operations_are_intercepted():
             # `run` may write through NumPy, which autograd would not notice by itself.

@@ -20,20 +20,21 @@ from .tensors import PLAIN_TYPES, as_cpu_tensor
 
 #: Beyond this many elements, Torch's threads can make up for its overhead.
 _SMALL_ELEMENTS = 1 << 18
+_NO_TENSORS = frozenset((type(None), float, int))
 
 
 class _NeedsTorchError(Exception):
-    """NumPy cannot stand in for Torch on one of the tensors."""
+    """NumPy cannot stand in for Torch on one of the arguments."""
 
 
 def _viewer(max_elements: float) -> Callable[[Array], Array]:
     # This runs on each tensor of each small call, so it calls none of the helpers in `tensors`.
     def view(x: Array) -> Array:
         if (
-            (x.requires_grad and is_grad_enabled())
+            type(x) not in PLAIN_TYPES
+            or (x.requires_grad and is_grad_enabled())
             or x.dtype is bfloat16
             or x.numel() > max_elements
-            or type(x) not in PLAIN_TYPES
             or not has_storage(x)
         ):
             raise _NeedsTorchError
@@ -61,9 +62,9 @@ def run(
     """
     view = _view if any_size else _view_if_small
     try:
-        # Most arguments and results are single arrays or None, so those skip the tree walker.
+        # Most arguments and results are arrays, numbers or None, so those skip the tree walker.
         views = [
-            view(x) if type(x) is Tensor else None if x is None else trees.map(view, x)
+            view(x) if type(x) is Tensor else x if type(x) in _NO_TENSORS else trees.map(view, x)
             for x in args
         ]
     except _NeedsTorchError:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..shared import SKIP_ROW
+from ..shared import SKIP_ROW, UNIFORM
 from ..threads import in_parallel
 from ._jit import compiled, inlined
 from ._math import exp, log, maximum
 from ._memory import gather, load, prefetch, store
+from ._random import threefry
 from ._vector import (
     LANES,
     convert,
@@ -29,6 +30,7 @@ from ._vector import (
 )
 
 _ROW_NANOSECONDS = 15
+_FROM_THE_START = np.zeros(1, np.int32)  # the first counter of a key
 # Sums move to float64 after this many elements, so that long rows lose no accuracy.
 BLOCK = 512
 
@@ -149,6 +151,12 @@ def choose(stream: None, log_probs: Any, uniforms: Any, out: Any) -> None:
     ends = np.zeros((rows, 1 + math.ceil(width / BLOCK)))
     cost = 0.5 + 30 * uniforms.shape[1] / width
     over_rows(_choose, log_probs, uniforms, out, ends, nanoseconds=cost)
+
+
+def sample_rows(stream: None, log_probs: Any, key: Any, out: Any, *, draws: int) -> None:
+    uniforms = np.empty(out.shape, np.float32)
+    threefry(stream, key[None], _FROM_THE_START, uniforms, count=out.size, form=UNIFORM)
+    choose(stream, log_probs, uniforms, out)
 
 
 @compiled

@@ -13,7 +13,14 @@ from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
-from ._rows import choose, gather_scores, log_softmax, log_softmax_gradient, scatter_scores
+from ._rows import (
+    choose,
+    gather_scores,
+    log_softmax,
+    log_softmax_gradient,
+    sample_rows,
+    scatter_scores,
+)
 from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
@@ -37,6 +44,7 @@ __all__ = [
     "q_error",
     "quantile_losses",
     "recurrence",
+    "sample_rows",
     "scale_words",
     "scatter_scores",
     "softmax_mean",

@@ -7,6 +7,7 @@ from ..shared import SKIP_ROW
 from ._groups import group_bits, largest, load_four, over_rows, place, span, total
 from ._jit import THREADS, cuda, device, launch
 from ._math import INF, ONE, ZERO, exp, larger, load, log, real, store
+from ._random import to_uniform, words
 
 
 @device
@@ -61,7 +62,9 @@ def log_softmax_gradient(stream: Stream, x: View, cotangents: View, out: View) -
     over_rows(stream, _log_softmax_gradient, x, cotangents, out)
 
 
-def _choose(log_probs: Any, layout: Any, uniforms: Any, out: Any, draws: int, tiles: int) -> None:
+def _choose(
+    log_probs: Any, layout: Any, source: Any, out: Any, draws: int, tiles: int, is_key: int
+) -> None:
     # Each thread sums one stretch of the row, and then makes one draw: it walks along the sums,
     # and then along a single stretch. A row has as many groups as its draws need.
     rows, width, bits = layout
@@ -80,7 +83,11 @@ def _choose(log_probs: Any, layout: Any, uniforms: Any, out: Any, draws: int, ti
     base, whole = cuda.threadIdx.x - lane, zero
     for i in range(1 << bits):
         whole += sums[base + i]
-    mass = real(log_probs, uniforms[row * draws + draw]) * whole
+    if is_key:
+        x, y = words(source, 0, row * draws + draw)
+        mass = real(log_probs, to_uniform(x ^ y)) * whole
+    else:
+        mass = real(log_probs, source[row * draws + draw]) * whole
     stretch, running, before = 0, zero, zero
     for i in range(1 << bits):
         if sums[base + i] > ZERO and running <= mass:
@@ -95,12 +102,16 @@ def _choose(log_probs: Any, layout: Any, uniforms: Any, out: Any, draws: int, ti
     out[row * draws + draw] = found
 
 
-def choose(stream: Stream, log_probs: View, uniforms: View, out: View) -> None:
-    (rows, width), draws = log_probs.shape, uniforms.shape[1]
+def choose(stream: Stream, log_probs: View, source: View, out: View, is_key: int = 0) -> None:
+    (rows, width), draws = log_probs.shape, out.shape[1]
     bits = group_bits(width)
     tiles = -(-draws >> bits)
-    arguments = log_probs, (rows, width, bits), uniforms, out, draws, tiles
+    arguments = log_probs, (rows, width, bits), source, out, draws, tiles, is_key
     launch(stream, _choose, rows * tiles << bits, *arguments)
+
+
+def sample_rows(stream: Stream, log_probs: View, key: View, out: View, *, draws: int) -> None:
+    choose(stream, log_probs, key, out, is_key=1)
 
 
 def _gather_scores(
