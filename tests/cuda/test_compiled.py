@@ -35,6 +35,7 @@ from rlcore._primitives.cases import CASES
 from rlcore_backends import _jax, _torch
 from rlcore_kernels import private
 from rlcore_kernels.cuda import _jit, _rows
+from slopes import WITH_SLOPES, assert_slopes_agree
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
 
@@ -95,6 +96,12 @@ def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches
             doubles = set(re.findall(r"\s([a-z]+)[a-z0-9.]*\.f64", ptx))
             if dtype != "float64":
                 assert doubles <= set(IN_FLOAT64.get(name, "").split())
+
+
+@pytest.mark.parametrize("name", WITH_SLOPES)
+def test_slopes_equal_the_definitions_gradient(name, launches):
+    assert_slopes_agree(rlcore_backends.choose("torch", None), name, "float32")
+    assert launches
 
 
 @pytest.mark.parametrize("seed", [0, 3])

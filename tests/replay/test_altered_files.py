@@ -119,3 +119,15 @@ def test_a_small_file_cannot_unpack_to_a_huge_manifest(tmp_path):
             member.write(b" " * (1 << 20))
     with pytest.raises(ValueError, match="compressed"):
         replay.load(tmp_path / "bomb")
+
+
+def test_environments_that_step_together_cannot_have_different_cursors(tmp_path):
+    buffer, x = replay.ReplayBuffer(4, num_envs=2, autoreset="disabled"), np.zeros((3, 2))
+    buffer.extend(x, x, x, x, False)
+    buffer.save(tmp_path / "whole.zip")
+    parts = members(tmp_path / "whole.zip")
+    manifest = json.loads(parts["manifest.json"])
+    manifest["state"]["cursor"][1] += 1
+    path = written(tmp_path / "altered.zip", parts | {"manifest.json": json.dumps(manifest)})
+    with pytest.raises(ValueError, match="cursor"):
+        replay.load(path)

@@ -114,7 +114,9 @@ def test_stays_on_its_device_and_reads_nothing_back(row):
     }
     assert {x.device for x in row(moved)} == {device}
     shells = {name: x.to("meta") for name, x in Library("torch")(arguments).items()}
-    assert {x.device for x in row(shells)} == {torch.device("meta")}
+    for kernels in (True, False):  # on this device, a kernel hides its primitive's definition
+        with rlcore.use_kernels(kernels):
+            assert {x.device for x in row(shells)} == {torch.device("meta")}
 
 
 @with_floats
