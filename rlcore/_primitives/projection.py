@@ -54,7 +54,8 @@ def projected_cross_entropy(
     target_atoms = r_t[..., None] + discount_t * atoms_t
     target = project(be, target_atoms, xp.exp(normalized(be, logits_t)), atoms_tm1)
     log_probs_tm1 = normalized(be, of_action(be, logits_tm1.mT, a_tm1))
-    return (-xp.sum(weighted(be, target, log_probs_tm1), axis=-1),)
+    losses = -xp.sum(weighted(be, target, log_probs_tm1), axis=-1)
+    return (xp.where((a_tm1 >= 0) & (a_tm1 < logits_tm1.shape[-2]), losses, math.nan),)
 
 
 def _one_per_bin(be: Backend, x: Array, *others: Array, bins: int) -> Any:

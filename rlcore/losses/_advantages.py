@@ -7,7 +7,7 @@ from rlcore_kernels.shared import HEADROOM
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, as_rows, given, shaped
-from .._compile import fused
+from .._compile import fused, unwrapped
 from .._primitives.standardize import deviations_and_count, divisor, standardize
 from .._reduce import check_valid, zero_invalid
 
@@ -15,16 +15,13 @@ from .._reduce import check_valid, zero_invalid
 _LONGEST_FOR_A_KERNEL = 1 << 14
 
 
-def _check_finite(be: Backend, name: str, x: ArrayLike, valid: ArrayLike) -> tuple[Array, Array]:
-    """Return `x` and `valid` as arrays. One NaN would spread to all that share a mean with it."""
-    (x,) = _checks.floats(be, **{name: x})
-    valid = check_valid(be, valid, x.shape)
+def _check_finite(be: Backend, name: str, x: Array, valid: Array) -> None:
+    """One NaN would spread to all that share a mean with it."""
     known_x = be.known(x)
     known_valid = known_x if valid is None else be.known(valid)
     if known_x is not None and known_valid is not None:
         good = np.isfinite(known_x) if valid is None else np.isfinite(known_x) | ~known_valid
         _checks.require(name, known_x, good, "finite, or left out with valid=")
-    return x, valid
 
 
 def _in_one_row(be: Backend, x: Array) -> Array:
@@ -40,6 +37,14 @@ def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Arra
 def _normalize(be: Backend, x: Array, valid: Array, eps: Array, *, ddof: int) -> Array:
     normalized = _by_rows(be, _in_one_row(be, x), _in_one_row(be, valid), eps, ddof)
     return be.reshape(normalized, x.shape)
+
+
+@unwrapped
+def _checked_normalize(be: Backend, x: Array, valid: Array, eps: float, *, ddof: int) -> Array:
+    _check_finite(be, "advantages", x, valid)
+    if 0 in x.shape:
+        return x
+    return _normalize(be, x, valid, _checks.setting(be, "eps", eps, x.dtype), ddof=ddof)
 
 
 @fused
@@ -85,11 +90,9 @@ def normalize_advantages(
     """
     be = resolve(advantages, valid)
     ddof = _checks.count("ddof", ddof, 0)
-    x, valid = _check_finite(be, "advantages", advantages, valid)
-    epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
-    if 0 in x.shape:
-        return x
-    return _normalize(be, be.stop_gradient(x), valid, epsilon, ddof=ddof)
+    (x,) = _checks.floats(be, advantages=advantages)
+    valid = check_valid(be, valid, x.shape)
+    return _checked_normalize(be, be.stop_gradient(x), valid, _checks.number("eps", eps), ddof=ddof)
 
 
 def group_advantages(
@@ -134,7 +137,9 @@ def group_advantages(
         _checks.choice("scale", scale, ("group", "batch", "none"))
     else:
         scale = "group" if _checks.switch("scale", scale) else "none"
-    x, valid = _check_finite(be, "rewards", rewards, valid)
+    (x,) = _checks.floats(be, rewards=rewards)
+    valid = check_valid(be, valid, x.shape)
+    _check_finite(be, "rewards", x, valid)
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in _checks.classes("rewards", x).shape:
         return x

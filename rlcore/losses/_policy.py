@@ -157,9 +157,10 @@ def clip_pair(name: str, clip: Any) -> tuple[Any, Any]:
 def check_clips(
     be: Backend, name: str, lower: Any, upper: Any, dtype: DType
 ) -> tuple[Array, Array]:
-    lower = _checks.setting(be, name, lower, dtype, allow_bool=False)
-    upper = _checks.setting(be, name, upper, dtype, allow_bool=False)
-    return lower, upper
+    checked = _checks.setting(be, name, lower, dtype, allow_bool=False)
+    if upper is lower:
+        return checked, checked
+    return checked, _checks.setting(be, name, upper, dtype, allow_bool=False)
 
 
 @fused

@@ -29,7 +29,9 @@ def is_plain(x: Array) -> bool:
 
 def as_numpy(x: Array) -> Array:
     """Like ``x.numpy(force=True)``, which takes twice as long where no force is needed."""
-    return x.numpy(force=True) if x.requires_grad or not x.is_cpu or x.is_neg() else x.numpy()
+    if not x.is_cpu or x.is_neg():
+        return x.numpy(force=True)
+    return x.detach().numpy() if x.requires_grad else x.numpy()
 
 
 def as_cpu_tensor(x: Array) -> Array:

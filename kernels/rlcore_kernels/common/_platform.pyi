@@ -40,6 +40,9 @@ def items(start: int, stop: int) -> range:
 def packs(start: int, stop: int) -> range:
     """Like `items`, where an item is an entry: return the first entry of each pack."""
 
+def unsigned(index: int) -> int:
+    """Return an index that numba need not check for being negative. Do no arithmetic with it."""
+
 def real(array: Any, value: Any) -> Any:
     """Convert a number to the precision of `array`."""
 

@@ -22,6 +22,7 @@ from ._platform import (
     repeated,
     store,
     total,
+    unsigned,
     where,
 )
 from ._targets import clear, greedy_action, mask_and_pitch, pitch, weighted
@@ -56,13 +57,14 @@ def _deposit(
     if size == 1:
         out[first] += mass
         return 0
-    while lower > 0 and position < atoms[lower]:
+    while lower > 0 and position < atoms[unsigned(lower)]:
         lower -= 1
-    while lower < size - 2 and position >= atoms[lower + 1]:
+    while lower < size - 2 and position >= atoms[unsigned(lower + 1)]:
         lower += 1
-    upper_share = (position - atoms[lower]) / (atoms[lower + 1] - atoms[lower])
-    out[first + lower] += mass * (ONE - upper_share)
-    out[first + lower + 1] += mass * upper_share
+    below, above = atoms[unsigned(lower)], atoms[unsigned(lower + 1)]
+    upper_share = (position - below) / (above - below)
+    out[unsigned(first + lower)] += mass * (ONE - upper_share)
+    out[unsigned(first + lower + 1)] += mass * upper_share
     return lower
 
 

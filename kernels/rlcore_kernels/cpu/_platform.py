@@ -18,7 +18,7 @@ from ._vector import LANES, absolute, convert, lane, lanes, largest, total, wher
 __all__ = [
     "HALF", "INF", "LANES", "NAN", "ONE", "ZERO", "absolute", "exp", "helper", "inside", "items",
     "lane", "largest", "load", "log", "log1p", "log_of_number", "loop", "over_items", "packs",
-    "real", "repeated", "store", "total", "where",
+    "real", "repeated", "store", "total", "unsigned", "where",
 ]  # fmt: skip
 
 ZERO, HALF, ONE, INF, NAN = map(np.float32, (0, 0.5, 1, np.inf, np.nan))
@@ -65,3 +65,8 @@ def log(x: Any) -> Any:
     value = _math.log(where(is_tiny, x * _LIFT, x))
     value = where(x == np.inf, x, where(is_tiny, value - _LOG_LIFT, value))
     return where(x > 0, value, where(x == 0, convert(-np.inf, x), np.nan))
+
+
+@inlined
+def unsigned(index: int) -> Any:
+    return np.uint64(index)

@@ -13,7 +13,7 @@ from ._math import real as repeated
 __all__ = [
     "HALF", "INF", "LANES", "NAN", "ONE", "ZERO", "absolute", "exp", "helper", "inside", "items",
     "lane", "largest", "load", "log", "log1p", "log_of_number", "loop", "over_items", "packs",
-    "real", "repeated", "store", "total", "where",
+    "real", "repeated", "store", "total", "unsigned", "where",
 ]  # fmt: skip
 
 LANES = 1
@@ -62,8 +62,9 @@ def lane(pack: Any, index: int) -> Any:
 
 
 @device
-def total(pack: Any) -> Any:
-    return pack
+def _unchanged(x: Any) -> Any:
+    return x
 
 
-packs, largest, absolute = items, total, abs
+packs, absolute = items, abs
+total = largest = unsigned = _unchanged
