@@ -33,7 +33,7 @@ def on_torch():
         ours, theirs = by_hand.count_operations(pair)
         within(f"{work}, operations", ours, "by hand", theirs, 1, str)
     many, few = race(*(runners(by_hand.c51, size=size)[0] for size in (804, 201)))
-    within("C51, 804 atoms", many, "201 atoms", few, 5)
+    within("C51, 804 atoms", many, "201 atoms", few, 8)  # linear time gives 4, and quadratic 16
     ours, theirs = map(extra_memory, runners(by_hand.quantile, size=400))
     leaner("quantile Q, 400 quantiles, memory", max(ours, 1e6), "by hand", theirs, 20)
 

@@ -114,6 +114,10 @@ class ByHand:
         return loss - 0.01 * policy.entropy().mean()
 
 
+class ExploringByHand(WithRlcore):
+    explore = ByHand.explore
+
+
 def assert_same_numbers():
     """The two classes draw different noise, so only their losses and returns can be compared."""
     data, ours, theirs = by_hand.Data("cpu"), WithRlcore(None), ByHand({})
@@ -243,9 +247,12 @@ def main():
         ("SAC", sac, 10, 1),
         ("PPO", ppo, 1024, 1),
     ):
+        classes = [WithRlcore, ByHand] + ([] if loop in (sac, ppo) else [ExploringByHand])
         rivals = []
-        for parts_class in (WithRlcore, ByHand):
+        for parts_class in classes:
             torch.manual_seed(0)
             rivals.append(loop(parts_class).__next__)
-        ours, theirs = (seconds / steps for seconds in race(*rivals, seconds=8, rounds=41))
+        ours, theirs, *mixed = (time / steps for time in race(*rivals, seconds=12, rounds=41))
         faster(f"a step of {work}", ours, "by hand", theirs, target)
+        for time in mixed:
+            faster(f"a step of {work}, exploring by hand", time, "by hand", theirs)
