@@ -60,7 +60,7 @@ def backward(network, inputs, gradient):
     for layer, x in zip(network[::-1], inputs[::-1], strict=True):
         parts = [(x.T @ gradient).ravel(), gradient.sum(0), *parts]
         if layer is not network[0]:
-            gradient = (gradient @ layer["weight"].T) * xp.sign(x)  # the slope of ReLU
+            gradient = (gradient @ layer["weight"].T) * xp.astype(x > 0, x.dtype)
     return xp.concat(parts)
 
 

@@ -72,7 +72,7 @@ def masked(be: Backend, logits: Array, mask: Array) -> Array:
     return logits if mask is None else be.xp.where(mask, logits, -math.inf)
 
 
-def given(x: Array) -> tuple[Array, ...]:
+def optional_arg(x: Array) -> tuple[Array, ...]:
     """Return a primitive's optional last input as arguments: none for None."""
     return () if x is None else (x,)
 

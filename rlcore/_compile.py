@@ -32,7 +32,7 @@ def consuming(function: Function) -> Function:
     return cast(Function, update)
 
 
-def unwrapped(function: Function) -> Function:
+def eager(function: Function) -> Function:
     """Like `fused`, but not compiled, for a function that checks values around a `fused` one.
 
     Where tensors give way to NumPy views, they then do so once for all of it.

@@ -30,7 +30,7 @@ _counting = _Counting()
 after_fork(_counting, _Counting.__init__)
 
 
-def count_draws(shape: Shape) -> int:
+def check_draw_count(shape: Shape) -> int:
     """Return the number of values in `shape`, which one key's counters must cover."""
     if (count := math.prod(shape)) >= 1 << 31:
         raise ValueError(f"shape must have under 2**31 entries, got {shape}; split the key")
@@ -40,7 +40,7 @@ def count_draws(shape: Shape) -> int:
 @fused
 def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: int) -> Array:
     """Return `shape` values of a Threefry `form` for each key, at the counters from `firsts` on."""
-    xp, batch, count = be.xp, keys.shape[:-1], count_draws(shape)
+    xp, batch, count = be.xp, keys.shape[:-1], check_draw_count(shape)
     keys = keys[None, :] if keys.ndim == 1 else as_rows(be, keys)
     firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
     (values,) = threefry(be, keys, firsts, count=count, form=form)

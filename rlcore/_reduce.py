@@ -39,6 +39,6 @@ def reduce(be: Backend, x: Array, valid: Array, reduction: str) -> Array:
     if reduction == "none":
         return x
     if reduction == "sum":
-        return be.sum_last(x) if x.ndim == 1 else be.xp.sum(x)  # the first is the quicker call
+        return be.sum_last(x) if x.ndim == 1 else be.xp.sum(x)  # `xp.sum` has slow wrappers
     count = max(math.prod(x.shape), 1) if valid is None else count_valid(be, valid, x)
     return be.xp.sum(x * _SHRINK) / (count * _SHRINK)

@@ -245,9 +245,9 @@ class Backend:
         written = xp.reshape(xp.take(rows, source) == all_rows, (-1,) + (1,) * (x.ndim - 1))
         return xp.where(written, xp.take(values, source, axis=0), x)
 
-    def count_up_to(self, increasing: Array, x: Array) -> Array:
-        """Count the entries of a sorted vector that are at most each entry of the vector `x`."""
-        return self.xp.searchsorted(increasing, x, side="right")
+    def count_below(self, increasing: Array, x: Array) -> Array:
+        """Count the entries of a sorted vector that are below each entry of the vector `x`."""
+        return self.xp.searchsorted(increasing, x)
 
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         """Add each entry of `x` to its own of `size` bins, for each row on the last axis.

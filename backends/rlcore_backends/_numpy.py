@@ -153,6 +153,8 @@ class NumPyBackend(Backend):
         if 2 in map(itemsize, arrays):
             arrays = list(map(kernel_view, arrays))
         kernel(None, *arrays, **options)
+        if results[0].ndim == 0:  # a scalar, as NumPy's own arithmetic gives
+            results[0] = results[0][()]
         return tuple(results)
 
 

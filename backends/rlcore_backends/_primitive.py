@@ -50,7 +50,7 @@ class Primitive:
     num_outputs
         How many outputs come before the slopes.
     gradient
-        A like shortcut where slopes would not do or would be large: a differentiable primitive,
+        The same shortcut, where slopes would not do or be too large: a differentiable primitive,
         ``gradient(be, *inputs, cotangent)``, that gives the cotangent of the first input.
     fusible
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small

@@ -22,9 +22,7 @@ INSTALL_COMMANDS = {
     "cupy": "pip install cupy-cuda12x (or cupy-cuda13x)",
 }
 _ON_OFF = {"": True, "1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-# For a variable that is not set, `os.environ` raises and catches two errors, which would be a tenth
-# of a small call. So the dict behind it is asked first.
-_ENVIRONMENT, _KERNELS_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("RLCORE_KERNELS")
+_KERNELS_KEY = b"RLCORE_KERNELS" if os.supports_bytes_environ else "RLCORE_KERNELS"
 _NUMPY_BY_KERNEL_SETTING = {True: HOST, False: HOST.on(None, kernels=False)}
 
 
@@ -91,7 +89,9 @@ def kernels_enabled() -> bool:
     """Return this thread's kernel setting: that of `use_kernels`, or else `RLCORE_KERNELS`."""
     if _settings.kernels is not None:
         return _settings.kernels
-    if _KERNELS_VARIABLE not in _ENVIRONMENT:
+    # For a variable that is not set, `os.environ` raises and catches two errors, which would be a
+    # tenth of a small call. So the dict behind it is asked first.
+    if _KERNELS_KEY not in getattr(os.environ, "_data", (_KERNELS_KEY,)):
         return True
     setting = os.environ.get("RLCORE_KERNELS", "").strip().lower()
     if setting not in _ON_OFF:

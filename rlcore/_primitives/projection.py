@@ -17,7 +17,7 @@ def project(be: Backend, z_p: Array, probs: Array, z_q: Array) -> Array:
     if size == 1:
         return be.sum_last(probs + 0 * z_p, keepdims=True)  # a NaN position still shows
     gaps, positions = z_q[1:] - z_q[:-1], xp.reshape(be.stop_gradient(z_p), (-1,))
-    lower = xp.reshape(be.count_up_to(be.stop_gradient(z_q[1:]), positions), probs.shape)
+    lower = xp.reshape(be.count_below(be.stop_gradient(z_q[1:]), positions), probs.shape)
     lower = clamp(be, lower, high=size - 2)
     upper_share = (z_p - be.take(z_q, lower)) / be.take(gaps, lower)
     masses = xp.concat([probs * (1 - upper_share), probs * upper_share], axis=-1)

@@ -26,7 +26,7 @@ def deviations_and_count(be: Backend, x: Array, valid: Array) -> tuple[Array, Ar
     return zero_invalid(be, valid, x - mean), count
 
 
-def divisor(be: Backend, deviations: Array, count: Array, eps: Array, ddof: int) -> Array:
+def spread(be: Backend, deviations: Array, count: Array, eps: Array, ddof: int) -> Array:
     """Return ``std + eps``, over `HEADROOM` as the deviations are, or 1 where that is 0."""
     xp = be.xp
     # Squares overflow from 1e19 on in float32, so they are taken in units of the largest entry.
@@ -43,4 +43,4 @@ def standardize(
 ) -> tuple[Array]:
     """Return ``(x - mean) / (std + eps)`` in each row, and 0 where an entry is not valid."""
     deviations, count = deviations_and_count(be, x, valid)
-    return (zero_invalid(be, valid, deviations / divisor(be, deviations, count, eps, ddof)),)
+    return (zero_invalid(be, valid, deviations / spread(be, deviations, count, eps, ddof)),)

@@ -1,8 +1,8 @@
 """The small writes of a training loop, straight into a ring in NumPy.
 
 Such a loop adds a step, draws a batch and updates its priorities. At that size, planning a `Change`
-in array calls would cost several times as much as the draw. These writes give the same bytes, and
-they too only assign, so they may be repeated.
+in array calls would cost several times as much as the draw. These writes give the same bytes. Like
+a `Change` they only assign, so one that is interrupted can be run again.
 """
 
 import functools
@@ -20,7 +20,7 @@ from .ring import State
 from .ring.write import priorities_of
 from .schema import Row, Schema
 
-_MOST_ROWS = 24  # from here on, array calls are faster
+_MOST_ROWS = 24  # for more, array calls are faster
 
 _priorities_of = np.errstate(all="ignore")(priorities_of)
 
@@ -31,8 +31,9 @@ class DirectWriter:
     def __init__(self, schema: Schema, state: State) -> None:
         self._options = options = schema.options
         self._places, self._ids = schema.places, state.ids
-        self._trees = [tree for tree in (state.tree, state.least) if tree is not None]
-        self._most_rows = min(_MOST_ROWS, options.length) if options.is_regular else 0
+        # Each tree, after the `least` option of its primitives: 0 for sums and 1 for minima.
+        self._trees = [(i, x) for i, x in enumerate((state.tree, state.least)) if x is not None]
+        self._most_rows = min(_MOST_ROWS, options.length) if options.shares_cursor else 0
         # For each array of a row, its table and its number of bytes, or None if it is a number.
         self._tables: list[tuple[Any, int | None]] = [
             (table.reshape(-1).view(np.uint8).data, table[0].nbytes * options.envs)
@@ -59,10 +60,12 @@ class DirectWriter:
         else:
             running = np.array([not (terminated or truncated)])
         state = State(state.steps, state.ids, cursor, sizes, running, *state[5:])
-        leaves = self._leaves(be, rows, start) if self._trees else ()
+        leaves = self._leaves(be, state, rows, start) if self._trees else ()
         return functools.partial(self._store, be, state, rows, start, leaves)
 
-    def _leaves(self, be: Backend, rows: list[Row], start: int) -> tuple[Array, Array]:
+    def _leaves(
+        self, be: Backend, state: State, rows: list[Row], start: int
+    ) -> tuple[Array, Array]:
         """Return the slots of `rows`, and their priorities."""
         options, count = self._options, len(rows) * self._options.envs
         first = start % options.length * options.envs
@@ -70,7 +73,7 @@ class DirectWriter:
         if first + count > options.slots:
             slots %= options.slots
         if len(rows[0]) == len(self._tables):
-            return slots, self._trees[0][HIGHEST : HIGHEST + 1].repeat(count)
+            return slots, state.tree[HIGHEST : HIGHEST + 1].repeat(count)
         td_errors = np.array([row[-1] for row in rows], np.float32).reshape(-1)
         return slots, _priorities_of(be, options, td_errors)
 
@@ -90,7 +93,7 @@ class DirectWriter:
                 self._ids[at] = first_id
             else:
                 self._ids[at * envs : (at + 1) * envs] = np.arange(first_id, first_id + envs)
-        for least, tree in enumerate(self._trees):
+        for least, tree in self._trees:
             tree_write(be, tree, *leaves, capacity=options.slots, least=least)
         return state
 
@@ -100,7 +103,7 @@ class DirectWriter:
         ids = ids.copy()  # a handler's write is replayed after the handler has returned
 
         def apply() -> None:
-            for least, tree in enumerate(self._trees):
+            for least, tree in self._trees:
                 tree_update(be, tree, ids, priorities, self._ids, capacity=capacity, least=least)
 
         return apply

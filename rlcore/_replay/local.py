@@ -177,7 +177,7 @@ class LocalReplay(Writer):
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""
         options = self.options
         with self.log.lock:
-            if options.is_regular:
+            if options.shares_cursor:
                 added, waiting = self._added, self.log.waiting()
                 if waiting is not None and added == self._added:
                     return min((added + waiting) * options.envs, options.slots)

@@ -9,7 +9,7 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, pick, select
-from .._compile import fused, unwrapped
+from .._compile import eager, fused
 from .._keys import single_key
 from .._reduce import count_valid
 from . import _tables
@@ -37,7 +37,7 @@ def check_logits_or_probs(be: Backend, logits: ArrayLike, probs: ArrayLike) -> t
     return name, _checks.floats(be, **{name: value})[0]
 
 
-@unwrapped
+@eager
 def _checked_table(
     be: Backend,
     logits: Array,
@@ -78,7 +78,7 @@ def _check_chosen(be: Backend, actions: Array, sample_axes: int) -> Array:
     return actions
 
 
-@unwrapped
+@eager
 def _checked_sample(be: Backend, key: Array, table: Array, *, shape: Shape) -> Array:
     return _check_chosen(be, _tables.sample(be, key, table, shape=shape), sample_axes=len(shape))
 

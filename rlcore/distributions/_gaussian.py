@@ -227,7 +227,7 @@ class SquashedGaussian(_Gaussian[ArrayT]):
         be = resolve(mean, std, low, high)
         self._set_mean_and_std(be, mean, std)
         if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
-            # The usual bounds, which are finite and apart in any dtype.
+            # The usual bounds, which are finite and apart in float32 too.
             shape, dtype = self._mean.shape, self._mean.dtype
             self._low, self._high = be.full(shape, low, dtype), be.full(shape, high, dtype)
             return

@@ -4,9 +4,9 @@ import math
 
 from rlcore_backends import Array, Backend, Shape
 
-from .._array_ops import as_rows, clamp, given, masked, never_negative, shaped
+from .._array_ops import as_rows, clamp, masked, never_negative, optional_arg, shaped
 from .._compile import fused
-from .._keys import count_draws
+from .._keys import check_draw_count
 from .._primitives import softmax
 from .._primitives.policy import epsilon_greedy, greedy_logits, with_epsilon
 
@@ -42,7 +42,9 @@ def from_logits(
     For a plain softmax the flags are None, since exactly the illegal actions have -inf.
     """
     if greedy and epsilon is not None:
-        log_probs, legal = epsilon_greedy(be, be.stop_gradient(logits), epsilon, *given(mask))
+        log_probs, legal = epsilon_greedy(
+            be, be.stop_gradient(logits), epsilon, *optional_arg(mask)
+        )
         return log_probs, legal
     logits = masked(be, logits, mask)
     if not greedy and temperature is None and epsilon is None:
@@ -67,7 +69,7 @@ def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
     rows, draws = as_rows(be, log_probs), math.prod(shape)
-    count_draws((rows.shape[0], draws))
+    check_draw_count((rows.shape[0], draws))
     (actions,) = softmax.sample_rows(be, rows, key, draws=draws)
     return be.reshape(actions.T if shape else actions, (*shape, *log_probs.shape[:-1]))
 

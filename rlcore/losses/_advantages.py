@@ -6,9 +6,9 @@ from rlcore_backends import Array, Backend, resolve
 from rlcore_kernels.shared import HEADROOM
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, as_rows, given, shaped
-from .._compile import fused, unwrapped
-from .._primitives.standardize import deviations_and_count, divisor, standardize
+from .._array_ops import ArrayLike, ArrayT, as_rows, optional_arg, shaped
+from .._compile import eager, fused
+from .._primitives.standardize import deviations_and_count, spread, standardize
 from .._reduce import check_valid, zero_invalid
 
 # The kernels give a row to one thread or block, so longer rows are faster as array code.
@@ -16,9 +16,9 @@ _LONGEST_FOR_A_KERNEL = 1 << 14
 
 
 def _check_finite(be: Backend, name: str, x: Array, valid: Array) -> None:
-    """One NaN would spread to all that share a mean with it."""
+    """Refuse a valid entry that is not finite, as it would spoil all that share its mean."""
     known_x = be.known(x)
-    known_valid = known_x if valid is None else be.known(valid)
+    known_valid = np.True_ if valid is None else be.known(valid)
     if known_x is not None and known_valid is not None:
         good = np.isfinite(known_x) if valid is None else np.isfinite(known_x) | ~known_valid
         _checks.require(name, known_x, good, "finite, or left out with valid=")
@@ -29,8 +29,9 @@ def _in_one_row(be: Backend, x: Array) -> Array:
 
 
 def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Array:
-    compute = standardize if x.shape[-1] <= _LONGEST_FOR_A_KERNEL else standardize.portable
-    return compute(be, x, eps, *given(valid), ddof=ddof)[0]
+    is_long = not be.is_tracing() and x.shape[-1] > _LONGEST_FOR_A_KERNEL  # a traced size may vary
+    compute = standardize.portable if is_long else standardize
+    return compute(be, x, eps, *optional_arg(valid), ddof=ddof)[0]
 
 
 @fused
@@ -39,7 +40,7 @@ def _normalize(be: Backend, x: Array, valid: Array, eps: Array, *, ddof: int) ->
     return be.reshape(normalized, x.shape)
 
 
-@unwrapped
+@eager
 def _checked_normalize(be: Backend, x: Array, valid: Array, eps: float, *, ddof: int) -> Array:
     _check_finite(be, "advantages", x, valid)
     if 0 in x.shape:
@@ -59,7 +60,7 @@ def _centre_groups(
     if scale == "none":
         return deviations * HEADROOM
     of_batch = deviations_and_count(be, _in_one_row(be, x), _in_one_row(be, valid))
-    return zero_invalid(be, valid, deviations / divisor(be, *of_batch, eps, ddof)[0, 0])
+    return zero_invalid(be, valid, deviations / spread(be, *of_batch, eps, ddof)[0, 0])
 
 
 def normalize_advantages(

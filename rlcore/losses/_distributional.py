@@ -5,7 +5,7 @@ import numpy as np
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, all_frozen, as_rows, given, shaped
+from .._array_ops import ArrayLike, ArrayT, all_frozen, as_rows, optional_arg, shaped
 from .._compile import fused
 from .._primitives.projection import project, projected_cross_entropy
 from .._primitives.regression import quantile_losses
@@ -81,7 +81,7 @@ def _c51_loss(
         be, stop, atoms_tm1, r_t, discount_t, atoms_t, logits_t
     )
     transition = a_tm1, r_t, discount_t, atoms_t, logits_t, be.stop_gradient(q_t_selector)
-    return projected_cross_entropy(be, logits_tm1, atoms_tm1, *transition, *given(mask))[0]
+    return projected_cross_entropy(be, logits_tm1, atoms_tm1, *transition, *optional_arg(mask))[0]
 
 
 def _check_c51(
@@ -242,7 +242,7 @@ def _quantile_q_loss(
 ) -> Array:
     r_t, discount_t, dist_t = all_frozen(be, stop, r_t, discount_t, dist_t)
     (targets,) = greedy_targets(
-        be, r_t, discount_t, dist_t, be.stop_gradient(selector), *given(mask)
+        be, r_t, discount_t, dist_t, be.stop_gradient(selector), *optional_arg(mask)
     )
     return be.sum_last(quantile_losses(be, dist_tm1, a_tm1, taus, targets, kappa)[0])
 

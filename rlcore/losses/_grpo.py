@@ -118,9 +118,7 @@ def _grpo_loss(
     advantages = along(be, be.stop_gradient(advantages), log_probs)
     advantages = zero_invalid(be, valid, xp.broadcast_to(advantages, log_probs.shape))
     ratios = xp.exp(_capped(be, log_ratios))
-    (losses,) = surrogate(
-        be, ratios, xp.broadcast_to(advantages, ratios.shape), lower, upper, divisor=1
-    )
+    (losses,) = surrogate(be, ratios, advantages, lower, upper, divisor=1)
     if ref_log_probs is not None:
         penalized = valid & (kl_coef != 0)
         ref_log_ratios = zero_invalid(be, penalized, be.stop_gradient(ref_log_probs) - log_probs)

@@ -7,7 +7,7 @@ scalars. A `mask` gives the legal actions at the step's end; where there is none
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, all_frozen, given, pick, weighted
+from .._array_ops import ArrayLike, ArrayT, all_frozen, optional_arg, pick, weighted
 from .._compile import fused
 from .._primitives.targets import q_error
 from ..distributions._discrete import check_mask
@@ -36,7 +36,7 @@ def _check_transition(
 
 @fused
 def _td_target(be: Backend, r_t: Array, discount_t: Array, v_t: Array) -> Array:
-    """This is apart from the error, as it mostly carries no gradient and then costs less."""
+    """A helper of its own, so that it can run outside autograd when it carries no gradient."""
     return r_t + weighted(be, discount_t, v_t)
 
 
@@ -190,7 +190,7 @@ def _q_learning_error(
     """Without a `q_t_selector`, `q_t` both selects the next action and values it."""
     r_t, discount_t, q_t = all_frozen(be, stop, r_t, discount_t, q_t)
     selector = be.stop_gradient(q_t if q_t_selector is None else q_t_selector)
-    return q_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, selector, *given(mask))[0]
+    return q_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, selector, *optional_arg(mask))[0]
 
 
 def q_learning(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rlcore
+import rlcore_backends
 import rlcore_kernels
 from support import Library, assert_equal, dtype_name, run_python
 
@@ -157,3 +158,8 @@ def test_describe_gives_the_cause_when_no_kernel_compiles(monkeypatch):
     assert rlcore.describe() == (
         "numpy, no kernel compiles, so set RLCORE_KERNELS=0: LLVM is too old"
     )
+
+
+def test_the_kernel_setting_is_read_from_a_replaced_environ(monkeypatch):
+    monkeypatch.setattr("os.environ", {"RLCORE_KERNELS": "0"})
+    assert not rlcore_backends.kernels_enabled()

@@ -50,9 +50,27 @@ def test_a_target_may_come_from_inference_mode(lib):
     with torch.inference_mode():
         next_q = q + 0
     loss = losses.huber_loss(q_errors(q, next_q)).sum()
-    for _ in range(2):  # the second pass goes through the definition
-        (gradient,) = torch.autograd.grad(loss, q, retain_graph=True)
+    for create_graph in (False, True):
+        (gradient,) = torch.autograd.grad(loss, q, retain_graph=True, create_graph=create_graph)
         assert_close(gradient, np.array([[0, -0.5], [1, 0]]))
+
+
+@ON_TORCH
+def test_a_retained_graph_outlives_a_change_to_an_input_and_a_freed_one_keeps_no_slopes(lib):
+    q, next_q = lib([[0.0, 1.0], [5.0, 0.0]]).requires_grad_(), lib(np.ones((2, 2)))
+    errors = q_errors(q, next_q)
+    next_q.zero_()
+    for retain_graph in (True, False):
+        (gradient,) = torch.autograd.grad(errors.sum(), q, retain_graph=retain_graph)
+        assert_close(gradient, np.array([[0, -1], [-1, 0]]))
+    assert errors.grad_fn.slopes is None
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.on_host
+def test_one_transition_gives_a_numpy_scalar(lib):
+    error = losses.q_learning(np.ones(2), 0, 1.0, 0.5, np.ones(2))
+    assert type(error) is type(losses.huber_loss(error)) is np.float64
 
 
 @ON_TORCH

@@ -1,7 +1,9 @@
 """Normalised and group-relative advantages at the edges."""
 
+import jax
 import numpy as np
 import pytest
+import torch
 
 from rlcore import losses
 from support import assert_close, assert_equal
@@ -31,3 +33,16 @@ def test_a_missing_reward_is_refused_unless_it_is_left_out(lib):
             function(rewards)
     advantages = losses.group_advantages(rewards, scale=False, valid=[[1, 0, 1, 1]])
     assert_close(advantages, np.array([[0.5, 0, -0.5, 0]]))
+
+
+def test_exported_programs_take_any_batch_size():
+    class Normalize(torch.nn.Module):
+        def forward(self, x):
+            return losses.normalize_advantages(x, valid=x > 0)
+
+    x = np.linspace(-1, 9, 20000, dtype="f")
+    expected, sizes = Normalize()(x), {"x": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(Normalize(), (torch.ones(3),), dynamic_shapes=sizes)
+    assert_close(program.module()(torch.from_numpy(x)), expected)
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), x.dtype)
+    assert_close(jax.export.export(jax.jit(Normalize().forward))(any_size).call(x), expected)

@@ -51,3 +51,14 @@ def test_next_states_without_a_legal_action_are_worth_zero(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.only("torch", "jax")
+@pytest.mark.parametrize(("position", "slope"), [(-2, 1), (-1, 1), (0, 2), (2, 8)])
+def test_a_mass_on_an_atom_has_the_slope_from_below_or_from_inside(lib, position, slope):
+    atoms, values = lib([-2.0, -1, 0, 1, 2]), lib([1.0, 2, 4, 8, 16])
+
+    def mean(z_p):
+        return (losses.categorical_l2_project(z_p, lib([1.0]), atoms) * values).sum()
+
+    assert_close(lib.grad(mean)(lib([float(position)])), np.array([slope]))

@@ -155,10 +155,10 @@ class TorchBackend(EagerCudaBackend):
             return super().take_last(x, index)
         return x.gather(-1, index.unsqueeze(-1)).squeeze(-1)  # the fewest nodes for autograd
 
-    def count_up_to(self, increasing: Array, x: Array) -> Array:
+    def count_below(self, increasing: Array, x: Array) -> Array:
         # `searchsorted` warns of gaps in memory, which under vmap only a copy is sure to close.
         copies = [y.clone(memory_format=torch.contiguous_format) for y in (increasing, x)]
-        return torch.searchsorted(*copies, right=True)
+        return torch.searchsorted(*copies)
 
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         return x.new_zeros((*x.shape[:-1], size)).scatter_add(-1, bins, x)

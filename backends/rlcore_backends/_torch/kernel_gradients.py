@@ -8,7 +8,7 @@ from .._cuda import EagerCudaBackend
 from .._primitive import Primitive
 from .._types import Array, Arrays, Options
 from .launch import Launcher, find_launcher
-from .private import apply_eagerly
+from .private import apply_eagerly, retains_graph
 
 #: A launch, apart from its inputs. Autograd takes it as one argument, which has no gradient.
 _Call = tuple[EagerCudaBackend, Primitive, Launcher, Options]
@@ -35,18 +35,24 @@ class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Array) -> Arrays:
-        # The slopes serve once, so that a loss which is kept for logging does not keep them too.
-        slopes, ctx.slopes, wanted = ctx.slopes, None, ctx.needs_input_grad[1:]
+        # The slopes are not among the saved tensors, since unpacking those would refuse an input
+        # that has been changed in place. So they are freed here, when autograd frees the others.
+        slopes, wanted = ctx.slopes, ctx.needs_input_grad[1:]
+        if not retains_graph():
+            ctx.slopes = None
         if not slopes or torch.is_grad_enabled():
             return None, *_from_definition(ctx.call, ctx.saved_tensors, wanted, cotangents)
-        gradients, variables = [None] * len(wanted), ctx.call[1].slopes
+        gradients: list[Array] = [None] * len(wanted)
+        variables = len(slopes) // len(cotangents)
         for place, slope in enumerate(slopes):
             output, i = divmod(place, variables)
-            if wanted[i] and (rows := cotangents[output]) is not None:
-                while rows.ndim < slope.ndim:
-                    rows = rows.unsqueeze(-1)
-                earlier = gradients[i]
-                gradients[i] = slope * rows if earlier is None else earlier.addcmul(slope, rows)
+            if wanted[i] and (cotangent := cotangents[output]) is not None:
+                while cotangent.ndim < slope.ndim:
+                    cotangent = cotangent.unsqueeze(-1)
+                if gradients[i] is None:
+                    gradients[i] = slope * cotangent
+                else:
+                    gradients[i] = torch.addcmul(gradients[i], slope, cotangent)
         return None, *gradients
 
 

@@ -27,7 +27,7 @@ _NUMPY_DTYPES = {
 
 def can_launch_directly(be: EagerCudaBackend, inputs: Arrays) -> bool:
     """Say whether a `Launcher` would hide nothing from a compiler, transform or mode."""
-    # On the meta device a launch is an operation, which a mode that counts them does see.
+    # On the meta device a launch is a Torch operation, so dispatch modes do see it.
     if operations_are_intercepted() and (
         be.platform != "meta" or is_compiling() or in_func_or_forward_mode()
     ):

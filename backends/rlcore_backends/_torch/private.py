@@ -26,6 +26,8 @@ count_dispatch_modes = NAMES.function("torch._C:_len_torch_dispatch_stack")
 has_storage = NAMES.function("torch._C:_has_storage")
 #: ``(tensor)``: whether the older vmap, which serves `is_grads_batched`, has batched it.
 is_batched_by_old_vmap = NAMES.function("torch._C._functorch:is_legacy_batchedtensor")
+#: ``()``: in a backward pass, whether it was told to retain the graph.
+retains_graph = NAMES.function("torch._C._autograd:_get_current_graph_task_keep_graph")
 #: ``(condition, message)``: an assertion that a compiled graph checks each time it runs.
 assert_in_graph = NAMES.function("torch:_assert_async")
 #: ``(cls, flatten, unflatten)``: lets instances of a class pass through transforms.

@@ -20,7 +20,7 @@ from .tensors import PLAIN_TYPES, as_cpu_tensor
 
 #: Beyond this many elements, Torch's threads can make up for its overhead.
 _SMALL_ELEMENTS = 1 << 18
-_NO_TENSORS = frozenset((type(None), float, int))
+_PASSED_AS_IS = frozenset((type(None), float, int))
 
 
 class _NeedsTorchError(Exception):
@@ -64,7 +64,7 @@ def run(
     try:
         # Most arguments and results are arrays, numbers or None, so those skip the tree walker.
         views = [
-            view(x) if type(x) is Tensor else x if type(x) in _NO_TENSORS else trees.map(view, x)
+            view(x) if type(x) is Tensor else x if type(x) in _PASSED_AS_IS else trees.map(view, x)
             for x in args
         ]
     except _NeedsTorchError:

@@ -25,7 +25,7 @@ from ._platform import (
     store,
     where,
 )
-from ._targets import is_allowed, mask_and_pitch, pitch
+from ._targets import is_allowed, mask_and_stride, stride
 
 _TWO = np.float32(2)
 # log(4) + log(2 pi) / 2, as a sum of two float32 numbers, which is precise enough for float64.
@@ -43,15 +43,15 @@ def _epsilon_greedy(
     log_probs: Any,
     legal: Any,
     actions: int,
-    epsilon_pitch: int,
-    mask_pitch: int,
+    epsilon_stride: int,
+    mask_stride: int,
 ) -> None:
     for row in items(start, stop):
-        first, epsilon = row * actions, epsilons[row * epsilon_pitch]
+        first, epsilon = row * actions, epsilons[row * epsilon_stride]
         best, ties, num_legal = real(scores, -INF), 0, 0
         for action in range(actions):
             score = scores[first + action]
-            legal[first + action] = is_allowed(mask, mask_pitch, row, action) and score != -INF
+            legal[first + action] = is_allowed(mask, mask_stride, row, action) and score != -INF
             if legal[first + action]:
                 num_legal += 1
                 if score > best or score != score:
@@ -68,10 +68,10 @@ def _epsilon_greedy(
 def epsilon_greedy(stream: Any, *arrays: Any) -> None:
     scores, epsilons, *masks, log_probs, legal = arrays
     actions = scores.shape[-1]
-    mask, mask_pitch = mask_and_pitch(masks, scores, actions)
+    mask, mask_stride = mask_and_stride(masks, scores, actions)
     arrays, sizes = (
         (scores, epsilons, mask, log_probs, legal),
-        (actions, pitch(epsilons), mask_pitch),
+        (actions, stride(epsilons), mask_stride),
     )
     over_items(stream, _epsilon_greedy, scores.size // actions, 20 + 3 * actions, arrays, *sizes)
 

@@ -25,7 +25,7 @@ from ._platform import (
     unsigned,
     where,
 )
-from ._targets import clear, greedy_action, mask_and_pitch, pitch, weighted
+from ._targets import clear, greedy_action, mask_and_stride, stride, weighted
 
 
 @helper
@@ -105,9 +105,9 @@ def _projected_cross_entropy(
     actions: int,
     size_tm1: int,
     size_t: int,
-    reward_pitch: int,
-    discount_pitch: int,
-    mask_pitch: int,
+    reward_stride: int,
+    discount_stride: int,
+    mask_stride: int,
 ) -> None:
     lowest, highest = atoms_tm1[0], atoms_tm1[size_tm1 - 1]
     is_sound = _increases(atoms_tm1, size_tm1)
@@ -116,9 +116,9 @@ def _projected_cross_entropy(
         losses[row] = NAN
         if not 0 <= a_tm1[row] < actions:
             continue
-        a_t, has_action = greedy_action(selector, mask, mask_pitch, row, 1, actions)
-        reward = r_t[row * reward_pitch]
-        discount = weighted(discount_t[row * discount_pitch], has_action)
+        a_t, has_action = greedy_action(selector, mask, mask_stride, row, 1, actions)
+        reward = r_t[row * reward_stride]
+        discount = weighted(discount_t[row * discount_stride], has_action)
         taken, chosen = (row * actions + a_tm1[row]) * size_tm1, (row * actions + a_t) * size_t
         # The target is gathered where its slopes will be, and normalised as it is read.
         peak, end = _peak(logits_t, chosen, chosen + size_t), chosen + size_t
@@ -140,9 +140,9 @@ def projected_cross_entropy(stream: Any, *arrays: Any) -> None:
     inputs, (*masks, losses, slopes) = arrays[:8], arrays[8:]
     logits_tm1, _, a_tm1, r_t, discount_t, atoms_t, _, _ = inputs
     actions, size_tm1 = logits_tm1.shape[-2:]
-    mask, mask_pitch = mask_and_pitch(masks, a_tm1, actions)
+    mask, mask_stride = mask_and_stride(masks, a_tm1, actions)
     arrays = *inputs, mask, losses, slopes
-    sizes = actions, size_tm1, atoms_t.size, pitch(r_t), pitch(discount_t), mask_pitch
+    sizes = actions, size_tm1, atoms_t.size, stride(r_t), stride(discount_t), mask_stride
     nanoseconds = 3 * (size_tm1 + atoms_t.size)
     over_items(stream, _projected_cross_entropy, losses.size, nanoseconds, arrays, *sizes)
 

@@ -19,19 +19,19 @@ from ._platform import (
 NO_MASK = -1
 
 
-def pitch(x: Any, width: int = 1) -> int:
+def stride(x: Any, width: int = 1) -> int:
     """Return how far apart the rows of `x` lie, which is 0 if one row serves all."""
     return width if x.size > width else 0
 
 
-def mask_and_pitch(masks: Any, stand_in: Any, width: int) -> tuple[Any, int]:
-    """Return the one mask in `masks` and its `pitch`, or else `stand_in` and `NO_MASK`."""
-    return (masks[0], pitch(masks[0], width)) if masks else (stand_in, NO_MASK)
+def mask_and_stride(masks: Any, stand_in: Any, width: int) -> tuple[Any, int]:
+    """Return the one mask in `masks` and its `stride`, or else `stand_in` and `NO_MASK`."""
+    return (masks[0], stride(masks[0], width)) if masks else (stand_in, NO_MASK)
 
 
 @helper
-def is_allowed(mask: Any, mask_pitch: int, row: int, action: int) -> Any:
-    return mask_pitch == NO_MASK or bool(mask[row * mask_pitch + action])
+def is_allowed(mask: Any, mask_stride: int, row: int, action: int) -> Any:
+    return mask_stride == NO_MASK or bool(mask[row * mask_stride + action])
 
 
 @helper
@@ -47,12 +47,12 @@ def clear(x: Any, start: int, stop: int) -> None:
 
 @helper
 def greedy_action(
-    selector: Any, mask: Any, mask_pitch: int, row: int, samples: int, actions: int
+    selector: Any, mask: Any, mask_stride: int, row: int, samples: int, actions: int
 ) -> Any:
     """Return the legal action with the highest mean over its samples, and `has_action`."""
     best, best_action, has_nan = real(selector, -INF), 0, False
     for action in range(actions):
-        if is_allowed(mask, mask_pitch, row, action):
+        if is_allowed(mask, mask_stride, row, action):
             mean = selector[row * samples * actions + action]
             for sample in range(1, samples):
                 mean += selector[(row * samples + sample) * actions + action]
@@ -78,15 +78,15 @@ def _q_error(
     errors: Any,
     slopes: Any,
     actions: int,
-    reward_pitch: int,
-    discount_pitch: int,
-    mask_pitch: int,
+    reward_stride: int,
+    discount_stride: int,
+    mask_stride: int,
 ) -> None:
     for row in items(start, stop):
         first = row * actions
-        a_t, has_action = greedy_action(selector, mask, mask_pitch, row, 1, actions)
+        a_t, has_action = greedy_action(selector, mask, mask_stride, row, 1, actions)
         v_t = weighted(has_action, q_t[first + a_t])
-        target = r_t[row * reward_pitch] + weighted(discount_t[row * discount_pitch], v_t)
+        target = r_t[row * reward_stride] + weighted(discount_t[row * discount_stride], v_t)
         clear(slopes, first, first + actions)
         errors[row] = NAN
         if 0 <= a_tm1[row] < actions:
@@ -96,9 +96,9 @@ def _q_error(
 def q_error(stream: Any, *arrays: Any) -> None:
     q_tm1, a_tm1, r_t, discount_t, q_t, selector, *masks, errors, slopes = arrays
     actions = q_tm1.shape[-1]
-    mask, mask_pitch = mask_and_pitch(masks, a_tm1, actions)
+    mask, mask_stride = mask_and_stride(masks, a_tm1, actions)
     arrays = q_tm1, a_tm1, r_t, discount_t, q_t, selector, mask, errors, slopes
-    sizes = actions, pitch(r_t), pitch(discount_t), mask_pitch
+    sizes = actions, stride(r_t), stride(discount_t), mask_stride
     over_items(stream, _q_error, errors.size, 4 * actions, arrays, *sizes)
 
 
@@ -115,22 +115,22 @@ def _greedy_targets(
     count: int,
     samples: int,
     actions: int,
-    reward_pitch: int,
-    discount_pitch: int,
-    mask_pitch: int,
+    reward_stride: int,
+    discount_stride: int,
+    mask_stride: int,
 ) -> None:
     for row in items(start, stop):
-        a_t, has_action = greedy_action(selector, mask, mask_pitch, row, samples, actions)
-        discount = weighted(discount_t[row * discount_pitch], has_action)
+        a_t, has_action = greedy_action(selector, mask, mask_stride, row, samples, actions)
+        discount = weighted(discount_t[row * discount_stride], has_action)
         for i in range(row * count, (row + 1) * count):
-            targets[i] = r_t[row * reward_pitch] + weighted(discount, dist_t[i * actions + a_t])
+            targets[i] = r_t[row * reward_stride] + weighted(discount, dist_t[i * actions + a_t])
 
 
 def greedy_targets(stream: Any, *arrays: Any) -> None:
     r_t, discount_t, dist_t, selector, *masks, targets = arrays
     count, (samples, actions) = dist_t.shape[-2], selector.shape[-2:]
-    mask, mask_pitch = mask_and_pitch(masks, selector, actions)
+    mask, mask_stride = mask_and_stride(masks, selector, actions)
     arrays = r_t, discount_t, dist_t, selector, mask, targets
-    sizes = count, samples, actions, pitch(r_t), pitch(discount_t), mask_pitch
+    sizes = count, samples, actions, stride(r_t), stride(discount_t), mask_stride
     rows, nanoseconds = targets.size // count, count + samples * actions
     over_items(stream, _greedy_targets, rows, nanoseconds, arrays, *sizes)

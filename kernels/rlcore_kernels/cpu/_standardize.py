@@ -13,7 +13,7 @@ def _standardize(
     start: int, stop: int, x: Any, eps: Any, valid: Any, out: Any, has_valid: bool, ddof: int
 ) -> None:
     for row in range(start, stop):
-        # These Python floats make the sums float64. The other steps are the definition's.
+        # These Python floats make the sums float64. `unit`, the row's range, keeps squares finite.
         peak, mean, unit, squares, count = -math.inf, 0.0, 0.0, 0.0, 0
         for i in range(x.shape[1]):
             if not has_valid or valid[row, i]:

@@ -36,7 +36,7 @@ def check_counters(options: Options, counters: dict[str, Any], rows: int) -> Non
         values = np.asarray(counters[name])
         _require(values.shape == (options.envs,) and values.dtype.kind in "bi", name)
         _require(((values >= 0) & (values <= most.get(name, 1))).all(), name)
-    _require(not options.is_regular or len(set(counters["cursor"])) == 1, "cursor")
+    _require(not options.shares_cursor or len(set(counters["cursor"])) == 1, "cursor")
     filled = [min(position, length) for position in counters["cursor"]]
     _require(_checks.count("rows", rows, 0) == max(filled) * options.envs, "rows")
     _require(_checks.count("rejected", counters["rejected"], -(2**31)) < 2**31, "rejected")

@@ -61,7 +61,7 @@ class Options:
     slots: int = _derived()
     id_period: int = _derived()
     history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
-    is_regular: bool = _derived()  # each step takes one slot, so all environments share a cursor
+    shares_cursor: bool = _derived()  # among all environments, as each step takes one slot
     has_tree: bool = _derived()  # a sum-tree, for priorities or to skip slots that hold no step
     has_minima: bool = _derived()  # a tree of minima, for weights normalised over the buffer
     priority_can_be_zero: bool = _derived()  # in float32, for a TD error of 0
@@ -85,7 +85,7 @@ class Options:
             "slots": slots,
             "id_period": 2 * _MAX_CAPACITY // slots * slots,
             "history": history,
-            "is_regular": not history and self.autoreset != "next_step",
+            "shares_cursor": not history and self.autoreset != "next_step",
             "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
             "has_minima": self.priority == "proportional" and self.normalize == "buffer",
             "priority_can_be_zero": self.priority == "proportional" and lowest_priority < 1e-37,
