@@ -103,6 +103,7 @@ def test_only_the_action_or_only_its_log_density_is_used(lib, used, create_graph
 
 
 @pytest.mark.only("numpy", "torch", kernels=True)
+@pytest.mark.on_host
 def test_the_kernel_squashes_to_the_same_bits_as_the_definition(lib):
     be, rng = current(), np.random.default_rng(0)
     mean, std, noise, low = lib(tuple(rng.normal(size=(4, 999))))

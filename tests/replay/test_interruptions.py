@@ -16,6 +16,7 @@ from support import assert_equal, host, tree_leaves
 CAPACITY, MOST_PENDING = 14, 4
 KINDS = {
     "uniform": {},
+    "prioritized": {"alpha": 1.0, "normalize": "buffer"},
     "frames": {"frame_stack": 2, "n_step": 2, "alpha": 1.0, "normalize": "buffer"},
     "vector": {"num_envs": 2, "autoreset": "next_step", "alpha": 1.0, "normalize": "buffer"},
 }
@@ -169,6 +170,7 @@ each_write = pytest.mark.parametrize(
         *on("numpy", True, "frames", "first add", "add", "add that flushes", "extend"),
         *on("numpy", True, "frames", "add_episode", "end_episode", "update_priorities", "sample"),
         *on("numpy", True, "uniform", "add", "add that flushes"),
+        *on("numpy", True, "prioritized", "add that flushes", "update_priorities"),
         *on("numpy", True, "vector", "extend"),
         *on("numpy", False, "vector", "update_priorities"),
         *on("jax", True, "uniform", "first add", "add that flushes", "extend", "end_episode"),
