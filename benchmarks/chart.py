@@ -7,7 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "benchmarks.png"
-PEERS = "torchaudio|cpprb|TorchRL|flashbax|distrax|torch.distributions|rlax|by hand"
+PEERS = (
+    "torchaudio|cpprb|TorchRL|flashbax|distrax|torch.distributions|rlax|by hand, with take|by hand"
+)
 LINE = re.compile(rf"(.*?) +[\d.e+]+ (?:µs|ms|s)  ({PEERS}).*? ([\d.]+)x ")
 
 
