@@ -77,11 +77,6 @@ def optional_arg(x: Array) -> tuple[Array, ...]:
     return () if x is None else (x,)
 
 
-def broadcast(be: Backend, x: Array, shape: Shape) -> Array:
-    """Broadcast, unless there is no need: autograd would record even that."""
-    return x if x.shape == shape else be.xp.broadcast_to(x, shape)
-
-
 def magnitude(be: Backend, x: Array) -> Array:
     """Return ``abs(x)`` with slope 1 at 0, so that smooth formulas keep their derivatives there."""
     return be.xp.where(x < 0, -x, x)

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import rlcore_kernels
-
 from ._base import Backend
 from ._host_data import read_host_data
 from ._primitive import Primitive
@@ -137,7 +135,7 @@ class NumPyBackend(Backend):
         return None
 
     def launch(self, primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
-        kernel = rlcore_kernels.find(primitive.name, "cpu") if self.kernels else None
+        kernel = primitive.kernel(self)
         if kernel is None:
             return primitive.portable(self, *inputs, **options)
         arrays = list(map(np.ascontiguousarray, inputs))

@@ -56,8 +56,7 @@ class Primitive:
         Whether `portable` is a short chain of steps that a compiler turns into one loop. On small
         arrays, that loop is faster than a call from the compiled program to a kernel.
     eager_only
-        Whether the kernel only saves the overhead of many small calls. A compiler has none, and
-        gets `portable` at any size.
+        Whether compilers get `portable` at any size, so that they can fuse and export it.
     sparse
         Whether much of the output may be 0. An adapter that gets zeroed memory for free may then
         pass the kernel ``cleared=1``, so that it leaves those parts, and their pages, untouched.

@@ -1,11 +1,9 @@
 """The Huber and quantile losses."""
 
-from typing import Any
-
 from rlcore_backends import Array, Backend, primitive
 
 from .softmax import like_first
-from .targets import of_action
+from .targets import of_action, without_action_axis
 
 
 @primitive(like_first, differentiable=True, slopes=1, eager_only=True)
@@ -16,11 +14,7 @@ def huber(be: Backend, x: Array, delta: Array) -> tuple[Array]:
     return (clipped * (x - 0.5 * clipped),)
 
 
-def _one_per_quantile(be: Backend, dist: Array, *others: Array) -> Any:
-    return [(dist.shape[:-1], dist.dtype)]
-
-
-@primitive(_one_per_quantile, differentiable=True, slopes=1, eager_only=True)
+@primitive(without_action_axis, differentiable=True, slopes=1, eager_only=True)
 def quantile_losses(
     be: Backend, dist: Array, action: Array, taus: Array, targets: Array, kappa: Array
 ) -> tuple[Array]:

@@ -29,11 +29,11 @@ def of_action(be: Backend, table: Array, action: Array) -> Array:
     return pick(be, table, be.xp.broadcast_to(action[..., None], table.shape[:-1]))
 
 
-def _one_per_row(be: Backend, q_tm1: Array, *others: Array) -> Any:
-    return [(q_tm1.shape[:-1], q_tm1.dtype)]
+def without_action_axis(be: Backend, table: Array, *others: Array) -> Any:
+    return [(table.shape[:-1], table.dtype)]
 
 
-@primitive(_one_per_row, differentiable=True, slopes=1, eager_only=True)
+@primitive(without_action_axis, differentiable=True, slopes=1, eager_only=True)
 def q_error(
     be: Backend,
     q_tm1: Array,

@@ -21,6 +21,7 @@ from .ring.state import Field, State, Step
 #: A copy of one step: a number or bytes for each of the schema's leaves, and then any TD error.
 Row = list[Any]
 
+_TRUNCATED = Step._fields.index("truncated")
 _TIME_LIMIT_NAMES = {"timeout", "timeouts", "timelimit", "timelimits", "timelimit.truncated"}
 
 
@@ -193,7 +194,8 @@ class Schema:
     def copy(self, step: Sequence[Any], final_obs: Any, td_error: Any) -> Row:
         """Like `check`, but copy one step to the host. Every `add` runs this, so it is tuned."""
         options, values = self.options, step
-        if final_obs is not None or (options.autoreset == "same_step" and _may_be_set(step[5])):
+        may_need_final_obs = options.autoreset == "same_step" and _may_be_set(step[_TRUNCATED])
+        if final_obs is not None or may_need_final_obs:
             values = trees.leaves(self._check(HOST, Step(*step), final_obs, options.env_shape))
         elif step[-1] or not self._is_flat:
             values = self._values(self.places, step)

@@ -9,7 +9,7 @@ from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import NORMAL
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, broadcast, cast_to, clamp, never_negative
+from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, never_negative
 from .._compile import fused
 from .._keys import draw, single_key
 from .._primitives.policy import (
@@ -178,9 +178,9 @@ def _squashed_sample(
     be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_name: str
 ) -> tuple[Array, Array]:
     noise = _noise(be, key, parameters[0], shape)
-    mean, std, low, high = (
-        [broadcast(be, x, noise.shape) for x in parameters] if shape else parameters
-    )
+    if shape:
+        parameters = tuple(be.xp.broadcast_to(x, noise.shape) for x in parameters)
+    mean, std, low, high = parameters
     constant_mean, constant_std = be.stop_gradients(mean, std)
     tanh_u = be.xp.tanh(constant_mean + constant_std * noise)
     actions, log_densities = squashed_sample(be, mean, std, noise, low, high, tanh_u)

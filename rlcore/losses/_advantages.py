@@ -20,7 +20,7 @@ def _check_finite(be: Backend, name: str, x: Array, valid: Array) -> None:
     known_x = be.known(x)
     known_valid = np.True_ if valid is None else be.known(valid)
     if known_x is not None and known_valid is not None:
-        good = np.isfinite(known_x) if valid is None else np.isfinite(known_x) | ~known_valid
+        good = np.isfinite(known_x) | ~known_valid
         _checks.require(name, known_x, good, "finite, or left out with valid=")
 
 

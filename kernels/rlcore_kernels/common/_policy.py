@@ -28,9 +28,10 @@ from ._platform import (
 from ._targets import is_allowed, mask_and_stride, stride
 
 _TWO = np.float32(2)
-# log(4) + log(2 pi) / 2, as a sum of two float32 numbers, which is precise enough for float64.
-_CONSTANT = np.float32(math.log(4 * math.sqrt(math.tau)))
-_CONSTANT_REST = np.float32(math.log(4 * math.sqrt(math.tau)) - float(_CONSTANT))
+# The constant terms of a squashed log-density: log(4) from tanh's slope, and the Gaussian's
+# log(2 pi) / 2. A sum of two float32 numbers holds them precisely enough for float64.
+_LOG_SCALE = np.float32(math.log(4 * math.sqrt(math.tau)))
+_LOG_SCALE_REST = np.float32(math.log(4 * math.sqrt(math.tau)) - float(_LOG_SCALE))
 
 
 @loop
@@ -136,7 +137,7 @@ def _squashed_sample(
 
         gaussian = -HALF * noise * noise - log(std)
         squashing = log(radius) - _TWO * (abs_u + log1p(exp(-_TWO * abs_u)))
-        store(log_densities, i, stop, gaussian - squashing - _CONSTANT - _CONSTANT_REST)
+        store(log_densities, i, stop, gaussian - squashing - _LOG_SCALE - _LOG_SCALE_REST)
         store(log_density_by_mean, i, stop, _TWO * tanh)
         store(log_density_by_std, i, stop, _TWO * tanh * noise - ONE / std)
 
