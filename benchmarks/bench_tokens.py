@@ -13,9 +13,9 @@ def plain_entropy(logits):
     return -(log_probs.exp() * log_probs).sum(-1)
 
 
-def main():
-    logits = torch.randn(SHAPE, requires_grad=True)
-    tokens = torch.randint(SHAPE[-1], SHAPE[:-1])
+def rivals_over(logits):
+    """Return, for each quantity, functions for its gradient: through rlcore, and by hand."""
+    tokens = torch.randint(logits.shape[-1], logits.shape[:-1], device=logits.device)
     rivals = {
         "log-probs": (
             lambda x: rlcore.losses.token_log_probs(x, tokens),
@@ -23,8 +23,14 @@ def main():
         ),
         "entropy": (rlcore.losses.token_entropy, plain_entropy),
     }
-    for name, functions in rivals.items():
-        steps = [lambda f=f: torch.autograd.grad(f(logits).sum(), logits) for f in functions]
+    return {
+        name: [lambda f=f: torch.autograd.grad(f(logits).sum(), logits) for f in functions]
+        for name, functions in rivals.items()
+    }
+
+
+def main():
+    for name, steps in rivals_over(torch.randn(SHAPE, requires_grad=True)).items():
         times, sizes = race(*steps), [extra_memory(step) for step in steps]
         faster(f"{name}, {SHAPE}", times[0], "log_softmax", times[1], 2)
         within(f"{name}, {SHAPE}, extra memory", sizes[0], "log_softmax", sizes[1], 0.5, megabytes)

@@ -8,7 +8,7 @@ import time
 MISSES = []
 
 
-def race(*rivals, seconds=1.5, rounds=21):
+def race(*rivals, seconds=1.5, rounds=21, pause=0.02):
     """Return each function's median time per call.
 
     The rivals take turns, so that a slow spell of the machine falls on all of them. In each round
@@ -27,7 +27,7 @@ def race(*rivals, seconds=1.5, rounds=21):
     gc.collect()
     for _ in range(rounds):
         for function, count, times in zip(rivals, repeats, samples, strict=True):
-            time.sleep(0.02)  # Torch's and XLA's workers spin for a while after their turn
+            time.sleep(pause)  # Torch's and XLA's workers spin for a while after their turn
             start = time.perf_counter()
             for _ in range(count):
                 function()

@@ -24,17 +24,18 @@ TOPICS = (
     "tokens",
     "mutation",
 )
+#: These run only when they are named. `tests/gpu.py` runs those on a GPU.
+OTHER_TOPICS = "gpu_logits", "gpu_replay", "gpu_training"
 PACKAGES = "numpy numba torch jax torchaudio torchrl cpprb flashbax rlax distrax warprnnt_numba ray"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "topics", nargs="*", metavar="topic", help=f"any of {', '.join(TOPICS)}, or gpu"
-    )
+    choices = ", ".join(TOPICS + OTHER_TOPICS)
+    parser.add_argument("topics", nargs="*", metavar="topic", help=f"any of {choices}")
     topics = parser.parse_args().topics or TOPICS
-    if unknown := set(topics) - {*TOPICS, "gpu"}:
-        parser.error(f"unknown topics {sorted(unknown)}; choose from {', '.join(TOPICS)}")
+    if unknown := set(topics) - {*TOPICS, *OTHER_TOPICS}:
+        parser.error(f"unknown topics {sorted(unknown)}; choose from {choices}")
     if len(topics) == 1:
         print(f"\n{topics[0]}")
         importlib.import_module(f"bench_{topics[0]}").main()

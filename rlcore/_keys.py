@@ -16,7 +16,7 @@ from ._compile import fused
 from ._primitives.threefry import scale_words, threefry
 from ._threads import after_fork
 
-_BLOCK = 256  # keys that a generator derives at once
+BLOCK = 256  # keys that a generator derives at once
 
 
 class _Counting:
@@ -62,6 +62,12 @@ def seed_words(name: str, seed: Any) -> Array:
     return np.asarray(divmod(int(seed), 1 << 32), dtype=np.uint32)
 
 
+def block_of_keys(be: Backend, root: Array, block: Array) -> Array:
+    """Return the `BLOCK` keys of a generator's stream from number ``block * BLOCK`` on."""
+    parent = draw(be, root, be.asarray(block, be.xp.int32), shape=(), form=WORDS)
+    return draw(be, parent, shape=(BLOCK,), form=WORDS)
+
+
 class Generator:
     """A stateful stream of keys, for eager code. Threads may share one.
 
@@ -97,12 +103,10 @@ class Generator:
 
     def _at(self, index: int) -> Array:
         """Return the stream's key of that number, on the host, and leave the stream as it is."""
-        block, place = divmod(index, _BLOCK)
+        block, place = divmod(index, BLOCK)
         cached_block, keys = self._cached
         if block != cached_block:
-            be, counter = rlcore_backends.host(), np.array(block).astype(np.int32)
-            parent = draw(be, self._root, counter, shape=(), form=WORDS)
-            keys = draw(be, parent, shape=(_BLOCK,), form=WORDS)
+            keys = block_of_keys(rlcore_backends.host(), self._root, np.array(block))
             self._cached = block, keys
         return keys[place]
 

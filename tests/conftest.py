@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_ignore_collect(collection_path):
-    return (collection_path.name == "test_gpu.py" and not ON_GPU) or None
+    return (collection_path.name == "hardware" and not ON_GPU) or None
 
 
 @pytest.fixture(autouse=True)

@@ -95,9 +95,9 @@ class Backend:
         """The kind of device, if known. There are kernels for "cpu" and for "cuda"."""
         return None
 
-    def gpu_number(self) -> int:
-        """Return the number of the GPU that CUDA kernels are compiled for."""
-        return 0
+    def gpu_numbers(self) -> list[int]:
+        """Return the numbers of the GPUs on which a call may come to launch a CUDA kernel."""
+        return []
 
     def why_no_kernels(self) -> str | None:
         """Say what keeps every call on the portable path, or return None if kernels can load."""
@@ -370,6 +370,10 @@ class Backend:
 
         One run of the Python code then stands for many calls, so it must have no side effects.
         """
+        return False
+
+    def is_capturing(self) -> bool:
+        """Say whether a CUDA graph is recording this backend's work, to run it later and often."""
         return False
 
     @np.errstate(all="ignore")  # NumPy may also stand behind a library that we do not know

@@ -1,6 +1,8 @@
 """Launching kernels on a library's own GPU memory and current stream."""
 
-from rlcore_kernels import CompileError, Kernel, Stream, View, cuda_failures
+from typing import Any, NamedTuple
+
+from rlcore_kernels import CompileError, Kernel, Plan, Queue, cuda_failures, load
 
 from ._base import Backend
 from ._primitive import Primitive
@@ -8,33 +10,32 @@ from ._types import Array, Arrays, DType, Options, Shape, Specs
 
 # Kernels get the bits of these dtypes as integers.
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "int16"}
+_MOST_SIGNATURES = 4096  # that are remembered; batches of varying length bring ever new ones
 
 
-def device_view(address: int, shape: Shape, dtype: str) -> View:
-    """Describe a contiguous array in a GPU's memory, as kernels take it."""
-    return View(address, tuple(shape), _STORED_AS.get(dtype, dtype))
+class Prepared(NamedTuple):
+    """A kernel that is ready for arrays of given shapes and dtypes."""
+
+    queues: dict[int, Queue]  # by the GPU's number
+    scratch: Specs
 
 
-def compile_for_gpu(
+def prepare(
     be: Backend, primitive: Primitive, kernel: Kernel, arrays: Specs, options: Options
-) -> int | None:
-    """Compile `kernel` for these inputs and outputs, without running it.
-
-    Return the bytes of scratch memory that it will ask for, or None if it does not compile.
-    """
-    sizes = [0]
-
-    def scratch(size: int) -> int:
-        sizes.append(size)
-        return 0
-
-    views = [device_view(0, shape, be.dtype_name(dtype)) for shape, dtype in arrays]
+) -> Prepared | None:
+    """Make `kernel` ready for these inputs and outputs, or return None if it does not compile."""
+    names = [(shape, be.dtype_name(dtype)) for shape, dtype in arrays]
+    plan = Plan(kernel, [(shape, _STORED_AS.get(name, name)) for shape, name in names], options)
     try:
-        kernel(Stream(be.gpu_number(), None, scratch), *views, **options)
+        queues = {gpu: load(plan, gpu) for gpu in be.gpu_numbers()}
     except CompileError as error:
         cuda_failures[primitive.name] = str(error)
         return None
-    return sizes[-1]
+    return Prepared(queues, [((size,), be.dtype("uint8")) for size in plan.scratch_bytes])
+
+
+#: By a call's signature, its queue, the arrays to allocate for it, and how many of them it returns.
+_calls: dict[tuple[Any, ...], tuple[Queue, Specs, int]] = {}
 
 
 class EagerCudaBackend(Backend):
@@ -46,42 +47,54 @@ class EagerCudaBackend(Backend):
 
     __slots__ = ()
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
+    def empty(self, specs: Specs) -> list[Array]:
         raise NotImplementedError
 
-    def contiguous(self, x: Array) -> Array:
+    def contiguous(self, arrays: Arrays) -> list[Array]:
         raise NotImplementedError
 
-    def address(self, x: Array) -> int:
+    def addresses(self, arrays: list[Array]) -> list[int]:
         raise NotImplementedError
 
     def stream(self) -> tuple[int, int]:
         """Return the number of this backend's GPU, and the address of its current stream."""
         raise NotImplementedError
 
-    def gpu_number(self) -> int:
-        return self.stream()[0]
+    def gpu_numbers(self) -> list[int]:
+        with self.scope():
+            return [self.stream()[0]]
+
+    def upload(self, x: Array) -> Array:
+        """Copy a NumPy array to this backend's GPU, without waiting for the stream."""
+        raise NotImplementedError
+
+    def from_host(self, x: Array) -> Array:
+        if x.ndim == 0:  # a number can go as a launch's parameter
+            return self.full((), x.item(), self.dtype(x.dtype.name))
+        if self.is_capturing():
+            raise ValueError(
+                f"a CUDA graph cannot capture a copy from the host, got data of shape {x.shape}. "
+                "Pass arrays and keys that are on the GPU, and no Generator. Sample from a replay "
+                "buffer once after its last add, and then capture."
+            )
+        return self.upload(x)
 
     def launch_on_gpu(
         self, primitive: Primitive, kernel: Kernel, inputs: Arrays, options: Options
     ) -> Arrays:
         """Queue `kernel` and return its outputs. If it does not compile, compute them portably."""
-        arrays = list(map(self.contiguous, inputs))
-        if primitive.outputs is None:  # the kernel overwrites its first input
-            results = arrays[:1]
-        else:
-            specs = primitive.kernel_outputs(self, inputs, options)
-            results = [self.empty(*spec) for spec in specs]
-            arrays += results
-        views = [device_view(self.address(x), x.shape, self.dtype_name(x.dtype)) for x in arrays]
-
-        def scratch(size: int) -> int:
-            arrays.append(self.empty((size,), self.dtype("uint8")))
-            return self.address(arrays[-1])
-
-        try:
-            kernel(Stream(*self.stream(), scratch), *views, **options)
-        except CompileError as error:
-            cuda_failures[primitive.name] = str(error)
-            return primitive.portable(self, *inputs, **options)
-        return tuple(results)
+        arrays, (gpu, stream) = self.contiguous(inputs), self.stream()
+        signature = kernel, gpu, *options.items(), *[(x.shape, x.dtype) for x in arrays]
+        if (call := _calls.get(signature)) is None:
+            outputs = primitive.kernel_outputs(self, inputs, options)
+            specs: list[tuple[Shape, DType]] = [*((x.shape, x.dtype) for x in arrays), *outputs]
+            if (prepared := prepare(self, primitive, kernel, specs, options)) is None:
+                return primitive.portable(self, *inputs, **options)
+            if len(_calls) >= _MOST_SIGNATURES:
+                _calls.clear()
+            call = prepared.queues[gpu], [*outputs, *prepared.scratch], len(outputs)
+            _calls[signature] = call
+        queue, new_specs, count = call
+        new = self.empty(new_specs)
+        queue(stream, self.addresses(arrays + new))
+        return tuple(new[:count] if count else arrays[:1])  # without outputs, it overwrites that

@@ -1,5 +1,6 @@
 """The adapter for CuPy."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ import cupy
 from ._cuda import EagerCudaBackend
 from ._numpy import dtype_name
 from ._primitive import Primitive
-from ._types import Array, Arrays, DType, Options, Shape
+from ._types import Array, Arrays, DType, Options, Shape, Specs
 
 
 class CuPyBackend(EagerCudaBackend):
@@ -49,13 +50,17 @@ class CuPyBackend(EagerCudaBackend):
     def scope(self) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(self.device)
 
+    def is_capturing(self) -> bool:
+        with self.scope():
+            return cupy.cuda.get_current_stream().is_capturing()
+
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if self.owns(x) and (dtype is None or x.dtype == dtype):
             return x
         with self.scope():
             return super().asarray(x, dtype)
 
-    def from_host(self, x: Array) -> Array:
+    def upload(self, x: Array) -> Array:
         with self.scope():
             # CuPy reads pinned memory asynchronously, when the caller may have overwritten `x`.
             return cupy.asarray(x.copy())
@@ -118,17 +123,14 @@ class CuPyBackend(EagerCudaBackend):
                 return primitive.portable(self, *inputs, **options)
             return self.launch_on_gpu(primitive, kernel, inputs, options)
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return cupy.empty(shape, dtype)
+    def empty(self, specs: Specs) -> list[Array]:
+        return list(itertools.starmap(cupy.ndarray, specs))
 
-    def contiguous(self, x: Array) -> Array:
-        return cupy.ascontiguousarray(x)
+    def contiguous(self, arrays: Arrays) -> list[Array]:
+        return [x if x.flags.c_contiguous else cupy.ascontiguousarray(x) for x in arrays]
 
-    def address(self, x: Array) -> int:
-        return x.data.ptr
-
-    def gpu_number(self) -> int:
-        return cupy.cuda.runtime.getDevice() if self.device is None else self.device
+    def addresses(self, arrays: list[Array]) -> list[int]:
+        return [x.data.ptr for x in arrays]
 
     def stream(self) -> tuple[int, int]:
         return cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr

@@ -30,7 +30,8 @@ class Runner(Protocol):
 class Primitive:
     """An array function that a kernel of the same name computes instead, where there is one.
 
-    It is called as ``primitive(be, *arrays, **integers)`` and returns a tuple of arrays.
+    It is called as ``primitive(be, *arrays, **integers)`` and returns a tuple of arrays. If it is
+    `eager_only`, its options may also be floats.
 
     Attributes
     ----------
@@ -57,6 +58,8 @@ class Primitive:
         arrays, that loop is faster than a call from the compiled program to a kernel.
     eager_only
         Whether compilers get `portable` at any size, so that they can fuse and export it.
+    plain_gather
+        Whether it only gathers rows. On a GPU, XLA does that as fast, and without a callback.
     sparse
         Whether much of the output may be 0. An adapter that gets zeroed memory for free may then
         pass the kernel ``cleared=1``, so that it leaves those parts, and their pages, untouched.
@@ -71,9 +74,10 @@ class Primitive:
     gradient: "Primitive | None" = None
     fusible: bool = False
     eager_only: bool = False
+    plain_gather: bool = False
     sparse: bool = False
 
-    def __call__(self, be: Runner, *inputs: Array, **options: int) -> Arrays:
+    def __call__(self, be: Runner, *inputs: Array, **options: float) -> Arrays:
         outputs = be.launch(self, inputs, options)
         return outputs[: self.num_outputs] if self.slopes else outputs
 

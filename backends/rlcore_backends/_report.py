@@ -10,7 +10,7 @@ import rlcore_kernels
 from rlcore_kernels.threads import thread_count
 
 from ._base import Backend
-from ._cuda import compile_for_gpu
+from ._cuda import prepare
 from ._primitive import Primitive
 from ._registry import INSTALL_COMMANDS, choose, current
 from ._types import Specs
@@ -23,9 +23,7 @@ def runs_as_kernel(be: Backend, primitive: Primitive, arrays: Specs, **options: 
     """
     if be.why_no_kernels() or (kernel := primitive.kernel(be)) is None:
         return False
-    return (
-        be.platform == "cpu" or compile_for_gpu(be, primitive, kernel, arrays, options) is not None
-    )
+    return be.platform == "cpu" or prepare(be, primitive, kernel, arrays, options) is not None
 
 
 def _one_line(text: object) -> str:
@@ -38,7 +36,7 @@ def _kernel_status(be: Backend) -> str:
         return f"portable path, as {_one_line(reason)}"
     platform = str(be.platform)
     try:
-        rlcore_kernels.compile_one(platform, be.gpu_number() if platform == "cuda" else 0)
+        rlcore_kernels.compile_one(platform, be.gpu_numbers()[0] if platform == "cuda" else 0)
     except rlcore_kernels.CompileError as error:
         return f"portable path, as {_one_line(error)}"
     except Exception as error:  # from numba, LLVM or the driver; calls would raise it too

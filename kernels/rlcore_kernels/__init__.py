@@ -1,10 +1,12 @@
 """Compiled kernels for rlcore's primitives. Private: import `rlcore` instead.
 
-A kernel is called as ``kernel(stream, *inputs, *outputs, **options)`` with C-contiguous views of
-the caller's memory: NumPy arrays on a CPU, and a `View` each on a GPU. An input that it overwrites
-appears once, among the inputs. bfloat16 data arrives as int16 and float16 data as uint16. A kernel
-owns its threads and passes, and stays in bounds whatever the arrays hold. It raises nothing but
-`CompileError`, and that before it has changed any input.
+A kernel is called as ``kernel(plan, *inputs, *outputs, **options)``. An input that it overwrites
+appears once, among the inputs. All arrays are C-contiguous. bfloat16 data arrives as int16 and
+float16 data as uint16. A kernel owns its threads and passes, stays in bounds whatever the arrays
+hold, and raises nothing.
+
+On a CPU the arrays are NumPy's, `plan` is None, and the kernel does its work at once. On a GPU each
+array is a `View`, and the kernel only adds launches to a `Plan`, which `load` makes ready to run.
 
 A primitive may have a kernel for either platform, for both or for neither.
 
@@ -18,12 +20,12 @@ import importlib.util
 import numpy as np
 
 from . import forking
-from .interface import CompileError, Kernel, Stream, View, warn_of_portable_path
+from .interface import CompileError, Kernel, Plan, Queue, View, warn_of_portable_path
 from .shared import UNIFORM
 
 __all__ = [
-    "PLATFORMS", "CompileError", "Kernel", "Stream", "View", "compile_one", "cuda_failures", "find",
-    "unavailable", "warn_of_portable_path",
+    "PLATFORMS", "CompileError", "Kernel", "Plan", "Queue", "View", "compile_one", "cuda_failures",
+    "find", "load", "unavailable", "warn_of_portable_path",
 ]  # fmt: skip
 
 PLATFORMS = ("cpu", "cuda")
@@ -61,6 +63,12 @@ def find(name: str, platform: str) -> Kernel | None:
     return kernel
 
 
+def load(plan: Plan, gpu: int) -> Queue:
+    """Compile a plan for a GPU. Return a function that queues it, or raise a `CompileError`."""
+    queue: Queue = importlib.import_module(f"{__name__}.cuda._driver").load(plan, gpu)
+    return queue
+
+
 def compile_one(platform: str, gpu: int) -> None:
     """Compile the kernel for random numbers, or raise. That a package loads does not show this."""
     threefry = importlib.import_module(f"{__name__}.{platform}").threefry
@@ -68,5 +76,4 @@ def compile_one(platform: str, gpu: int) -> None:
     if platform == "cpu":
         threefry(None, *[np.zeros(*array) for array in arrays], count=1, form=UNIFORM)
     else:
-        stream = Stream(gpu, None, lambda size: 0)
-        threefry(stream, *[View(0, *array) for array in arrays], count=1, form=UNIFORM)
+        load(Plan(threefry, arrays, {"count": 1, "form": UNIFORM}), gpu)

@@ -2,16 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Kernel = Callable[..., None]
+#: ``(stream, addresses)``: queues a plan's launches on the arrays at these addresses.
+Queue = Callable[[int, list[int]], None]
 
 
 class View(NamedTuple):
-    """An array in a GPU's memory."""
+    """An array in a GPU's memory. Its address will be number `slot` of those in a call."""
 
-    address: int
+    slot: int
     shape: tuple[int, ...]
     dtype: str
 
@@ -20,23 +24,38 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
 
-class Stream(NamedTuple):
-    """Where a CUDA kernel runs.
+class Launch(NamedTuple):
+    """One run of a CUDA function. An argument is a `View`, a number, or a tuple of one kind."""
+
+    function: Callable[..., None]
+    blocks: int
+    threads: int
+    arguments: tuple[Any, ...]
+
+
+class Plan:
+    """The launches of a CUDA kernel, worked out once for all calls with the same shapes.
 
     Attributes
     ----------
-    device
-        The GPU's number.
-    handle
-        The address of the caller's stream. With None, the kernel only compiles.
-    scratch
-        Returns the address of so many bytes, which last until the kernel's work is done. A kernel
-        asks at most once, for an amount that follows from shapes and options.
+    scratch_bytes
+        The sizes of the temporary arrays that it needs. A call lists their addresses last.
     """
 
-    device: int
-    handle: int | None
-    scratch: Callable[[int], int]
+    def __init__(
+        self, kernel: Kernel, arrays: Sequence[tuple[Any, str]], options: dict[str, Any]
+    ) -> None:
+        self.launches: list[Launch] = []
+        self.scratch_bytes: list[int] = []
+        self.slots = len(arrays)
+        views = [View(slot, tuple(shape), dtype) for slot, (shape, dtype) in enumerate(arrays)]
+        kernel(self, *views, **options)
+
+    def scratch(self, size: int, dtype: str) -> View:
+        """Ask for a temporary vector, which starts out as garbage."""
+        self.scratch_bytes.append(size * np.dtype(dtype).itemsize)
+        self.slots += 1
+        return View(self.slots - 1, (size,), dtype)
 
 
 class CompileError(Exception):

@@ -132,14 +132,14 @@ def import_cuda() -> tuple[Any, Any, Any]:
     return cuda, overload, carray
 
 
-def specialize(kernel: Any, signature: Any) -> None:
-    """Load a compiled CUDA kernel on the current GPU, and have every launch use `signature`."""
+def cuda_intrinsic() -> Any:
+    """Return numba-cuda's decorator for functions that write LLVM instructions."""
+    return _require("numba.cuda.extending:intrinsic", "numba-cuda")
+
+
+def machine_code(kernel: Any) -> tuple[bytes, str]:
+    """Return the cubin of a compiled CUDA kernel for the current GPU, and its function's name."""
     try:
-        # As after `cuda.jit(signature)`, launches then do not look at their arguments' types. The
-        # flag is read first, because setting one that has been renamed would raise nothing.
-        if not kernel._specialized:
-            kernel._specialized = True
-        load = kernel.overloads[signature.args].bind
+        return kernel._codelibrary.get_cubin().code, kernel.entry_name
     except AttributeError as error:
         raise _moved(f"{type(error.obj).__name__}.{error.name}", "numba-cuda") from error
-    load()  # a kernel that came from the disk cache is not on the GPU yet

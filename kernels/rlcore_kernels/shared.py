@@ -27,6 +27,9 @@ NO_CLASS, SKIP_ROW = -1, -2
 # being so small that XLA flushes it to 0.
 HEADROOM = 16
 
+# The most that a GPU's thread loads or stores in one instruction.
+PACK_BYTES = 16
+
 # Sixteen float32 children fill one cache line.
 FANOUT = 16
 # The root's node also has room for dropped writes, and for the largest value ever written.

@@ -22,6 +22,7 @@ from . import (
     projection,
     recurrence,
     regression,
+    replay,
     scores,
     softmax,
     standardize,
@@ -195,6 +196,17 @@ def _draw(rng: Any, size: int) -> Arguments:
     return (_tree(rng, size), _words(rng, 2), _tree(rng, size, 1)), options
 
 
+def _discounts(rng: Any, size: int) -> Arguments:
+    return (rng.random(size), rng.random(size) < 0.3), {"gamma": rng.random()}
+
+
+def _checked_priorities(rng: Any, size: int) -> Arguments:
+    td_errors = rng.choice([1, 1, 1, 0, 1e3, np.inf, np.nan], size) * rng.normal(size=size)
+    inputs = rng.integers(-1, 99, size, np.int32), td_errors, np.array(7, np.int32)
+    formula = {"floor": rng.choice([0, 1.0]), "epsilon": 0.01, "alpha": rng.choice([0, 0.6, 1])}
+    return inputs, {**{name: float(x) for name, x in formula.items()}, "limit": 500.0}
+
+
 def _threefry(rng: Any, count: int) -> Arguments:
     inputs = _words(rng, 3, 2), _words(rng, 3).view(np.int32)
     return inputs, {"count": count, "form": int(rng.integers(4))}
@@ -231,6 +243,8 @@ CASES = {
         Case(lattice.lattice, _lattice, FULL),
         Case(recurrence.recurrence, _recurrence, FULL),
         Case(take.take_rows, _take, exact=True),
+        Case(replay.discounts, _discounts, FULL, exact=True),
+        Case(replay.checked_priorities, _checked_priorities),
         Case(tree.tree_write, _write, exact=True),
         Case(tree.tree_update, _update, exact=True),
         Case(tree.tree_find, _find, exact=True),

@@ -14,7 +14,7 @@ def _outputs(be: Backend, rows: Array, *tables: Array) -> Any:
     return [(count + tuple(table.shape[1:]), table.dtype) for table in tables]
 
 
-@primitive(_outputs)
+@primitive(_outputs, plain_gather=True)
 def take_rows(be: Backend, rows: Array, *tables: Array) -> tuple[Array, ...]:
     """Return ``table[rows]`` of each table, for a vector of indices in range."""
     return tuple(be.take(table, rows) for table in tables)

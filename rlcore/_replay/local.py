@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from rlcore_backends import HOST, Array, Backend, trees
 
 from .._threads import after_fork, before_fork
@@ -21,6 +19,7 @@ from .placement import Placement
 from .ring import Options, Request, Step, Tail
 from .ring.write import Change, apply_change, plan_checked_update
 from .schema import Row, Schema
+from .stream import DrawStream
 from .writer import Writer
 
 _MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
@@ -103,6 +102,11 @@ class LocalReplay(Writer):
             del parts[0]
 
     def _keep(self, state: ring.State, added: int, schema: Any) -> None:
+        if self.placement.launches_eagerly and self.state is not None:
+            be = self.placement.storage
+            self._captured = self._captured or be.is_capturing()
+            if self._captured:  # a graph knows each array by its address
+                state = ring.with_counters_in_place(be, self.state, state)
         self.state, self._added = state, added
         if self.schema is None:
             self._adopt(schema)
@@ -113,7 +117,7 @@ class LocalReplay(Writer):
         be, count = self.placement.storage, steps.reward.shape[0]
         parts: list[_Part] = []
         if new_episode and self.state is not None:
-            parts.append((ring.plan_truncation, (be.operand(np.ones(1, bool)),), 0))
+            parts.append((ring.plan_truncation, (be.full((1,), True, be.xp.bool),), 0))
         runs = [(steps, td_errors)]
         if be.donates:  # lengths that are powers of two bound the number of compilations
             most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
@@ -177,7 +181,7 @@ class LocalReplay(Writer):
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""
         options = self.options
         with self.log.lock:
-            if options.shares_cursor:
+            if options.shares_cursor and not self._captured:
                 added, waiting = self._added, self.log.waiting()
                 if waiting is not None and added == self._added:
                     return min((added + waiting) * options.envs, options.slots)
@@ -189,8 +193,16 @@ class LocalReplay(Writer):
         with self.log.lock:
             return self.log.read(lambda: int(function(be, self.state)) if self.state else 0)
 
+    def key(self, stream: DrawStream, index: int) -> Array:
+        be = self.placement.storage
+        if not self.placement.launches_eagerly:
+            return be.operand(stream.key_of_draw(index))
+        key = stream.key_on_gpu(be, index)
+        self._captured = self._captured or be.is_capturing()
+        return key
+
     def sample(self, key: Array, beta: float, request: Request, **settings: Any) -> Any:
-        """Draw with a key on the host. The caller holds the log's lock."""
+        """Draw with a key on the storage's device. The caller holds the log's lock."""
         options, placement = self.options, self.placement
         be = placement.storage
 
@@ -202,8 +214,9 @@ class LocalReplay(Writer):
                 raise ValueError(
                     "the buffer must hold a positive priority to sample; use epsilon > 0"
                 )
-            operands = be.operand(key), be.operand(np.asarray(beta, np.float32))
-            return ring.sample(be, state, *operands, options=options, request=request, **settings)
+            return ring.sample(
+                be, state, key, float(beta), options=options, request=request, **settings
+            )
 
         return placement.to_results(self.log.read(draw))
 

@@ -36,6 +36,10 @@ class Placement:
             not self.is_numpy(self.results) if self._in_numpy else sample_device is not None
         )
         self.on_accelerator = not self._in_numpy and self._asked.platform not in ("cpu", None)
+        #: Whether each operation on the storage is a launch on a GPU, which a graph may capture.
+        self.launches_eagerly = self._asked.platform == "cuda" and not (
+            on_host or self._asked.compiles
+        )
 
     @staticmethod
     def is_numpy(be: Backend) -> bool:

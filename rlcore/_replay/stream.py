@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple, Self
 
-from rlcore_backends import HOST, Array
+from rlcore_backends import HOST, Array, Backend
 
 from .. import _checks
-from .._keys import Generator
+from .._keys import BLOCK, Generator, block_of_keys
 
 
 class BetaSchedule(NamedTuple):
@@ -31,6 +31,41 @@ class BetaSchedule(NamedTuple):
         return (1 - progress) * self.start + progress * self.end
 
 
+class _GpuKeys:
+    """A generator's keys, derived on a GPU so that no draw copies one from the host.
+
+    A CUDA graph repeats a draw without running Python. So from the first draw that a graph captures
+    on, the GPU does the counting.
+    """
+
+    def __init__(self, be: Backend, generator: Generator) -> None:
+        self._be, self._root = be, be.asarray(generator._root)
+        self._cached: tuple[int, Array] = -1, None  # the number of a block of keys, and its keys
+        self._first_captured: int | None = None
+        self._since_then, self._first_row = be.zeros((1,), be.index), be.zeros((1,), be.index)
+
+    def at(self, be: Backend, index: int, capturing: bool) -> Array:
+        """Return the key of number `index`, or once a graph has captured a draw, the next one."""
+        if self._first_captured is None and capturing:
+            self._first_captured = index
+        if self._first_captured is not None:
+            with be.scope():
+                number = self._since_then[0] + self._first_captured
+                be.put(self._since_then, self._first_row, self._since_then + 1)
+                return be.take(block_of_keys(be, self._root, number // BLOCK), number % BLOCK)
+        (block, place), (cached_block, keys) = divmod(index, BLOCK), self._cached
+        if block != cached_block:
+            keys = block_of_keys(be, self._root, be.full((), block, be.index))
+            self._cached = block, keys
+        return keys[place, :]
+
+    def counted(self) -> int | None:
+        """Return how many keys have been used, if only the GPU knows. This waits for it."""
+        if self._first_captured is None:
+            return None
+        return self._first_captured + int(self._be.to_host(self._since_then)[0])
+
+
 @dataclasses.dataclass
 class DrawStream:
     """The key and the beta of each draw. Both follow from `draws`, so they move on in one step."""
@@ -39,6 +74,7 @@ class DrawStream:
     schedule: Any = None  # a `BetaSchedule`, for a prioritized buffer
     draws: int = 0
     other_keys: int = 0  # of the generator's, which went to anything but a draw
+    gpu_keys: _GpuKeys | None = None
 
     @classmethod
     def from_seed(cls, rng: Any, schedule: BetaSchedule | None = None) -> Self:
@@ -47,13 +83,26 @@ class DrawStream:
     def key_of_draw(self, index: int) -> Array:
         return self.generator._at(self.other_keys + index)
 
+    def key_on_gpu(self, be: Backend, index: int) -> Array:
+        """Like `key_of_draw`, on the GPU of `be`, which must be the same each time."""
+        capturing = be.is_capturing()
+        if capturing and self.schedule is not None and self.schedule.steps is not None:
+            raise ValueError(
+                "a CUDA graph would keep one beta, but this buffer has beta_steps. Use "
+                "replay.pure, and pass beta as an array on the GPU."
+            )
+        if self.gpu_keys is None:
+            self.gpu_keys = _GpuKeys(be, self.generator)
+        return self.gpu_keys.at(be, self.other_keys + index, capturing)
+
     def new_seed(self) -> int:
         """Spend a key on the seed of another stream."""
         key, self.other_keys = self.key_of_draw(self.draws), self.other_keys + 1
         return int.from_bytes(key.tobytes(), "little")
 
     def to_dict(self) -> dict[str, Any]:
-        draws = self.draws
+        used = None if self.gpu_keys is None else self.gpu_keys.counted()
+        draws = self.draws if used is None else used - self.other_keys
         rng = {**self.generator.__getstate__(), "used": self.other_keys + draws}
         beta = {} if self.schedule is None else {"beta": self.schedule._asdict()}
         return {"rng": rng, "draws": draws, **beta}

@@ -17,6 +17,7 @@ from .memory import bytes_of
 from .placement import Placement
 from .ring import Options, Sequences, Step, Tail, find_breaks
 from .schema import Row, Schema, warn, warn_of_splice
+from .stream import DrawStream
 
 _MOST_PENDING_STEPS, _MOST_PENDING_BYTES = 256, 1 << 20
 
@@ -33,6 +34,8 @@ class Writer(abc.ABC):
         self.options, self.placement, self.log = options, placement, log
         self.schema: Schema | None = None  # until the first step
         self._most_pending = 0
+        #: Whether a CUDA graph has captured a use of the buffer. Replaying it runs no Python.
+        self._captured = False
         self._watches_episodes = bool(options.history or options.n_step > 1)
         self._has_warned, self._sequence_draws = False, 0
         self._newest: Row | None = None  # the last step added, if it is at hand on the host
@@ -90,7 +93,7 @@ class Writer(abc.ABC):
             schema = self.schema
             if schema is None or self.placement.on_accelerator:
                 checker = self.placement.checker(step, td_error)
-                if schema is None or not self.placement.is_numpy(checker):
+                if schema is None or self._captured or not self.placement.is_numpy(checker):
                     with checker.scope():
                         self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
                     return
@@ -205,6 +208,10 @@ class Writer(abc.ABC):
             breaks = find_breaks(HOST, self.log.read(self._stored_tail), steps, options=options)
         if schema.check_breaks(HOST, breaks):
             self._warn_of_splice()
+
+    def key(self, stream: DrawStream, index: int) -> Array:
+        """Return the key of a draw, where the subclass's `sample` takes it."""
+        return stream.key_of_draw(index)
 
     def check_sequences(self, windows: Sequences) -> None:
         """Warn of sampled windows that join unrelated steps, where writes do not look for them."""

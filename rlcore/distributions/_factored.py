@@ -82,7 +82,10 @@ class MultiCategorical(Discrete[ArrayT]):
             )
         x = be.asarray(x, be.index)
         with be.scope():  # an unchecked action beyond its own choice's size must not read padding
-            return be.xp.where(x < be.asarray(list(self._sizes), be.index), x, -1)
+            # Made on the device, since a CUDA graph cannot capture a copy from the host.
+            runs = [(size, len(list(run))) for size, run in itertools.groupby(self._sizes)]
+            sizes = be.xp.concat([be.full((count,), size, be.index) for size, count in runs])
+            return be.xp.where(x < sizes, x, -1)
 
     def _num_actions(self) -> tuple[int, ...]:
         return self._sizes

@@ -215,7 +215,7 @@ class ReplayBuffer:
             beta = self._next_beta()
             index, stream.draws = stream.draws, stream.draws + 1  # a handler's draw gets the next
             try:
-                batch = self._store.sample(stream.key_of_draw(index), beta, request)
+                batch = self._store.sample(self._store.key(stream, index), beta, request)
                 if request.length:
                     self._store.check_sequences(batch)
             except BaseException:

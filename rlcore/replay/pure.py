@@ -154,8 +154,9 @@ class Replay:
 
     def _draw(self, state: State, rng: Any, beta: ArrayLike, request: ring.Request) -> Any:
         be, state = _resolve(self._options, state, rng, beta)
-        beta = self._beta if beta is None else beta
-        beta = _checks.setting(be, "beta", beta, be.xp.float32, 0, 1)
+        beta = (
+            self._beta if beta is None else _checks.setting(be, "beta", beta, be.xp.float32, 0, 1)
+        )
         key = single_key(be, rng)
         batch = ring.sample(be, state, key, beta, options=self._options, request=request)
         weights: Array = be.known(batch.weights)

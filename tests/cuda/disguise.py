@@ -18,14 +18,19 @@ class HostAsGpu(EagerCudaBackend, NumPyBackend):
     def launch(self, primitive, inputs, options):
         return self.launch_on_gpu(primitive, primitive.kernel(self), inputs, options)
 
-    def empty(self, shape, dtype):
-        return np.full(shape, 123, dtype)
+    from_host = NumPyBackend.from_host
 
-    def contiguous(self, x):
-        return np.ascontiguousarray(x)
+    def dtype_name(self, dtype):
+        return np.dtype(dtype).name
 
-    def address(self, x):
-        return x.ctypes.data
+    def empty(self, specs):
+        return [np.full(shape, 123, dtype) for shape, dtype in specs]
+
+    def contiguous(self, arrays):
+        return [np.asarray(x, order="C") for x in arrays]
+
+    def addresses(self, arrays):
+        return [x.ctypes.data for x in arrays]
 
     def stream(self):
         return DEVICE, STREAM
@@ -38,6 +43,8 @@ def disguise_frameworks(monkeypatch):
         monkeypatch.setattr(backend, "wraps_host_memory", False)
         monkeypatch.setattr(backend, "known", lambda self, x: None)
     monkeypatch.setattr(_torch.TorchBackend, "stream", lambda self: (DEVICE, STREAM))
+    monkeypatch.setattr(_torch.TorchBackend, "is_capturing", lambda self: False)
+    monkeypatch.setattr(_jax.JaxBackend, "gpu_numbers", lambda self: [0, 1])
     monkeypatch.setattr(_jax.launch, "_platforms", lambda: {"cpu": "cuda"})
     monkeypatch.setattr(_jax.launch, "MAX_FUSED_ELEMENTS", {"cuda": 0})
     monkeypatch.setattr(_jax.cuda, "_address", lambda buffer: np.asarray(buffer).ctypes.data)

@@ -1,7 +1,8 @@
 /* The native half of driver.py: the entry point that CUDA's bindings look for, and blocks of
-   threads as coroutines that take turns between barriers. */
+   threads as coroutines that take turns between barriers and warp shuffles. */
 
 #undef _FORTIFY_SOURCE /* which forbids a jump to another stack */
+#include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <string.h>
@@ -20,10 +21,15 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 
-enum { MOST_THREADS = 1024, STACK = 1 << 15 };
+/* For timing the host alone: a launch that does nothing, in a context that is always current. */
+int idle_launch(void) { return 0; }
+void *idle_context;
+int idle_current_context(void **context) { return *context = idle_context, 0; }
+
+enum { MOST_THREADS = 1024, WARP = 32, STACK = 1 << 16 };
 static jmp_buf scheduler, paused[MOST_THREADS]; /* swapcontext would make a system call each time */
-static char stacks[MOST_THREADS][STACK];
-static int created, thread, threads, block, blocks, finished, votes, tally;
+static char stacks[MOST_THREADS][STACK], done[MOST_THREADS];
+static int created, thread, threads, block, blocks, moved;
 static void (*kernel)(uint64_t **);
 static uint64_t **parameters;
 
@@ -38,19 +44,61 @@ REGISTER(nctaid, blocks, 1)
 
 float host_product(float a, float b) { return a * b; }
 
-void host_barrier(void) {
+float host_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+float host_inverse(float x) { return 1 / x; }
+
+float host_widen(uint16_t bits) {
+    int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+    return copysignf(exponent < 31 ? size : fraction ? NAN : INFINITY, bits >> 15 ? -1 : 1);
+}
+
+uint16_t host_narrow(float x) {
+    if (!(fabsf(x) < 65520)) return isnan(x) ? 0x7FFF : x < 0 ? 0xFC00 : 0x7C00;
+    int exponent = fabsf(x) < 0x1p-14f ? -14 : ilogbf(x);
+    int size = (exponent + 14 << 10) + (int)rintf(ldexpf(fabsf(x), 10 - exponent));
+    return signbit(x) ? size | 0x8000 : size;
+}
+
+static void yield(void) {
     if (!_setjmp(paused[thread])) _longjmp(scheduler, 1);
 }
 
+/* Each round's values stay until the round after next, by when all threads have read them. */
+typedef struct { int arrived, round, values[2][MOST_THREADS]; } Meeting;
+static Meeting of_block, of_warp[MOST_THREADS / WARP];
+long host_barriers; /* that blocks have passed */
+
+static int *meet(Meeting *meeting, int size, int value) {
+    int round = meeting->round;
+    meeting->values[round & 1][thread % size] = value, moved = 1;
+    if (++meeting->arrived == size) meeting->arrived = 0, meeting->round++;
+    do yield(); while (meeting->round == round);
+    return meeting->values[round & 1];
+}
+
+void host_barrier(void) {
+    host_barriers += thread == 0;
+    meet(&of_block, threads, 0);
+}
+
 int host_count(int vote) {
-    votes += vote != 0;
-    host_barrier();
+    host_barriers += thread == 0;
+    int *votes = meet(&of_block, threads, vote != 0), tally = 0;
+    for (int t = 0; t < threads; t++) tally += votes[t];
     return tally;
 }
 
+void host_warp_barrier(int mask) { meet(&of_warp[thread / WARP], WARP, 0); }
+
+int host_shuffle_xor(int value, int distance) {
+    return meet(&of_warp[thread / WARP], WARP, value)[thread % WARP ^ distance];
+}
+
 static void work(void) {
-    for (;; finished++) {
-        host_barrier();
+    for (;; done[thread] = moved = 1) {
+        yield();
         kernel(parameters);
     }
 }
@@ -67,15 +115,22 @@ static void resume(void) {
     if (!_setjmp(scheduler)) _longjmp(paused[thread], 1);
 }
 
-/* Return 1 if some threads of a block left while others wait at a barrier. */
+/* Return 1 if some threads of a block left while others wait for them. */
 int host_launch(void *function, uint64_t **arguments, int grid, int size, int backwards) {
     kernel = function, parameters = arguments, blocks = grid, threads = size;
     for (; created < threads; created++) thread = created, create();
     for (int b = 0; b < blocks; b++) {
         block = backwards ? blocks - 1 - b : b;
-        for (finished = 0; !finished; tally = votes, votes = 0)
-            for (int t = 0; t < threads; t++) thread = backwards ? threads - 1 - t : t, resume();
-        if (finished != threads) return created = 0, 1;
+        memset(done, 0, threads);
+        for (moved = 1; moved;) {
+            moved = 0;
+            for (int t = 0; t < threads; t++)
+                if (!done[thread = backwards ? threads - 1 - t : t]) resume();
+        }
+        if (memchr(done, 0, threads)) {
+            memset(&of_block, 0, sizeof of_block), memset(of_warp, 0, sizeof of_warp);
+            return created = 0, 1;
+        }
     }
     return 0;
 }

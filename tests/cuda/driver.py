@@ -8,6 +8,7 @@ numba's types and the launcher. It says nothing of speed, or of what NVVM makes 
 import ctypes
 import functools
 import itertools
+import random
 import re
 import subprocess
 import tempfile
@@ -21,37 +22,66 @@ import llvmlite.binding as llvm
 _Word = ctypes.c_size_t
 _Function = ctypes.CFUNCTYPE(ctypes.c_int, *[_Word] * 11)
 _FIRST_CONTEXT, _NO_CONTEXT, _LAUNCH_FAILED = 0x1000, 201, 719
+_IDLE = {b"cuLaunchKernel": "idle_launch", b"cuCtxGetCurrent": "idle_current_context"}
 _ATTRIBUTES = {75: 9, 76: 0}  # compute capability 9.0
 _RENAMED = {
     r"target (triple|datalayout).*|^!nvvm.*|^@\"llvm.used\".*": "",
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.(\w)": r"host_\1_\2",
     r"llvm\.nvvm\.barrier0\.popc": "host_count",
     r"llvm\.nvvm\.barrier0": "host_barrier",
+    r"llvm\.nvvm\.bar\.warp\.sync": "host_warp_barrier",
+    r"llvm\.nvvm\.shfl\.sync\.i32": "host_shuffle",
+    r'asm\s+"ex2\.approx[^(]*': "@host_exp2",
+    r'asm\s+"rcp\.approx[^(]*': "@host_inverse",
+    r'asm\s+"cvt\.f32\.f16[^(]*': "@host_widen",
+    r'asm\s+"cvt\.rn\.f16\.f32[^(]*': "@host_narrow",
     r"__nv_fmul_rn": "host_product",
     r"__nv_": "",
 }
+_DECLARATIONS = """
+declare float @host_exp2(float)
+declare float @host_inverse(float)
+declare float @host_widen(i16)
+declare i16 @host_narrow(float)
+"""
+_SHUFFLE = """
+declare i32 @host_shuffle_xor(i32, i32)
+define {i32, i1} @host_shuffle(i32 %mask, i32 %mode, i32 %value, i32 %distance, i32 %width) {
+  %other = call i32 @host_shuffle_xor(i32 %value, i32 %distance)
+  %result = insertvalue {i32, i1} {i32 0, i1 true}, i32 %other, 0
+  ret {i32, i1} %result
+}
+"""
 
 
 class Launch(NamedTuple):
     device: int
     stream: int
     name: str
+    barriers: float  # that each block passed
 
 
 class Driver:
-    """Each method that is named like a driver function implements it. All others do nothing."""
+    """Each method that is named like a driver function implements it. All others do nothing.
 
-    def __init__(self):
-        self.launches, self.calls, self.libraries = [], set(), {}
-        self._alive, self._names, self._local = [], {}, threading.local()
+    An `idle` driver, for timing the host, runs no kernel and always has GPU 0's context current.
+    """
+
+    def __init__(self, idle=False):
+        self._idle = _IDLE if idle else {}
+        self.launches, self.calls, self.libraries, self.functions = [], set(), {}, {}
+        self._alive, self._local = [], threading.local()
+        self._order = random.Random(0)  # in which the threads of a launch take turns
         self._handles = itertools.count(0x5000)
         with tempfile.TemporaryDirectory() as folder:
             source, path = Path(__file__).with_suffix(".c"), f"{folder}/libcuda.so.1"
             flags = "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-            subprocess.run(["cc", *flags, source, "-o", path], check=True)
+            subprocess.run(["cc", *flags, source, "-o", path, "-lm"], check=True)
             self._native = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)  # the GIL keeps launches apart
         resolve = ctypes.CFUNCTYPE(_Word, ctypes.c_char_p)(self._resolve)
         _Word.in_dll(self._native, "resolve").value = self._address(resolve)
+        _Word.in_dll(self._native, "idle_context").value = _FIRST_CONTEXT
+        self._barriers = ctypes.c_long.in_dll(self._native, "host_barriers")
 
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # NumPy 2.5's
             from numba.cuda.codegen import CUDACodeLibrary
@@ -67,6 +97,9 @@ class Driver:
         return ctypes.cast(callback, ctypes.c_void_p).value
 
     def _resolve(self, name):
+        if name in self._idle:
+            return self._address(getattr(self._native, self._idle[name]))
+
         def call(*words):
             self.calls.add(name.decode())
             return getattr(self, name.decode(), lambda *_: 0)(*words) or 0
@@ -116,16 +149,24 @@ class Driver:
     def cuLibraryLoadData(self, out, *_):
         _give(out, next(self._handles), _Word)
 
-    def cuLibraryGetKernel(self, out, library, name, *_):
-        self._names[handle := next(self._handles)] = ctypes.string_at(name).decode()
+    def cuLibraryGetKernel(self, out, *_):
+        _give(out, next(self._handles), _Word)
+
+    cuModuleLoadData = cuLibraryLoadData
+
+    def cuModuleGetFunction(self, out, module, name, *_):
+        self.functions[handle := next(self._handles)] = self.contexts[-1], ctypes.string_at(name)
         _give(out, handle, _Word)
 
-    def cuLaunchKernelEx(self, configuration, kernel, parameters, *_):
-        sizes, name = (ctypes.c_uint * 6).from_address(configuration), self._names[kernel]
-        stream = _Word.from_address(configuration + 32).value
-        self.launches.append(Launch(self.contexts[-1] - _FIRST_CONTEXT, stream, name))
-        pointers = map(ctypes.c_void_p, (_for_host(self.libraries[name]), parameters))
-        diverged = self._native.host_launch(*pointers, sizes[0], sizes[3], len(self.launches) % 2)
+    def cuLaunchKernel(self, function, blocks, _, __, threads, *others):
+        (context, name), (*_, stream, parameters, _) = self.functions[function], others
+        if self.contexts[-1:] != [context]:
+            return _NO_CONTEXT
+        blocks, threads, self._barriers.value = blocks & 0xFFFFFFFF, threads & 0xFFFFFFFF, 0
+        pointers = map(ctypes.c_void_p, (_for_host(self.libraries[name.decode()]), parameters))
+        diverged = self._native.host_launch(*pointers, blocks, threads, self._order.random() < 0.5)
+        barriers = self._barriers.value / blocks
+        self.launches.append(Launch(context - _FIRST_CONTEXT, stream, name.decode(), barriers))
         return _LAUNCH_FAILED if diverged else 0
 
 
@@ -147,11 +188,11 @@ def _for_host(library):
     """Return the address of a function that runs one thread, given the driver's parameters."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    module, name = llvm.parse_assembly(""), library._entry_name
+    module, name = llvm.parse_assembly(_SHUFFLE), library._entry_name
     for text in dict.fromkeys(library.llvm_strs):
         for pattern, replacement in _RENAMED.items():
             text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
-        part = llvm.parse_assembly(text)
+        part = llvm.parse_assembly(text + _DECLARATIONS)
         for function in part.functions:
             if not function.is_declaration:
                 function.linkage = "weak_odr"  # which linking keeps, even before its first use

@@ -32,9 +32,9 @@ import rlcore_kernels
 import rlcore_kernels.cuda
 from rlcore import __main__ as command
 from rlcore._primitives.cases import CASES
-from rlcore_backends import _jax, _torch
+from rlcore_backends import _cuda, _jax, _torch
 from rlcore_kernels import private
-from rlcore_kernels.cuda import _jit, _rows
+from rlcore_kernels.cuda import _driver, _rows
 from slopes import WITH_SLOPES, assert_slopes_agree
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
@@ -43,7 +43,7 @@ ROOT = Path(__file__).parents[2]
 CASES = {name: CASES[name] for name in rlcore_kernels.cuda.__all__}
 #: What float32 kernels do in float64, which most GPUs run slowly. These two keep long sums in it.
 IN_FLOAT64 = {
-    "lattice": "abs add sub cvt ld st mov selp setp",
+    "lattice": "abs add sub cvt ld st max mov selp setp",
     "recurrence": "add cvt fma ld mov mul selp setp st",
 }
 
@@ -52,6 +52,7 @@ IN_FLOAT64 = {
 def launches(monkeypatch):
     """Every launch must be on the caller's device and stream, and nothing may copy or wait."""
     disguise_frameworks(monkeypatch)
+    monkeypatch.setattr(_cuda, "_calls", {})
     DRIVER.launches.clear()
     rlcore_kernels.cuda_failures.clear()
     yield DRIVER.launches
@@ -147,7 +148,16 @@ def test_transducer_passes_over_the_logits_in_two_kernels(name, how, launches):
         function = lib.grad(loss) if how == "eager" else lib.compile(lib.transforms.grad(loss))
         gradient = function(lib(x[1]))
     assert_close(gradient, rlcore.losses.rnnt_loss_and_grad(x[1], *rest, from_logits=True)[1])
-    each = ["clear", "gather_scores", "lattice", "scatter_scores"]
+    each = [
+        "gather_scores",
+        "rotate",
+        "scores",
+        "meet",
+        "flows",
+        "clear",
+        "rotate",
+        "scatter_scores",
+    ]
     assert sorted(kernel_names(launches)) == sorted(each * (2 if how == "vmap" else 1))
 
 
@@ -178,7 +188,8 @@ def test_replay_on_a_gpu_draws_what_it_draws_on_the_host(name, launches):
 
 def test_kernels_are_loaded_from_the_disk_cache(monkeypatch):
     CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32", TOLERANCES)
-    _jit._compiled.cache_clear()
+    _driver._loaded.cache_clear()
+    _cuda._calls.clear()
     monkeypatch.setattr("numba.cuda.dispatcher.compile_cuda", lambda *_, **__: pytest.fail("built"))
     CASES["entropy"].compare(HostAsGpu(np), 0, 5, "float32", TOLERANCES)
 
@@ -202,10 +213,11 @@ def break_kernel(monkeypatch):
     """Have the compiler fail on every kernel whose function has this name."""
 
     def spoil(name):
-        compiled = _jit._compiled
+        compiled = _driver._loaded
+        _cuda._calls.clear()
         monkeypatch.setattr(
-            _jit,
-            "_compiled",
+            _driver,
+            "_loaded",
             lambda f, *key: "no NVVM" if f.__name__ == name else compiled(f, *key),
         )
 
@@ -312,5 +324,5 @@ def test_names_that_only_a_gpu_would_reach_exist():
 
 def test_a_moved_name_of_numba_cuda_is_named_and_not_silently_created():
     version = importlib.metadata.version("numba-cuda")
-    with pytest.raises(RuntimeError, match=f"_specialized, which numba-cuda {version} does not"):
-        private.specialize(SimpleNamespace(), None)
+    with pytest.raises(RuntimeError, match=f"_codelibrary, which numba-cuda {version} does not"):
+        private.machine_code(SimpleNamespace())

@@ -13,7 +13,7 @@ from simulation import simulated
 
 import rlcore_kernels.cuda
 from rlcore._primitives.cases import CASES
-from rlcore_kernels.cuda._jit import THREADS
+from rlcore_kernels.cuda._jit import THREADS, WARP
 from tolerances import TOLERANCES
 
 GPU = HostAsGpu(np)
@@ -31,13 +31,13 @@ LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 def test_kernel_equals_its_definition(name, seed, size, threads, backwards):
     """Blocks are shrunk, so that small arrays cross many of their boundaries."""
     dtypes = [dtype for dtype in CASES[name].dtypes if dtype != "bfloat16"]
-    with simulated(threads, backwards) as launches:
+    with simulated(threads, threads // 2, backwards) as launches:
         CASES[name].compare(GPU, seed, size, dtypes[seed % len(dtypes)], TOLERANCES)
     assert launches
 
 
 @pytest.mark.parametrize("name", ["gather_scores", "scatter_scores", "tree_draw", "tree_write"])
 def test_blocks_of_the_real_size(name):
-    with simulated(THREADS) as launches:
+    with simulated(THREADS, WARP) as launches:
         CASES[name].compare(GPU, 1, THREADS + 1, "float32", TOLERANCES)
     assert launches

@@ -66,9 +66,9 @@ class JaxBackend(Backend):
         platform = jax.default_backend() if self.device is None else self.device.platform
         return "cuda" if platform == "gpu" else platform
 
-    def gpu_number(self) -> int:
-        device = self.device if self.device is not None else jax.local_devices()[0]
-        return device.local_hardware_id or 0
+    def gpu_numbers(self) -> list[int]:
+        # XLA decides where a program runs only after it has been traced.
+        return [device.local_hardware_id for device in jax.local_devices(backend="gpu")]
 
     def why_no_kernels(self) -> str | None:
         if self.kernels and private.buffer_callback is None:

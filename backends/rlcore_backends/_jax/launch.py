@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 import rlcore_kernels
 
 from .._base import Backend
-from .._cuda import compile_for_gpu
+from .._cuda import prepare
 from .._primitive import Primitive
 from .._types import Array, Arrays, Options, Specs
 from . import cpu, cuda, private
@@ -40,6 +39,8 @@ def _kernel_call(
     size = max(inputs[0].size, math.prod(specs[0][0]))
     if size <= (MAX_FUSED_ELEMENTS[platform] if primitive.fusible else 0):
         return None
+    if primitive.plain_gather and platform == "cuda":
+        return None
     if (kernel := rlcore_kernels.find(primitive.name, platform)) is None:
         return None
     overwrites, outputs = primitive.outputs is None, list(specs)
@@ -50,10 +51,10 @@ def _kernel_call(
         # A running program cannot switch to the portable definition. So the kernel is compiled now,
         # while the program is being traced, to see whether it fails.
         arrays = [(x.shape, x.dtype) for x in inputs] + ([] if overwrites else outputs)
-        if (scratch_bytes := compile_for_gpu(be, primitive, kernel, arrays, options)) is None:
+        if (prepared := prepare(be, primitive, kernel, arrays, options)) is None:
             return None
-        call = cuda.callback(kernel, overwrites, options)
-        outputs.append(((max(scratch_bytes, 8),), np.uint8))
+        call = cuda.callback(prepared, len(specs[0][0]), overwrites)
+        outputs += prepared.scratch
     callback = private.buffer_callback(
         call,
         tuple(jax.ShapeDtypeStruct(*spec) for spec in outputs),

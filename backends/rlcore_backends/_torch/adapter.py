@@ -14,7 +14,7 @@ from .._cuda import EagerCudaBackend
 from .._host_data import cast_quietly, read_host_data, refuse_lossy_conversion
 from .._nodes import register_nodes_with, register_once
 from .._primitive import FirstOrder, Primitive
-from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
+from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape, Specs
 from . import autograd, custom_op, distributed, kernel_gradients, private, recompute, via_numpy
 from .launch import as_operator, can_launch_directly
 from .lookup import register_adapter
@@ -108,12 +108,14 @@ class TorchBackend(EagerCudaBackend):
         return x if dtype is None or x.dtype == dtype else x.to(dtype)
 
     def from_host(self, x: Array) -> Array:
-        x = as_cpu_tensor(x)
         if self.device == _CPU:
-            return x
-        # Unless `x` is pinned, CUDA has read it by the time this returns, so there is no need to
-        # wait for the stream.
-        return x.to(self.device, non_blocking=self.device.type == "cuda" and not x.is_pinned())
+            return as_cpu_tensor(x)
+        return super().from_host(x) if self.platform == "cuda" else as_cpu_tensor(x).to(self.device)
+
+    def upload(self, x: Array) -> Array:
+        # Unless `x` is pinned, CUDA has read it by the time this returns.
+        x = as_cpu_tensor(x)
+        return x.to(self.device, non_blocking=not x.is_pinned())
 
     def adopt(self, x: Array) -> Array:
         return torch.from_numpy(x) if self.device == _CPU else self.from_host(x)
@@ -222,6 +224,9 @@ class TorchBackend(EagerCudaBackend):
     def is_tracing(self) -> bool:
         return torch.compiler.is_compiling() or private.in_jit_trace() or private.in_vmap()
 
+    def is_capturing(self) -> bool:
+        return self.platform == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def run(self, function: Callable[..., Any], args: Sequence[Any], static: Options) -> Any:
         for x in args:  # the quickest way out, which every loss of a training step takes
             if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
@@ -250,17 +255,17 @@ class TorchBackend(EagerCudaBackend):
             return primitive.portable(self, *inputs, **options)
         return kernel_gradients.launch(self, primitive, inputs, options)
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def empty(self, specs: Specs) -> list[Array]:
+        return [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in specs]
 
-    def contiguous(self, x: Array) -> Array:
-        return x.resolve_neg().contiguous()
+    def contiguous(self, arrays: Arrays) -> list[Array]:
+        return [x.resolve_neg().contiguous() for x in arrays]
 
-    def address(self, x: Array) -> int:
-        return x.data_ptr()
+    def addresses(self, arrays: list[Array]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, arrays))
 
     def stream(self) -> tuple[int, int]:
-        return self.device.index, torch.cuda.current_stream(self.device).cuda_stream
+        return self.device.index, private.current_stream(self.device.index)
 
     def first_order(self, rule: FirstOrder, inputs: Arrays, options: Options) -> Array:
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)

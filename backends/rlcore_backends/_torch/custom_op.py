@@ -2,7 +2,7 @@
 
 An operator takes only tensors, text and numbers. So its arguments are `call`, which is the name of
 the primitive followed by the names of its options, then the input tensors, and then `values`, the
-integer for each option.
+value of each integer option. A float option comes last in `call`, as ``name=value``.
 """
 
 from typing import Any
@@ -32,7 +32,10 @@ def suits(primitive: Primitive, inputs: Arrays) -> bool:
 def _parse(call: str, values: list[int]) -> tuple[Any, Options]:
     """Return the primitive and the options that `as_operator` encoded."""
     name, *keys = call.split()
-    return PRIMITIVES[name], dict(zip(keys, values, strict=True))
+    floats = [key.split("=") for key in keys[len(values) :]]
+    return PRIMITIVES[name], dict(zip(keys, values, strict=False)) | {
+        k: float(x) for k, x in floats
+    }
 
 
 def _compute(call: str, inputs: list[Array], values: list[int]) -> list[Array]:

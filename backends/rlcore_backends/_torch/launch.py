@@ -89,5 +89,7 @@ def find_launcher(be: EagerCudaBackend, primitive: Primitive) -> Launcher | None
 
 def as_operator(primitive: Primitive, inputs: Arrays, options: Options) -> Arrays:
     """Launch through the operator that `custom_op` defines."""
-    call = " ".join([primitive.name, *options])
-    return tuple(torch.ops.rlcore.launch(call, list(inputs), list(options.values())))
+    integers = {name: x for name, x in options.items() if not isinstance(x, float)}
+    floats = [f"{name}={x}" for name, x in options.items() if name not in integers]
+    call = " ".join([primitive.name, *integers, *floats])
+    return tuple(torch.ops.rlcore.launch(call, list(inputs), list(integers.values())))

@@ -21,7 +21,7 @@ INF: Any
 NAN: Any
 
 def over_items(
-    stream: Any, loop: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
+    plan: Any, loop: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
 ) -> None:
     """Run ``loop(start, stop, *arrays, *sizes)`` over `count` independent items.
 

@@ -66,7 +66,7 @@ def _epsilon_greedy(
             log_probs[i] = log_prob if best == best else NAN
 
 
-def epsilon_greedy(stream: Any, *arrays: Any) -> None:
+def epsilon_greedy(plan: Any, *arrays: Any) -> None:
     scores, epsilons, *masks, log_probs, legal = arrays
     actions = scores.shape[-1]
     mask, mask_stride = mask_and_stride(masks, scores, actions)
@@ -74,7 +74,7 @@ def epsilon_greedy(stream: Any, *arrays: Any) -> None:
         (scores, epsilons, mask, log_probs, legal),
         (actions, stride(epsilons), mask_stride),
     )
-    over_items(stream, _epsilon_greedy, scores.size // actions, 20 + 3 * actions, arrays, *sizes)
+    over_items(plan, _epsilon_greedy, scores.size // actions, 20 + 3 * actions, arrays, *sizes)
 
 
 @loop
@@ -102,8 +102,8 @@ def _surrogate(
         store(slopes, i, stop, where((clipped == ratio) | (ratio != ratio), slope, ZERO))
 
 
-def surrogate(stream: Any, *arrays: Any, divisor: int) -> None:
-    over_items(stream, _surrogate, arrays[0].size, 2, arrays, divisor)
+def surrogate(plan: Any, *arrays: Any, divisor: int) -> None:
+    over_items(plan, _surrogate, arrays[0].size, 2, arrays, divisor)
 
 
 @loop
@@ -142,5 +142,5 @@ def _squashed_sample(
         store(log_density_by_std, i, stop, _TWO * tanh * noise - ONE / std)
 
 
-def squashed_sample(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _squashed_sample, arrays[0].size, 4, arrays)
+def squashed_sample(plan: Any, *arrays: Any) -> None:
+    over_items(plan, _squashed_sample, arrays[0].size, 4, arrays)

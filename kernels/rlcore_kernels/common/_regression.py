@@ -40,8 +40,8 @@ def _huber(start: int, stop: int, x: Any, delta: Any, losses: Any, slopes: Any) 
         store(slopes, i, stop, slope)
 
 
-def huber(stream: Any, *arrays: Any) -> None:
-    over_items(stream, _huber, arrays[0].size, 1, arrays)
+def huber(plan: Any, *arrays: Any) -> None:
+    over_items(plan, _huber, arrays[0].size, 1, arrays)
 
 
 @helper
@@ -91,7 +91,7 @@ def _quantile_losses(
             )
 
 
-def quantile_losses(stream: Any, *arrays: Any) -> None:
+def quantile_losses(plan: Any, *arrays: Any) -> None:
     dist, _, taus, targets, _, losses, _ = arrays
     sizes = *dist.shape[-2:], targets.shape[-1], taus.size
-    over_items(stream, _quantile_losses, losses.size, 10 + targets.shape[-1] / 4, arrays, *sizes)
+    over_items(plan, _quantile_losses, losses.size, 10 + targets.shape[-1] / 4, arrays, *sizes)

@@ -93,13 +93,13 @@ def _q_error(
             errors[row], slopes[first + a_tm1[row]] = target - q_tm1[first + a_tm1[row]], -ONE
 
 
-def q_error(stream: Any, *arrays: Any) -> None:
+def q_error(plan: Any, *arrays: Any) -> None:
     q_tm1, a_tm1, r_t, discount_t, q_t, selector, *masks, errors, slopes = arrays
     actions = q_tm1.shape[-1]
     mask, mask_stride = mask_and_stride(masks, a_tm1, actions)
     arrays = q_tm1, a_tm1, r_t, discount_t, q_t, selector, mask, errors, slopes
     sizes = actions, stride(r_t), stride(discount_t), mask_stride
-    over_items(stream, _q_error, errors.size, 4 * actions, arrays, *sizes)
+    over_items(plan, _q_error, errors.size, 4 * actions, arrays, *sizes)
 
 
 @loop
@@ -126,11 +126,11 @@ def _greedy_targets(
             targets[i] = r_t[row * reward_stride] + weighted(discount, dist_t[i * actions + a_t])
 
 
-def greedy_targets(stream: Any, *arrays: Any) -> None:
+def greedy_targets(plan: Any, *arrays: Any) -> None:
     r_t, discount_t, dist_t, selector, *masks, targets = arrays
     count, (samples, actions) = dist_t.shape[-2], selector.shape[-2:]
     mask, mask_stride = mask_and_stride(masks, selector, actions)
     arrays = r_t, discount_t, dist_t, selector, mask, targets
     sizes = count, samples, actions, stride(r_t), stride(discount_t), mask_stride
     rows, nanoseconds = targets.size // count, count + samples * actions
-    over_items(stream, _greedy_targets, rows, nanoseconds, arrays, *sizes)
+    over_items(plan, _greedy_targets, rows, nanoseconds, arrays, *sizes)

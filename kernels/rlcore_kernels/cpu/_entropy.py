@@ -41,7 +41,7 @@ def _softmax_mean(start: int, stop: int, x: Any, values: Any, out: Any) -> None:
         out[row] = total(moments) / (total(masses) or 1)
 
 
-def softmax_mean(stream: None, x: Any, values: Any, out: Any) -> None:
+def softmax_mean(plan: None, x: Any, values: Any, out: Any) -> None:
     over_rows(_softmax_mean, x, values, out)
 
 
@@ -52,7 +52,7 @@ def _entropy(start: int, stop: int, log_probs: Any, out: Any) -> None:
         out[row] = 0 - _moments(log_probs, row * width, (row + 1) * width, 0, 1)[1]
 
 
-def entropy(stream: None, log_probs: Any, out: Any) -> None:
+def entropy(plan: None, log_probs: Any, out: Any) -> None:
     over_rows(_entropy, log_probs, out)
 
 
@@ -66,7 +66,7 @@ def _entropy_gradient(start: int, stop: int, log_probs: Any, cotangents: Any, ou
             store(out, i, end, exp(logs) * where(logs == -np.inf, 0, logs + 1) * -cotangents[row])
 
 
-def entropy_gradient(stream: None, log_probs: Any, cotangents: Any, out: Any) -> None:
+def entropy_gradient(plan: None, log_probs: Any, cotangents: Any, out: Any) -> None:
     over_rows(_entropy_gradient, log_probs, cotangents, out)
 
 
@@ -82,7 +82,7 @@ def _logit_entropy(start: int, stop: int, x: Any, scales: Any, out: Any) -> None
                 out[row] = np.log(mass) - moment / mass
 
 
-def logit_entropy(stream: None, x: Any, scales: Any, out: Any) -> None:
+def logit_entropy(plan: None, x: Any, scales: Any, out: Any) -> None:
     over_rows(_logit_entropy, x, scales, out)
 
 
@@ -103,5 +103,5 @@ def _gradient(start: int, stop: int, x: Any, scales: Any, cotangents: Any, out: 
             store(out, i, end, where(z == -np.inf, 0, exp(z) * (mean - z) * factor))
 
 
-def logit_entropy_gradient(stream: None, x: Any, scales: Any, cotangents: Any, out: Any) -> None:
+def logit_entropy_gradient(plan: None, x: Any, scales: Any, cotangents: Any, out: Any) -> None:
     over_rows(_gradient, x, scales, cotangents, out, nanoseconds=1.0)

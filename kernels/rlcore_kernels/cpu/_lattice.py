@@ -82,7 +82,7 @@ def _backward(
 
 
 def lattice(
-    stream: None,
+    plan: None,
     blank: Any,
     label: Any,
     samples: Any,

@@ -81,7 +81,7 @@ def _perturb(
             scatter(out, first, at, chosen, clip(w, limit))
 
 
-def perturb(stream: None, x: Any, keys: Any, settings: Any, out: Any, *, count: int) -> None:
+def perturb(plan: None, x: Any, keys: Any, settings: Any, out: Any, *, count: int) -> None:
     rows, size = x.shape
     cost = 50 + 0.5 * size + 5 * count
     in_parallel(_perturb, rows, cost, x, keys, settings, out, count, *feistel_domain(size))

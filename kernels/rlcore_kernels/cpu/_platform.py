@@ -28,7 +28,7 @@ _LOG_LIFT = math.log(_LIFT)
 
 
 def over_items(
-    stream: None, function: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
+    plan: None, function: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
 ) -> None:
     in_parallel(function, count, nanoseconds, *map(np.ndarray.ravel, arrays), *sizes)
 

@@ -68,7 +68,7 @@ def _threefry(start: int, stop: int, keys: Any, firsts: Any, out: Any, n: int, f
                 store(out, at, end, to_normal(x ^ y))
 
 
-def threefry(stream: None, keys: Any, firsts: Any, out: Any, *, count: int, form: int) -> None:
+def threefry(plan: None, keys: Any, firsts: Any, out: Any, *, count: int, form: int) -> None:
     items, cost = len(keys) * -(-count // _BLOCK), 30 + min(count, _BLOCK)
     in_parallel(_threefry, items, cost, keys, firsts, out.reshape(-1), count, form)
 
@@ -85,7 +85,7 @@ def _scale_words(pairs: Any, spans: Any, out: Any) -> None:
         out[i] = _scaled(pairs[i, 0], pairs[i, 1], spans[i])
 
 
-def scale_words(stream: None, pairs: Any, spans: Any, out: Any) -> None:
+def scale_words(plan: None, pairs: Any, spans: Any, out: Any) -> None:
     _scale_words(pairs, spans, out)
 
 
@@ -99,5 +99,5 @@ def _uniform_draw(key: Any, sizes: Any, slots: Any, weights: Any) -> None:
         store(weights, i, len(weights), 1.0 if filled > 0 else np.nan)
 
 
-def uniform_draw(stream: None, *arrays: Any, count: int) -> None:
+def uniform_draw(plan: None, *arrays: Any, count: int) -> None:
     _uniform_draw(*arrays)

@@ -54,7 +54,7 @@ def _recurrence(
             store(sums, at, end, convert(value, base) + base)
 
 
-def recurrence(stream: None, terms: Any, *arrays: Any) -> None:
+def recurrence(plan: None, terms: Any, *arrays: Any) -> None:
     steps, width = terms.shape
     arrays = tuple(x.view(np.uint8) if x.dtype == bool else x for x in arrays)
     items, carried = -(-width // _COLUMNS), np.zeros(width + LANES)

@@ -84,7 +84,7 @@ def _log_softmax(start: int, stop: int, x: Any, out: Any) -> None:
             store(out, i, end, load(x, i, end, 0) - shift - log_mass)
 
 
-def log_softmax(stream: None, x: Any, out: Any) -> None:
+def log_softmax(plan: None, x: Any, out: Any) -> None:
     over_rows(_log_softmax, x, out)
 
 
@@ -102,7 +102,7 @@ def _log_softmax_gradient(start: int, stop: int, x: Any, cotangents: Any, out: A
             store(out, i, end, own - exp(logits - shift) / mass * flow)
 
 
-def log_softmax_gradient(stream: None, x: Any, cotangents: Any, out: Any) -> None:
+def log_softmax_gradient(plan: None, x: Any, cotangents: Any, out: Any) -> None:
     over_rows(_log_softmax_gradient, x, cotangents, out, nanoseconds=1)
 
 
@@ -146,17 +146,17 @@ def _choose(start: int, stop: int, log_probs: Any, uniforms: Any, out: Any, ends
             out[row, draw] = found - first if ends[row, blocks] > 0 else -1
 
 
-def choose(stream: None, log_probs: Any, uniforms: Any, out: Any) -> None:
+def choose(plan: None, log_probs: Any, uniforms: Any, out: Any) -> None:
     rows, width = log_probs.shape
     ends = np.zeros((rows, 1 + math.ceil(width / BLOCK)))
     cost = 0.5 + 30 * uniforms.shape[1] / width
     over_rows(_choose, log_probs, uniforms, out, ends, nanoseconds=cost)
 
 
-def sample_rows(stream: None, log_probs: Any, key: Any, out: Any, *, draws: int) -> None:
+def sample_rows(plan: None, log_probs: Any, key: Any, out: Any, *, draws: int) -> None:
     uniforms = np.empty(out.shape, np.float32)
-    threefry(stream, key[None], _FROM_THE_START, uniforms, count=out.size, form=UNIFORM)
-    choose(stream, log_probs, uniforms, out)
+    threefry(plan, key[None], _FROM_THE_START, uniforms, count=out.size, form=UNIFORM)
+    choose(plan, log_probs, uniforms, out)
 
 
 @compiled
@@ -192,7 +192,7 @@ def _gather_scores(
             store(fixed, first, stop, where(live, score, 0))
 
 
-def gather_scores(stream: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
+def gather_scores(plan: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
     over_rows(_gather_scores, x, *arrays, column, int(normalize), nanoseconds=0.5 * normalize)
 
 
@@ -233,6 +233,6 @@ def _scatter_scores(
 
 
 def scatter_scores(
-    stream: None, x: Any, *arrays: Any, column: int, normalize: int, cleared: int = 0
+    plan: None, x: Any, *arrays: Any, column: int, normalize: int, cleared: int = 0
 ) -> None:
     over_rows(_scatter_scores, x, *arrays, column, int(normalize), cleared)

@@ -32,7 +32,7 @@ def _standardize(
             out[row, i] = deviation / (divisor or 1.0) if not has_valid or valid[row, i] else 0
 
 
-def standardize(stream: None, x: Any, eps: Any, *arrays: Any, ddof: int) -> None:
+def standardize(plan: None, x: Any, eps: Any, *arrays: Any, ddof: int) -> None:
     *valid, out = arrays
     flags = valid[0] if valid else x
     over_rows(_standardize, x, eps.ravel(), flags, out, bool(valid), ddof, nanoseconds=5)

@@ -30,7 +30,7 @@ def _take_all(start: int, stop: int, rows: Any, arrays: Any) -> None:
         _take(start, stop, table, rows, out)
 
 
-def take_rows(stream: None, rows: Any, *arrays: Any) -> None:
+def take_rows(plan: None, rows: Any, *arrays: Any) -> None:
     if count := len(rows):
         size = sum([out.nbytes for out in arrays[len(arrays) // 2 :]])
         in_parallel(_take_all, count, 3 * len(arrays) + 0.1 * size / count, rows, arrays)

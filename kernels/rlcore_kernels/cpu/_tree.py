@@ -64,7 +64,7 @@ def _write(tree: Any, indices: Any, values: Any, levels: Any, capacity: int, lea
 
 
 def tree_write(
-    stream: None, tree: Any, indices: Any, values: Any, *, capacity: int, least: int
+    plan: None, tree: Any, indices: Any, values: Any, *, capacity: int, least: int
 ) -> None:
     _write(tree, indices, values, _levels(capacity), capacity, int(least))
 
@@ -91,7 +91,7 @@ def _update(
 
 
 def tree_update(
-    stream: None, tree: Any, ids: Any, values: Any, stamps: Any, *, capacity: int, least: int
+    plan: None, tree: Any, ids: Any, values: Any, stamps: Any, *, capacity: int, least: int
 ) -> None:
     scratch = np.empty(len(ids), np.int32), np.empty(len(ids), np.float32)
     _update(tree, ids, values, stamps, *scratch, _levels(capacity), capacity, least)
@@ -134,7 +134,7 @@ def _find(tree: Any, masses: Any, levels: Any, found: Any) -> None:
                 store(masses, i, stop, mass - start)
 
 
-def tree_find(stream: None, tree: Any, masses: Any, found: Any, *, capacity: int) -> None:
+def tree_find(plan: None, tree: Any, masses: Any, found: Any, *, capacity: int) -> None:
     _find(tree, masses.copy(), _levels(capacity), found)
 
 
@@ -183,6 +183,6 @@ def _draw(
 
 
 def tree_draw(
-    stream: None, *arrays: Any, capacity: int, count: int, stratified: int, overall: int
+    plan: None, *arrays: Any, capacity: int, count: int, stratified: int, overall: int
 ) -> None:
     _draw(*arrays, _levels(capacity), np.empty((2, _CHUNK), np.float32), stratified, overall)

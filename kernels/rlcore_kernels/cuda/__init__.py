@@ -5,6 +5,7 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
+from ._choose import choose, sample_rows
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
 from ._perturb import perturb
@@ -13,12 +14,11 @@ from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
+from ._replay import checked_priorities, discounts
 from ._rows import (
-    choose,
     gather_scores,
     log_softmax,
     log_softmax_gradient,
-    sample_rows,
     scatter_scores,
 )
 from ._standardize import standardize
@@ -27,7 +27,9 @@ from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
 
 __all__ = [
+    "checked_priorities",
     "choose",
+    "discounts",
     "entropy",
     "entropy_gradient",
     "epsilon_greedy",

@@ -1,101 +1,102 @@
-"""Entropies and means of the rows of a matrix. A row's later passes find it in the cache."""
+"""Entropies and means of the rows of a matrix."""
 
 from typing import Any
 
-from ..interface import Stream, View
-from ._groups import load_four, over_rows, place, span, total
-from ._jit import THREADS, cuda, device
-from ._math import INF, ONE, ZERO, exp, load, log, real, store
-from ._rows import statistics
-
-
-@device
-def _row_entropy(room: Any, x: Any, cover: Any, shift: Any, scale: Any, log_mass: Any) -> Any:
-    (i, stop, step), result = cover, real(x, ZERO)
-    while i < stop:
-        for entry in load_four(x, i, stop, step):
-            log_prob = (entry - shift) * scale - log_mass
-            if log_prob != -INF:
-                result -= exp(log_prob) * log_prob
-        i += 4 * step
-    return total(room, result, step)
+from ..interface import Plan, View
+from ._groups import place, share, total
+from ._jit import WARP, cuda, device
+from ._math import ONE, ZERO, exp, log, maximum, quick_exp, real
+from ._passes import over_packs, rewrite, span_of, summed, write_zeros
+from ._rows import LOG_OF_ZERO, statistics
 
 
 def _softmax_mean(x: Any, layout: Any, values: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    start, stop, step = span(layout, row, lane, row < layout[0])
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
-    shift, mass = statistics(room, x, (start, stop, step), ONE)
-    moment = real(x, ZERO)
-    for i in range(start, stop, step):
-        moment += exp(x[i] - shift) * values[i - row * layout[1]]
-    moment = total(room, moment, step)
-    if lane == 0 and row < layout[0]:
-        out[row] = moment / mass
+    rows, width, bits = layout
+    row, lane = place(bits)
+    room = cuda.shared.array(WARP, type(real(x, ZERO)))
+    peak, mass, _ = statistics(room, x, span_of((x, x, x), layout, row, lane, row < rows), ONE)
+    weighted_sum = real(x, ZERO)
+    for i in share(0, width if row < rows else 0, bits):
+        weighted_sum += exp(x[row * width + i] - peak) * values[i]
+    weighted_sum = total(room, weighted_sum, 1 << bits)
+    if lane == 0 and row < rows:
+        out[row] = weighted_sum / mass
 
 
-def softmax_mean(stream: Stream, x: View, values: View, out: View) -> None:
-    over_rows(stream, _softmax_mean, x, values, out)
+def softmax_mean(plan: Plan, x: View, values: View, out: View) -> None:
+    over_packs(plan, _softmax_mean, x, values, out)
+
+
+@device
+def _p_log_p(log_prob: Any, _: Any, __: Any) -> Any:
+    return quick_exp(log_prob) * maximum(log_prob, LOG_OF_ZERO)
 
 
 def _entropy(log_probs: Any, layout: Any, out: Any) -> None:
     row, lane = place(layout[2])
-    room = cuda.shared.array(THREADS, type(real(log_probs, ZERO)))
-    result = _row_entropy(
-        room, log_probs, span(layout, row, lane, row < layout[0]), ZERO, ONE, ZERO
-    )
+    span = span_of((log_probs, log_probs, log_probs), layout, row, lane, row < layout[0])
+    room = cuda.shared.array(WARP, type(real(log_probs, ZERO)))
+    result = ZERO - total(room, summed(_p_log_p, (log_probs, log_probs), span), span[5])
     if lane == 0 and row < layout[0]:
         out[row] = result
 
 
-def entropy(stream: Stream, log_probs: View, out: View) -> None:
-    over_rows(stream, _entropy, log_probs, out)
+def entropy(plan: Plan, log_probs: View, out: View) -> None:
+    over_packs(plan, _entropy, log_probs, out)
+
+
+@device
+def _entropy_slope(x: Any, _: Any, constants: Any) -> Any:
+    """Return ``p * (log(p) + offset) * factor``."""
+    peak, scale, log_mass, offset, factor = constants
+    log_prob = (x - peak) * scale - log_mass
+    return quick_exp(log_prob) * (maximum(log_prob, LOG_OF_ZERO) + offset) * factor
 
 
 def _entropy_gradient(log_probs: Any, layout: Any, cotangents: Any, out: Any) -> None:
     row, lane = place(layout[2])
-    start, stop, step = span(layout, row, lane, row < layout[0])
-    for i in range(start, stop, step):
-        factor = ZERO if log_probs[i] == -INF else log_probs[i] + ONE
-        out[i] = exp(log_probs[i]) * factor * -cotangents[row]
+    if row < layout[0]:
+        span = span_of((log_probs, log_probs, out), layout, row, lane, True)
+        constants = ZERO, ONE, ZERO, ONE, -cotangents[row]
+        rewrite(_entropy_slope, (log_probs, log_probs), out, span, constants)
 
 
-def entropy_gradient(stream: Stream, log_probs: View, cotangents: View, out: View) -> None:
-    over_rows(stream, _entropy_gradient, log_probs, cotangents, out)
+def entropy_gradient(plan: Plan, log_probs: View, cotangents: View, out: View) -> None:
+    over_packs(plan, _entropy_gradient, log_probs, cotangents, out)
 
 
 @device
 def _from_logits(room: Any, x: Any, layout: Any, row: int, lane: int, scale: Any) -> Any:
     """Return a row's entropy, peak and log mass. Scale 0 leaves it unread."""
-    cover = span(layout, row, lane, scale != ZERO)
-    shift, mass = statistics(room, x, cover, scale)
-    return _row_entropy(room, x, cover, shift, scale, log(mass)), shift, log(mass)
+    span = span_of((x, x, x), layout, row, lane, scale != ZERO)
+    peak, mass, moment = statistics(room, x, span, scale)
+    return log(mass) - total(room, moment, span[5]) / mass, peak, log(mass)
 
 
 def _logit_entropy(x: Any, layout: Any, scales: Any, out: Any) -> None:
     row, lane = place(layout[2])
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
+    room = cuda.shared.array(WARP, type(real(x, ZERO)))
     result = _from_logits(room, x, layout, row, lane, scales[row] if row < layout[0] else ZERO)[0]
     if lane == 0 and row < layout[0]:
         out[row] = result
 
 
-def logit_entropy(stream: Stream, x: View, scales: View, out: View) -> None:
-    over_rows(stream, _logit_entropy, x, scales, out)
+def logit_entropy(plan: Plan, x: View, scales: View, out: View) -> None:
+    over_packs(plan, _logit_entropy, x, scales, out)
 
 
 def _logit_entropy_gradient(x: Any, layout: Any, scales: Any, cotangents: Any, out: Any) -> None:
     row, lane = place(layout[2])
     scale = scales[row] if row < layout[0] else ZERO
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
-    mean, shift, log_mass = _from_logits(room, x, layout, row, lane, scale)
-    if row < layout[0]:
-        factor = -cotangents[row] * scale
-        start, stop, step = span(layout, row, lane, True)
-        for i in range(start, stop, step):
-            log_prob = (load(x, i) - shift) * scale - log_mass if scale != ZERO else -INF
-            store(out, i, ZERO if log_prob == -INF else exp(log_prob) * (log_prob + mean) * factor)
+    room = cuda.shared.array(WARP, type(real(x, ZERO)))
+    result, peak, log_mass = _from_logits(room, x, layout, row, lane, scale)
+    span = span_of((x, x, out), layout, row, lane, row < layout[0])
+    if scale == ZERO:
+        write_zeros(out, span)
+    else:
+        constants = peak, scale, log_mass, result, -cotangents[row] * scale
+        rewrite(_entropy_slope, (x, x), out, span, constants)
 
 
-def logit_entropy_gradient(stream: Stream, x: View, *arrays: View) -> None:
-    over_rows(stream, _logit_entropy_gradient, x, *arrays)
+def logit_entropy_gradient(plan: Plan, x: View, *arrays: View) -> None:
+    over_packs(plan, _logit_entropy_gradient, x, *arrays)

@@ -1,37 +1,34 @@
 """Groups of neighbouring threads that share a row of a matrix.
 
-A group's threads read neighbouring entries, so that their loads coalesce, and several at a time, so
-that enough loads are in flight to use the memory's bandwidth. Groups meet in shared memory rather
-than by warp shuffles, which numba's simulator lacks. Every thread of a block must reach each
-meeting, so one without a row gets an empty span instead of returning.
+A group's size is a power of two, and a thread's number within it is its *lane*. Lanes read
+neighbouring entries, so that their loads coalesce. They meet by warp shuffles, and only a group
+wider than a warp also needs a barrier. Every thread of a block must reach each meeting, so one
+without a row gets an empty span instead of returning.
 
-The `room` in which they meet is a shared array that the kernel itself declares. numba fails to link
-a helper that declares one and is reached by two paths.
+The `room` in which warps meet is a shared array of `WARP` entries that the kernel itself declares.
+numba fails to link a helper that declares one and is reached by two paths.
 """
 
 from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
-from ._jit import Jitted, block_size, cuda, device, launch
-from ._math import INF, larger, load, real
+from ..interface import Plan, View
+from ._jit import WARP, Jitted, block_size, cuda, device, launch
+from ._math import added, maximum
 
-_ENTRIES_PER_THREAD = 16  # enough to outweigh the meetings
-_SECTOR = 8  # float32 entries that memory delivers together
-
-
-def group_bits(width: int) -> int:
-    """Return the logarithm of the number of threads that share a row of `width` entries."""
-    threads = max(-(-width // _ENTRIES_PER_THREAD), min(width, _SECTOR), 1)
-    return (min(threads, block_size()) - 1).bit_length()
+_WHOLE_WARP = 0xFFFFFFFF
 
 
-def over_rows(stream: Stream, function: Jitted, x: View, *arguments: Any, bits: int = -1) -> None:
+def group_bits(threads: int) -> int:
+    """Return the logarithm of the size of a group that has `threads`, or else a whole block."""
+    return (min(max(threads, 1), block_size()) - 1).bit_length()
+
+
+def over_rows(plan: Plan, function: Jitted, x: View, threads: int, *arguments: Any) -> None:
     """Launch ``function(x, (rows, width, bits), *arguments)`` with a group for each row of `x`."""
-    rows, width = x.shape
-    bits = group_bits(width) if bits < 0 else bits
-    launch(stream, function, rows << bits, x, (rows, width, bits), *arguments)
+    (rows, width), bits = x.shape, group_bits(threads)
+    launch(plan, function, rows << bits, x, (rows, width, bits), *arguments)
 
 
 @device
@@ -46,59 +43,58 @@ def thread_total() -> Any:
 
 @device
 def place(bits: int) -> Any:
-    """Return the number of this thread's group, and its own number within it."""
+    """Return the number of this thread's group, and its lane."""
     return thread_number() >> bits, thread_number() & ((1 << bits) - 1)
 
 
 @device
-def span(layout: Any, row: int, lane: int, live: bool) -> Any:
-    """Return the start, stop and step of the flat offsets that this thread covers."""
-    _, width, bits = layout
-    return row * width + lane, (row + 1) * width if live else 0, 1 << bits
+def share(first: int, count: int, bits: int) -> range:
+    """Return this thread's share of the `count` offsets from `first` on."""
+    return range(first + place(bits)[1], first + count, 1 << bits)
 
 
 @device
-def load_four(x: Any, i: int, stop: int, step: int) -> Any:
-    """Return four entries of a span from `i` on, with -inf for those beyond it."""
-    nothing = real(x, -INF)
-    return (
-        load(x, i),
-        load(x, i + step) if i + step < stop else nothing,
-        load(x, i + 2 * step) if i + 2 * step < stop else nothing,
-        load(x, i + 3 * step) if i + 3 * step < stop else nothing,
-    )
-
-
-@device
-def _combined(room: Any, value: Any, size: int, maximum: bool) -> Any:
-    me = cuda.threadIdx.x
-    lane, distance = me & (size - 1), size >> 1
+def _within_warp(combine: Jitted, value: Any, size: int) -> Any:
+    distance = np.int32(size >> 1)
     while distance:
-        if distance <= lane < 2 * distance:
-            room[me] = value
+        value = combine(value, cuda.shfl_xor_sync(_WHOLE_WARP, value, distance))
+        distance = np.int32(distance >> 1)
+    return value
+
+
+@device
+def _within_group(combine: Jitted, room: Any, value: Any, size: int) -> Any:
+    value = _within_warp(combine, value, min(size, WARP))
+    if size > WARP:
+        warp, warps = cuda.threadIdx.x // WARP, size // WARP
+        if cuda.threadIdx.x % WARP == 0:
+            room[warp] = value
         cuda.syncthreads()
-        if lane < distance:
-            other = room[me + distance]
-            value = larger(other, value) if maximum else value + other
-        distance >>= 1
-    if lane == 0:
-        room[me] = value
-    cuda.syncthreads()
-    value = room[me - lane]
-    cuda.syncthreads()  # before the next meeting reuses the array
+        value = room[(warp & -warps) + (cuda.threadIdx.x & warps - 1)]
+        cuda.syncthreads()  # before the next meeting reuses the array
+        value = _within_warp(combine, value, warps)
     return value
 
 
 @device
 def total(room: Any, value: Any, size: int) -> Any:
     """Return the sum over each group of `size` threads, in an order that never varies."""
-    return _combined(room, value, size, False)
+    return _within_group(added, room, value, size)
 
 
 @device
 def largest(room: Any, value: Any, size: int) -> Any:
-    """Return the maximum over each group of `size` threads, whose values are not NaN."""
-    return _combined(room, value, size, True)
+    """Return the maximum over each group of `size` threads, leaving out NaN."""
+    return _within_group(maximum, room, value, size)
+
+
+@device
+def wait_for_group(size: int) -> None:
+    """Put what a group has written so far before all that it writes later."""
+    if size > WARP:
+        cuda.syncthreads()
+    else:
+        cuda.syncwarp(_WHOLE_WARP)
 
 
 @device

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
+from ..interface import Plan, View
 from ..shared import (
     FEISTEL_MULTIPLIERS,
     FEISTEL_ROUNDS,
@@ -114,10 +114,10 @@ def _perturb(x: Any, keys: Any, settings: Any, out: Any, sizes: Any, domain: Any
         missing -= count_in_block(at < size)
 
 
-def perturb(stream: Stream, x: View, keys: View, settings: View, out: View, *, count: int) -> None:
+def perturb(plan: Plan, x: View, keys: View, settings: View, out: View, *, count: int) -> None:
     (rows, size), threads = x.shape, block_size()
-    pieces, bits = -(-size // _PIECE), group_bits(min(size, _PIECE))
-    launch(stream, _copy, rows * pieces << bits, x, settings, out, rows, size, pieces, bits)
+    pieces, bits = -(-size // _PIECE), group_bits(min(size, _PIECE) // _ROUNDS)
+    launch(plan, _copy, rows * pieces << bits, x, settings, out, rows, size, pieces, bits)
     blocks = -(-count // (_ROUNDS * threads))
     arguments = x, keys, settings, out, (size, count, blocks), feistel_domain(size)
-    launch(stream, _perturb, rows * blocks * threads, *arguments)
+    launch(plan, _perturb, rows * blocks * threads, *arguments)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..interface import Stream
+from ..interface import Plan
 from ._groups import thread_number
-from ._jit import Jitted, device, launch
+from ._jit import WARP, Jitted, block_size, device, launch
 from ._jit import device as helper
 from ._math import HALF, INF, NAN, ONE, ZERO, exp, log, log1p, real
 from ._math import log as log_of_number
@@ -17,6 +17,7 @@ __all__ = [
 ]  # fmt: skip
 
 LANES = 1
+_MANY_ITEMS = 1 << 15
 
 
 def loop(function: Jitted) -> Jitted:
@@ -24,9 +25,12 @@ def loop(function: Jitted) -> Jitted:
 
 
 def over_items(
-    stream: Stream, function: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
+    plan: Plan, function: Jitted, count: int, nanoseconds: float, arrays: Any, *sizes: int
 ) -> None:
-    launch(stream, function, count, 0, count, *arrays, *sizes)
+    # Items may be whole rows, whose scattered loads are slow. Small blocks spread a few items over
+    # more of the GPU's multiprocessors.
+    threads = min(block_size(), WARP) if count < _MANY_ITEMS else block_size()
+    launch(plan, function, count, 0, count, *arrays, *sizes, threads=threads)
 
 
 @device

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
+from ..interface import Plan, View
 from ..shared import BITS, KEY_PARITY, QUANTILE_CENTRE, QUANTILE_TAIL, ROTATIONS, UNIFORM, WORDS
 from ._groups import thread_number
 from ._jit import device, launch
@@ -70,9 +70,9 @@ def _threefry(keys: Any, firsts: Any, out: Any, size: int, count: int, form: int
             out[i] = to_uniform(x ^ y) if form == UNIFORM else to_normal(x ^ y)
 
 
-def threefry(stream: Stream, keys: View, firsts: View, out: View, *, count: int, form: int) -> None:
+def threefry(plan: Plan, keys: View, firsts: View, out: View, *, count: int, form: int) -> None:
     size = keys.shape[0] * count
-    launch(stream, _threefry, size, keys, firsts, out, size, count, form)
+    launch(plan, _threefry, size, keys, firsts, out, size, count, form)
 
 
 @device
@@ -87,8 +87,8 @@ def _scale_words(pairs: Any, spans: Any, out: Any, size: int) -> None:
         out[i] = _scaled(pairs[2 * i], pairs[2 * i + 1], spans[i])
 
 
-def scale_words(stream: Stream, pairs: View, spans: View, out: View) -> None:
-    launch(stream, _scale_words, spans.shape[0], pairs, spans, out, spans.shape[0])
+def scale_words(plan: Plan, pairs: View, spans: View, out: View) -> None:
+    launch(plan, _scale_words, spans.shape[0], pairs, spans, out, spans.shape[0])
 
 
 def _uniform_draw(key: Any, sizes: Any, slots: Any, weights: Any, count: int, envs: int) -> None:
@@ -98,5 +98,5 @@ def _uniform_draw(key: Any, sizes: Any, slots: Any, weights: Any, count: int, en
         slots[i], weights[i] = _scaled(x, y, sizes[0] * envs), ONE if sizes[0] > 0 else NAN
 
 
-def uniform_draw(stream: Stream, key: View, sizes: View, *outputs: View, count: int) -> None:
-    launch(stream, _uniform_draw, count, key, sizes, *outputs, count, sizes.size)
+def uniform_draw(plan: Plan, key: View, sizes: View, *outputs: View, count: int) -> None:
+    launch(plan, _uniform_draw, count, key, sizes, *outputs, count, sizes.size)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
+from ..interface import Plan, View
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import ZERO
 
@@ -58,7 +58,7 @@ def _recurrence(series: Any, flags: Any, scale: Any, factors: Any, out: Any, siz
         out[0][at], out[1][at] = value, value + series[1][at]
 
 
-def recurrence(stream: Stream, *arrays: View) -> None:
+def recurrence(plan: Plan, *arrays: View) -> None:
     series, flags, (scale, factors), out = arrays[:3], arrays[3:5], arrays[5:7], arrays[7:]
     (steps, width), threads = series[0].shape, block_size()
     if steps and width:
@@ -66,4 +66,4 @@ def recurrence(stream: Stream, *arrays: View) -> None:
         columns = min(threads, 1 << (wanted - 1).bit_length())
         sizes = steps, width, columns, int(factors.size > 1)
         count = -(-width // columns) * threads
-        launch(stream, _recurrence, count, series, flags, scale, factors, out, sizes)
+        launch(plan, _recurrence, count, series, flags, scale, factors, out, sizes)

@@ -2,116 +2,103 @@
 
 from typing import Any
 
-from ..interface import Stream, View
+import numpy as np
+
+from ..interface import Plan, View
 from ..shared import SKIP_ROW
-from ._groups import group_bits, largest, load_four, over_rows, place, span, total
-from ._jit import THREADS, cuda, device, launch
-from ._math import INF, ONE, ZERO, exp, larger, load, log, real, store
-from ._random import to_uniform, words
+from ._groups import largest, over_rows, place, total, wait_for_group
+from ._jit import WARP, cuda, device
+from ._math import INF, ONE, ZERO, added, load, log, maximum, quick_exp, real, store
+from ._passes import each, fold, over_packs, reduced, rewrite, span_of, summed, write_zeros
+
+#: Below this, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
+LOG_OF_ZERO = np.float32(-1e4)
 
 
 @device
-def statistics(room: Any, x: Any, cover: Any, scale: Any) -> Any:
-    """Return a row's peak and its sum of ``exp((x - peak) * scale)``, or 0 and 1 if that is 0.
+def _weight(x: Any, _: Any, constants: Any) -> Any:
+    shift, scale = constants
+    return quick_exp((x - shift) * scale)
 
-    Each thread rescales its running sum when its own peak rises (Milakov and Gimelshein 2018).
+
+@device
+def _weighted_exponent(x: Any, weight: Any, constants: Any) -> Any:
+    shift, scale = constants
+    return weight * maximum((x - shift) * scale, LOG_OF_ZERO)
+
+
+@device
+def _lowered(sums: Any, shift: Any, scale: Any) -> Any:
+    """Return the mass and the moment, once `shift` takes the place of the peak."""
+    peak, mass, moment = sums
+    drop = maximum((peak - shift) * scale, LOG_OF_ZERO)
+    return mass * quick_exp(drop), (moment + drop * mass) * quick_exp(drop)
+
+
+@device
+def _add_entries(sums: Any, xs: Any, _: Any, scale: Any) -> Any:
+    peak = maximum(sums[0], reduced(maximum, xs))
+    shift = peak if peak > -INF else ZERO
+    mass, moment = _lowered(sums, shift, scale)
+    weights = each(_weight, xs, xs, (shift, scale))
+    moments = each(_weighted_exponent, xs, weights, (shift, scale))
+    return peak, mass + reduced(added, weights), moment + reduced(added, moments)
+
+
+@device
+def statistics(room: Any, x: Any, span: Any, scale: Any) -> Any:
+    """With ``z = (x - peak) * scale``, return a row's peak and its mass, the sum of ``exp(z)``.
+
+    These are 0 and 1 if that sum is 0. Also return this thread's part of the moment, the sum of
+    ``z * exp(z)``. A thread rescales its sums when its peak rises (Milakov and Gimelshein 2018).
     """
-    (i, stop, step), peak, mass = cover, real(x, -INF), real(x, ZERO)
-    while i < stop:
-        a, b, c, d = load_four(x, i, stop, step)
-        new = larger(a, larger(b, larger(c, larger(d, peak))))
-        shift = new if new > -INF else ZERO
-        if mass > ZERO:
-            mass *= exp((peak - shift) * scale)
-        first, second = exp((a - shift) * scale), exp((b - shift) * scale)
-        mass += (first + second) + (exp((c - shift) * scale) + exp((d - shift) * scale))
-        peak, i = new, i + 4 * step
-    shift = largest(room, peak, step)
-    mass = total(room, mass * exp((peak - shift) * scale) if mass > ZERO else mass, step)
-    return shift if mass > ZERO else ZERO, ONE if mass == ZERO else mass
+    zero, lanes = real(x, ZERO), span[5]
+    sums = fold(_add_entries, (real(x, -INF), zero, zero), (x, x), span, scale)
+    peak = largest(room, sums[0], lanes)
+    mass, moment = _lowered(sums, peak, scale)
+    mass = total(room, mass, lanes)
+    return peak if mass > ZERO else ZERO, ONE if mass == ZERO else mass, moment
+
+
+@device
+def _log_prob(x: Any, _: Any, constants: Any) -> Any:
+    peak, log_mass = constants
+    return x - peak - log_mass
 
 
 def _log_softmax(x: Any, layout: Any, out: Any) -> None:
     row, lane = place(layout[2])
-    start, stop, step = span(layout, row, lane, row < layout[0])
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
-    shift, mass = statistics(room, x, (start, stop, step), ONE)
-    log_mass = log(mass)
-    for i in range(start, stop, step):
-        store(out, i, load(x, i) - shift - log_mass)
+    span = span_of((x, x, out), layout, row, lane, row < layout[0])
+    peak, mass, _ = statistics(cuda.shared.array(WARP, type(real(x, ZERO))), x, span, ONE)
+    rewrite(_log_prob, (x, x), out, span, (peak, log(mass)))
 
 
-def log_softmax(stream: Stream, x: View, out: View) -> None:
-    over_rows(stream, _log_softmax, x, out)
+def log_softmax(plan: Plan, x: View, out: View) -> None:
+    over_packs(plan, _log_softmax, x, out)
+
+
+@device
+def _unless_masked(x: Any, cotangent: Any, _: Any) -> Any:
+    return ZERO if x == -INF else cotangent
+
+
+@device
+def _logit_slope(x: Any, cotangent: Any, constants: Any) -> Any:
+    peak, flow = constants
+    return _unless_masked(x, cotangent, 0) - quick_exp(x - peak) * flow
 
 
 def _log_softmax_gradient(x: Any, layout: Any, cotangents: Any, out: Any) -> None:
     row, lane = place(layout[2])
-    start, stop, step = span(layout, row, lane, row < layout[0])
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
-    shift, mass = statistics(room, x, (start, stop, step), ONE)
-    flow = real(x, ZERO)
-    for i in range(start, stop, step):
-        flow += ZERO if x[i] == -INF else cotangents[i]
-    flow = total(room, flow, step) / mass
-    for i in range(start, stop, step):
-        out[i] = (ZERO if x[i] == -INF else cotangents[i]) - exp(x[i] - shift) * flow
+    span = span_of((x, cotangents, out), layout, row, lane, row < layout[0])
+    room = cuda.shared.array(WARP, type(real(x, ZERO)))
+    peak, mass, _ = statistics(room, x, span, ONE)
+    flow = total(room, summed(_unless_masked, (x, cotangents), span), span[5])
+    rewrite(_logit_slope, (x, cotangents), out, span, (peak, flow / mass))
 
 
-def log_softmax_gradient(stream: Stream, x: View, cotangents: View, out: View) -> None:
-    over_rows(stream, _log_softmax_gradient, x, cotangents, out)
-
-
-def _choose(
-    log_probs: Any, layout: Any, source: Any, out: Any, draws: int, tiles: int, is_key: int
-) -> None:
-    # Each thread sums one stretch of the row, and then makes one draw: it walks along the sums,
-    # and then along a single stretch. A row has as many groups as its draws need.
-    rows, width, bits = layout
-    group, lane = place(bits)
-    row, draw = group // tiles, (group % tiles << bits) + lane
-    length, first = (width - 1 >> bits) + 1, row * width
-    end = first + width if row < rows else 0
-    zero = real(log_probs, ZERO)
-    sums, mass = cuda.shared.array(THREADS, type(zero)), zero
-    for i in range(first + lane * length, min(first + (lane + 1) * length, end)):
-        mass += exp(load(log_probs, i))
-    sums[cuda.threadIdx.x] = mass
-    cuda.syncthreads()
-    if row >= rows or draw >= draws:
-        return
-    base, whole = cuda.threadIdx.x - lane, zero
-    for i in range(1 << bits):
-        whole += sums[base + i]
-    if is_key:
-        x, y = words(source, 0, row * draws + draw)
-        mass = real(log_probs, to_uniform(x ^ y)) * whole
-    else:
-        mass = real(log_probs, source[row * draws + draw]) * whole
-    stretch, running, before = 0, zero, zero
-    for i in range(1 << bits):
-        if sums[base + i] > ZERO and running <= mass:
-            stretch, before = i, running
-        running += sums[base + i]
-    found, running, mass = -1, zero, mass - before
-    for i in range(stretch * length, min((stretch + 1) * length, width)):
-        probability = exp(load(log_probs, first + i))
-        if probability > ZERO and running <= mass:
-            found = i
-        running += probability
-    out[row * draws + draw] = found
-
-
-def choose(stream: Stream, log_probs: View, source: View, out: View, is_key: int = 0) -> None:
-    (rows, width), draws = log_probs.shape, out.shape[1]
-    bits = group_bits(width)
-    tiles = -(-draws >> bits)
-    arguments = log_probs, (rows, width, bits), source, out, draws, tiles, is_key
-    launch(stream, _choose, rows * tiles << bits, *arguments)
-
-
-def sample_rows(stream: Stream, log_probs: View, key: View, out: View, *, draws: int) -> None:
-    choose(stream, log_probs, key, out, is_key=1)
+def log_softmax_gradient(plan: Plan, x: View, cotangents: View, out: View) -> None:
+    over_packs(plan, _log_softmax_gradient, x, cotangents, out)
 
 
 def _gather_scores(
@@ -121,7 +108,7 @@ def _gather_scores(
     scale: Any,
     picked: Any,
     fixed: Any,
-    shifts: Any,
+    peaks: Any,
     masses: Any,
     column: int,
     normalize: int,
@@ -129,22 +116,31 @@ def _gather_scores(
     rows, width, bits = layout
     row, lane = place(bits)
     label, factor = classes[row] if row < rows else SKIP_ROW, scale[0]
-    shift, mass = real(x, ZERO), real(x, ONE)
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
+    peak, mass = real(x, ZERO), real(x, ONE)
+    # These two loads come first, to be in flight together with the row's.
+    at_label = load(x, row * width + label) if 0 <= label < width else peak
+    at_column = load(x, row * width + column) if label != SKIP_ROW else peak
+    room = cuda.shared.array(WARP, type(peak))
     if normalize:
-        shift, mass = statistics(room, x, span(layout, row, lane, label != SKIP_ROW), factor)
+        span = span_of((x, x, x), layout, row, lane, label != SKIP_ROW)
+        peak, mass, _ = statistics(room, x, span, factor)
     if lane == 0 and row < rows:
-        first, log_mass = row * width, log(mass)
-        at_label = at_column = real(x, ZERO)
-        if 0 <= label < width:
-            at_label = (load(x, first + label) - shift) * factor - log_mass
-        if label != SKIP_ROW:
-            at_column = (load(x, first + column) - shift) * factor - log_mass
-        picked[row], fixed[row], shifts[row], masses[row] = at_label, at_column, shift, mass
+        picked[row] = (at_label - peak) * factor - log(mass) if 0 <= label < width else ZERO
+        fixed[row] = (at_column - peak) * factor - log(mass) if label != SKIP_ROW else ZERO
+        peaks[row], masses[row] = peak, mass
 
 
-def gather_scores(stream: Stream, x: View, *arrays: View, column: int, normalize: int) -> None:
-    over_rows(stream, _gather_scores, x, *arrays, column, normalize, bits=-1 if normalize else 0)
+def gather_scores(plan: Plan, x: View, *arrays: View, column: int, normalize: int) -> None:
+    if normalize:
+        over_packs(plan, _gather_scores, x, *arrays, column, normalize)
+    else:
+        over_rows(plan, _gather_scores, x, 1, *arrays, column, normalize)
+
+
+@device
+def _softmax_slope(x: Any, _: Any, constants: Any) -> Any:
+    peak, scale, share = constants
+    return quick_exp((x - peak) * scale) * share
 
 
 def _scatter_scores(
@@ -154,7 +150,7 @@ def _scatter_scores(
     scale: Any,
     d_picked: Any,
     d_fixed: Any,
-    shifts: Any,
+    peaks: Any,
     masses: Any,
     out: Any,
     column: int,
@@ -162,25 +158,27 @@ def _scatter_scores(
 ) -> None:
     rows, width, bits = layout
     row, lane = place(bits)
-    if row >= rows:
-        return
-    i, stop, step = span(layout, row, lane, True)
-    label, factor, shift = classes[row], scale[0], shifts[row]
-    to_label = d_picked[row] * factor if label >= 0 else ZERO
-    to_column = d_fixed[row] * factor if label != SKIP_ROW else ZERO
-    share = -(to_label + to_column) / masses[row]
+    at = min(row, rows - 1)  # a thread without a row reads the last one, and writes nothing
+    label, factor = classes[at], scale[0]
+    to_label = d_picked[at] * factor if label >= 0 else ZERO
+    to_column = d_fixed[at] * factor if label != SKIP_ROW else ZERO
+    constants = peaks[at], factor, -(to_label + to_column) / masses[at]
     reads = normalize != 0 and not (to_label == ZERO and to_column == ZERO)
-    at_label, at_column = row * width + label, row * width + column
-    while i < stop:
-        # All four loads come first, since the compiler cannot move one past a store.
-        entries = load_four(x, i, stop, step) if reads else (shift, shift, shift, shift)
-        for entry in entries:
-            if i < stop:
-                value = to_label if i == at_label else ZERO
-                value += to_column if i == at_column else ZERO
-                store(out, i, value + exp((entry - shift) * factor) * share if reads else value)
-            i += step
+    has_label, at_label, at_column = 0 <= label < width, to_label, to_column
+    span = span_of((x, x, out), layout, row, lane, row < rows)
+    if reads:
+        at_column += _softmax_slope(load(x, at * width + column), 0, constants)
+        at_label += _softmax_slope(load(x, at * width + (label if has_label else 0)), 0, constants)
+        rewrite(_softmax_slope, (x, x), out, span, constants)
+    else:
+        write_zeros(out, span)
+    # Two entries differ from the rest. Writing them again is cheaper than testing every index.
+    wait_for_group(span[5])
+    if lane == 0 and row < rows:
+        if has_label:
+            store(out, row * width + label, at_label)
+        store(out, row * width + column, at_column + to_label if label == column else at_column)
 
 
-def scatter_scores(stream: Stream, x: View, *arrays: View, column: int, normalize: int) -> None:
-    over_rows(stream, _scatter_scores, x, *arrays, column, normalize)
+def scatter_scores(plan: Plan, x: View, *arrays: View, column: int, normalize: int) -> None:
+    over_packs(plan, _scatter_scores, x, *arrays, column, normalize)

@@ -1,47 +1,88 @@
-"""Centring and scaling each row of a matrix. A row's later passes find it in the cache."""
+"""Centring and scaling each row of a matrix, in three passes for its statistics and one to write.
+
+A group does all four for a short row. A long row, such as a whole batch of advantages, is split
+among blocks, with a launch for each pass. Each block leaves its two results of a pass in
+`partials`, where the later launches combine them.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
+from ..interface import Plan, View
 from ..shared import HEADROOM
-from ._groups import largest, over_rows, place, span, total
-from ._jit import THREADS, cuda
-from ._math import INF, ONE, ZERO, larger, real, sqrt
+from ._groups import group_bits, largest, place, share, total
+from ._jit import WARP, block_size, cuda, device, launch
+from ._math import INF, ONE, ZERO, maximum, real, sqrt
 
 _SHRINK = np.float32(1 / HEADROOM)
+_ENTRIES_PER_THREAD = 4
+_ROUNDS_OF_ONE_BLOCK = 4  # beyond so many times its share, three more launches are quicker
+_PASSES = 4
+
+
+@device
+def _whole_row(room: Any, results: Any, partials: Any, step: int, position: Any) -> Any:
+    """Return the sum of the threads' first results of pass `step`, and the largest second one."""
+    (first, second), (row, part, parts, bits, current) = results, position
+    at = 2 * (row * _PASSES + step) * parts
+    if parts > 1 and step < current:
+        for i in share(0, parts, bits):
+            first, second = first + partials[at + 2 * i], maximum(second, partials[at + 2 * i + 1])
+    first, second = total(room, first, 1 << bits), largest(room, second, 1 << bits)
+    if parts > 1 and step == current and cuda.threadIdx.x == 0:
+        partials[at + 2 * part], partials[at + 2 * part + 1] = first, second
+    return first, second
 
 
 def _standardize(
-    x: Any, layout: Any, eps: Any, valid: Any, out: Any, has_valid: int, ddof: int
+    x: Any, eps: Any, valid: Any, out: Any, partials: Any, sizes: Any, current: int
 ) -> None:
-    row, lane = place(layout[2])
-    start, stop, step = span(layout, row, lane, row < layout[0])
-    room = cuda.shared.array(THREADS, type(real(x, ZERO)))
-    peak, count = real(x, -INF), real(x, ZERO)
-    for i in range(start, stop, step):
+    (rows, width, parts, bits, has_valid, ddof), zero = sizes, real(x, ZERO)
+    row, part = divmod(place(bits)[0], parts)
+    position, length = (row, part, parts, bits, current), (width - 1) // parts + 1
+    first, size = (
+        row * width + part * length,
+        min(length, width - part * length) if row < rows else 0,
+    )
+    room = cuda.shared.array(WARP, type(zero))
+
+    count, peak = zero, real(x, -INF)
+    for i in share(first, size if parts == 1 or current == 0 else 0, bits):
         if not has_valid or valid[i]:
-            peak, count = larger(x[i] * _SHRINK, peak), count + ONE
-    peak, count = largest(room, peak, step), total(room, count, step)
-    mean = unit = squares = real(x, ZERO)
-    for i in range(start, stop, step):
+            count, peak = count + ONE, maximum(x[i] * _SHRINK, peak)
+    count, peak = _whole_row(room, (count, peak), partials, 0, position)
+
+    mean = unit = zero
+    for i in share(first, size if parts == 1 or current == 1 else 0, bits):
         if not has_valid or valid[i]:
             mean += (x[i] * _SHRINK - peak) / count
-            unit = larger(peak - x[i] * _SHRINK, unit)
-    mean, unit = total(room, mean, step), largest(room, unit, step)
+            unit = maximum(peak - x[i] * _SHRINK, unit)
+    mean, unit = _whole_row(room, (mean, unit), partials, 1, position)
     unit = ONE if unit == ZERO else unit
-    for i in range(start, stop, step):
+
+    squares = zero
+    for i in share(first, size if parts == 1 or current == 2 else 0, bits):
         if not has_valid or valid[i]:
             in_units = (x[i] * _SHRINK - peak - mean) / unit
             squares += in_units * in_units
-    variance = total(room, squares, step) / larger(count - real(x, ddof), ONE)
-    divisor = unit * sqrt(variance) + eps[0] * _SHRINK
-    for i in range(start, stop, step):
+    squares, _ = _whole_row(room, (squares, zero), partials, 2, position)
+
+    divisor = unit * sqrt(squares / maximum(count - real(x, ddof), ONE)) + eps[0] * _SHRINK
+    for i in share(first, size if parts == 1 or current == 3 else 0, bits):
         result = (x[i] * _SHRINK - peak - mean) / (ONE if divisor == ZERO else divisor)
         out[i] = result if not has_valid or valid[i] else ZERO
 
 
-def standardize(stream: Stream, x: View, eps: View, *arrays: View, ddof: int) -> None:
-    *valid, out = arrays
-    over_rows(stream, _standardize, x, eps, valid[0] if valid else x, out, len(valid), ddof)
+def standardize(plan: Plan, x: View, eps: View, *arrays: View, ddof: int) -> None:
+    (*valid, out), (rows, width) = arrays, x.shape
+    bits = group_bits(width // _ENTRIES_PER_THREAD)
+    parts = min(width // (_ENTRIES_PER_THREAD * block_size()), block_size())
+    if parts <= _ROUNDS_OF_ONE_BLOCK:
+        parts, partials = 1, out  # which is then never read
+    else:
+        partials = plan.scratch(2 * rows * _PASSES * parts, x.dtype)
+    sizes = rows, width, parts, bits, len(valid), ddof
+    for current in range(_PASSES if parts > 1 else 1):
+        arguments = x, eps, valid[0] if valid else x, out, partials, sizes, current
+        launch(plan, _standardize, rows * parts << bits, *arguments)

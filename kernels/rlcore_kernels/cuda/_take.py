@@ -1,45 +1,48 @@
-"""Copying scattered rows of several tables in one launch, as untyped words."""
+"""Copying scattered rows of several tables in one launch, as untyped bytes."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
-from ._groups import group_bits, place
+from ..interface import Plan, View
+from ..shared import PACK_BYTES
+from ._groups import group_bits, place, share
+from ._instructions import address_of, as_words, load_pack, store_pack
 from ._jit import launch
 
-_TABLES = 6  # to a launch: a fixed number, so that one compiled kernel serves every buffer
+_TABLES = 8  # to a launch: a fixed number, so that one compiled kernel serves every buffer
 
 
 def _take(rows: Any, tables: Any, outs: Any, lengths: Any, widths: Any, sizes: Any) -> None:
     count, bits = sizes
-    group, lane = place(bits)
+    group, _ = place(bits)
     which, i = group // count, group % count
-    if which < _TABLES and widths[which]:
-        table, out, width = tables[which], outs[which], widths[which]
-        first = min(max(np.int64(rows[i]), 0), lengths[which] - 1) * width
-        for j in range(lane, width, 1 << bits):
-            out[i * width + j] = table[first + j]
+    if which >= _TABLES or not widths[which]:
+        return
+    table, out, width = tables[which], outs[which], widths[which]
+    source, target = min(max(np.int64(rows[i]), 0), lengths[which] - 1) * width, i * width
+    alignment = width | address_of(table) | address_of(out)
+    if alignment % PACK_BYTES == 0:
+        for j in share(0, width // PACK_BYTES, bits):
+            store_pack(out, target + j * PACK_BYTES, load_pack(table, source + j * PACK_BYTES))
+    elif alignment % 4 == 0:
+        for j in share(0, width // 4, bits):
+            as_words(out)[target // 4 + j] = as_words(table)[source // 4 + j]
+    else:
+        for j in share(0, width, bits):
+            out[target + j] = table[source + j]
 
 
-def take_rows(stream: Stream, rows: View, *arrays: View) -> None:
-    tables, (count,) = arrays[: len(arrays) // 2], rows.shape
-    jobs: dict[str, list[Any]] = {"uint32": [], "uint8": []}
+def take_rows(plan: Plan, rows: View, *arrays: View) -> None:
+    tables, (count,), jobs = arrays[: len(arrays) // 2], rows.shape, []
     for table, out in zip(tables, arrays[len(tables) :], strict=True):
-        itemsize, length = np.dtype(table.dtype).itemsize, table.shape[0]
-        size = itemsize * math.prod(table.shape[1:])
-        aligned = (size | table.address | out.address) % 4 == 0
-        word, width = ("uint32", size // 4) if aligned else ("uint8", size)
+        length, width = table.shape[0], np.dtype(table.dtype).itemsize * math.prod(table.shape[1:])
         if width and length:
-            views = (
-                View(table.address, (length, width), word),
-                View(out.address, (count, width), word),
-            )
-            jobs[word].append((*views, length, width))
-    for found in jobs.values():
-        for start in range(0, len(found), _TABLES):
-            some = found[start : start + _TABLES]
-            bits = group_bits(max(job[-1] for job in some))
-            columns = zip(*some, *[(*some[0][:3], 0)] * (_TABLES - len(some)), strict=True)
-            launch(stream, _take, len(some) * count << bits, rows, *columns, (count, bits))
+            as_bytes = View(table.slot, (length, width), "uint8")
+            jobs.append((as_bytes, View(out.slot, (count, width), "uint8"), length, width))
+    for start in range(0, len(jobs), _TABLES):
+        some = jobs[start : start + _TABLES]
+        bits = group_bits(max(width for *_, width in some) // 4)
+        columns = zip(*some, *[(*some[0][:3], 0)] * (_TABLES - len(some)), strict=True)
+        launch(plan, _take, len(some) * count << bits, rows, *columns, (count, bits))

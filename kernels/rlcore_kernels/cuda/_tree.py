@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ..interface import Stream, View
+from ..interface import Plan, View
 from ..shared import FANOUT, HIGHEST, ROOT, tree_levels
 from ._groups import largest, thread_number, thread_total
-from ._jit import THREADS, block_size, cuda, device, launch
-from ._math import INF, ZERO, atomic_max, bits_of, larger, product
+from ._jit import WARP, block_size, cuda, device, launch
+from ._math import INF, ZERO, atomic_max, bits_of, maximum, product
 from ._random import to_uniform, words
 
-_ROUNDS_OF_ONE_BLOCK = 4  # beyond so many writes to a thread, a launch for each phase is quicker
+_ROUNDS_OF_ONE_BLOCK = 4  # beyond so many samples to a thread, a launch for each phase is quicker
 _CLAIM = (1 << 31) + 1  # above the bits of any leaf, even -0.0
 
 
@@ -70,24 +70,24 @@ def _write(
         cuda.syncthreads()
 
 
-def _in_phases(stream: Stream, arrays: Any, capacity: int, least: int, stamped: int) -> None:
+def _in_phases(plan: Plan, arrays: Any, capacity: int, least: int, stamped: int) -> None:
     (tree, indices, *others), levels = arrays, tree_levels(capacity)
     (count,), phases = indices.shape, len(levels)
     sizes = count, capacity, levels[-2], least, stamped
     arguments = tree, tree._replace(dtype="uint32"), indices, *others, sizes
     if count <= _ROUNDS_OF_ONE_BLOCK * block_size():
-        launch(stream, _write, min(count, 1), *arguments, (0, phases))
+        launch(plan, _write, min(count, 1), *arguments, (0, phases))
     else:
         for phase in range(phases):
-            launch(stream, _write, count, *arguments, (phase, phase + 1))
+            launch(plan, _write, count, *arguments, (phase, phase + 1))
 
 
-def tree_write(stream: Stream, tree: View, *arrays: View, capacity: int, least: int) -> None:
-    _in_phases(stream, (tree, *arrays, tree._replace(dtype="int32")), capacity, least, 0)
+def tree_write(plan: Plan, tree: View, *arrays: View, capacity: int, least: int) -> None:
+    _in_phases(plan, (tree, *arrays, tree._replace(dtype="int32")), capacity, least, 0)
 
 
-def tree_update(stream: Stream, *arrays: View, capacity: int, least: int) -> None:
-    _in_phases(stream, arrays, capacity, least, 1)
+def tree_update(plan: Plan, *arrays: View, capacity: int, least: int) -> None:
+    _in_phases(plan, arrays, capacity, least, 1)
 
 
 @device
@@ -113,25 +113,25 @@ def _find(tree: Any, masses: Any, found: Any, count: int, capacity: int, depth: 
         found[i] = node
 
 
-def tree_find(stream: Stream, tree: View, masses: View, found: View, *, capacity: int) -> None:
+def tree_find(plan: Plan, tree: View, masses: View, found: View, *, capacity: int) -> None:
     (count,), depth = masses.shape, len(tree_levels(capacity)) - 2
-    launch(stream, _find, count, tree, masses, found, count, capacity, depth)
+    launch(plan, _find, count, tree, masses, found, count, capacity, depth)
 
 
 @device
 def _least_over_each(values: Any, minima: Any, count: int, overall: int) -> None:
     """Run by one block, each of whose threads has either written its values or waited for all."""
-    room, negated = cuda.shared.array(THREADS, np.float32), -INF
+    room, negated = cuda.shared.array(WARP, np.float32), -INF
     for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        negated = larger(-values[i], negated)
+        negated = maximum(-values[i], negated)
     least = minima[ROOT] if overall else -largest(room, negated, cuda.blockDim.x)
     for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
         values[i] = least / values[i]
 
 
 def _draw(tree: Any, key: Any, minima: Any, found: Any, values: Any, sizes: Any) -> None:
-    (count, capacity, depth, stratified, overall), i = sizes, thread_number()
-    if i < count:
+    count, capacity, depth, stratified, overall = sizes
+    for i in range(thread_number(), count, thread_total()):
         node, start, value, low, high = 0, FANOUT, ZERO, ZERO, tree[ROOT]
         if stratified:
             share = high / np.float32(count)
@@ -154,9 +154,11 @@ def _normalize(values: Any, minima: Any, count: int, overall: int) -> None:
 
 
 def tree_draw(
-    stream: Stream, *arrays: View, capacity: int, count: int, stratified: int, overall: int
+    plan: Plan, *arrays: View, capacity: int, count: int, stratified: int, overall: int
 ) -> None:
     sizes = count, capacity, len(tree_levels(capacity)) - 2, stratified, overall
-    launch(stream, _draw, count, *arrays, sizes)
-    if count > block_size():
-        launch(stream, _normalize, 1, arrays[-1], arrays[2], count, overall)
+    if count <= _ROUNDS_OF_ONE_BLOCK * block_size():
+        launch(plan, _draw, min(count, 1), *arrays, sizes)
+    else:
+        launch(plan, _draw, count, *arrays, sizes)
+        launch(plan, _normalize, 1, arrays[-1], arrays[2], count, overall)

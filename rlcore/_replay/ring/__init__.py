@@ -4,7 +4,7 @@ from .frames import Tail, find_breaks, is_transition, tail_of
 from .options import Options
 from .sample import Request, importance_weights, sample, size
 from .state import Batch, Field, Sequences, State, Step
-from .write import plan_steps, plan_truncation, plan_update, write
+from .write import plan_steps, plan_truncation, plan_update, with_counters_in_place, write
 
 __all__ = [
     "Batch",
@@ -24,5 +24,6 @@ __all__ = [
     "sample",
     "size",
     "tail_of",
+    "with_counters_in_place",
     "write",
 ]

@@ -64,6 +64,7 @@ class Options:
     shares_cursor: bool = _derived()  # among all environments, as each step takes one slot
     has_tree: bool = _derived()  # a sum-tree, for priorities or to skip slots that hold no step
     has_minima: bool = _derived()  # a tree of minima, for weights normalised over the buffer
+    priority_formula: tuple[float, float, float] = _derived()  # its floor, epsilon and alpha
     priority_can_be_zero: bool = _derived()  # in float32, for a TD error of 0
     max_priority: float = _derived()  # the largest priority whose sum over all slots is finite
     max_td_error: float = _derived()  # the largest TD error whose priority is safely below that
@@ -78,6 +79,7 @@ class Options:
             )
         slots = self.capacity // envs * envs
         lowest_priority = min(self.epsilon, self.epsilon**self.alpha)
+        floor, epsilon = (1.0, 0.0) if self.priority == "lap" else (0.0, self.epsilon)
         derived = {
             "envs": envs,
             "env_shape": () if self.num_envs is None else (envs,),
@@ -88,6 +90,7 @@ class Options:
             "shares_cursor": not history and self.autoreset != "next_step",
             "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
             "has_minima": self.priority == "proportional" and self.normalize == "buffer",
+            "priority_formula": (floor, epsilon, self.alpha),
             "priority_can_be_zero": self.priority == "proportional" and lowest_priority < 1e-37,
             "max_priority": _FLOAT32_MAX / slots,
             "max_td_error": (_FLOAT32_MAX / (2 * slots)) ** (1 / max(self.alpha, 1)),

@@ -7,6 +7,7 @@ from rlcore_backends import Array, Backend, trees
 
 from ..._array_ops import along, clamp, count_true
 from ..._compile import fused
+from ..._primitives.replay import discounts
 from ..._primitives.threefry import uniform_draw
 from ..._primitives.tree import tree_draw
 from .frames import observations
@@ -40,7 +41,7 @@ def importance_weights(options: Options, ratios: Array, beta: Any) -> Array:
 
 
 def _draw_slots(
-    be: Backend, options: Options, state: State, key: Array, beta: Array, count: int
+    be: Backend, options: Options, state: State, key: Array, beta: Any, count: int
 ) -> tuple[Array, Array]:
     """Return slots and their weights, which are NaN if there is nothing to draw."""
     if not options.has_tree:
@@ -99,25 +100,26 @@ def _transitions(
     from_first_step = state.ids, steps.obs, steps.action, steps.extras
     from_last_step = steps.terminated, None if options.history else steps.next_obs
     if options.n_step == 1:
-        last_slots, discount = slots, options.gamma
+        last_slots = slots
         ids, obs, action, extras, reward, terminated, next_obs = take(
             be, slots, *from_first_step, steps.reward, *from_last_step
         )
+        (discount,) = discounts(be, reward, terminated, gamma=options.gamma)
     else:
         ids, obs, action, extras = take(be, slots, *from_first_step)
         window_ids = around(be, options, state, ids, 0, options.n_step)
         window_slots, valid, rewards = _window(be, options, state, window_ids, 0)
         powers = options.gamma ** be.arange(options.n_step + 1, rewards.dtype)
         taken = clamp(be, count_true(be, valid, 0), 1)
-        reward, discount = xp.sum(rewards * powers[:-1, None], axis=0), be.take(powers, taken)
+        reward = xp.sum(rewards * powers[:-1, None], axis=0)
         # A reduction, because with a gather here XLA copies the flags.
         is_last = be.arange(options.n_step, xp.int32)[:, None] == taken - 1
         last_slots = xp.max(xp.where(is_last, window_slots, 0), axis=0)
         terminated, next_obs = take(be, last_slots, *from_last_step)
+        discount = be.asarray(~terminated, reward.dtype) * be.take(powers, taken)
     if options.history:
         obs = observations(be, options, state, slots, 1)
         next_obs = observations(be, options, state, last_slots, 0)
-    discount = be.asarray(~terminated, reward.dtype) * discount
     return Batch(obs, action, reward, next_obs, discount, terminated, extras, ids, weights)
 
 
@@ -126,7 +128,7 @@ def sample(
     be: Backend,
     state: State,
     key: Array,
-    beta: Array,
+    beta: Any,
     *,
     options: Options,
     request: Request,

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from rlcore_backends import Array, Backend, trees
 from rlcore_kernels.shared import HIGHEST
 
-from ..._array_ops import clamp, count_true
+from ..._array_ops import count_true
 from ..._compile import consuming
+from ..._primitives.replay import checked_priorities, to_priorities
 from ..._primitives.tree import head, tree_update, tree_write
 from .frames import find_breaks, is_transition, tail_of
 from .options import Options
@@ -57,9 +58,7 @@ def _as_rows(be: Backend, tree: Any) -> Any:
 
 
 def priorities_of(be: Backend, options: Options, td_errors: Array) -> Array:
-    if options.priority == "lap":
-        return clamp(be, abs(td_errors), 1.0) ** options.alpha
-    return (abs(td_errors) + options.epsilon) ** options.alpha
+    return to_priorities(be, td_errors, *options.priority_formula)
 
 
 def plan_steps(
@@ -174,11 +173,11 @@ def plan_update(
     be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options
 ) -> Change:
     """Set the priorities of steps. Bad TD errors are dropped and counted."""
-    good = abs(td_errors) <= options.max_td_error
-    return Change(
-        {"rejected": state.rejected + count_true(be, ~good)},
-        updates=(be.xp.where(good, ids, -1), priorities_of(be, options, td_errors)),
+    (floor, epsilon, alpha), limit = options.priority_formula, options.max_td_error
+    ids, priorities, rejected = checked_priorities(
+        be, ids, td_errors, state.rejected, floor=floor, epsilon=epsilon, alpha=alpha, limit=limit
     )
+    return Change({"rejected": rejected}, updates=(ids, priorities))
 
 
 def _set_leaves(
@@ -242,3 +241,13 @@ def write(
     """Plan a change and apply it, as one program that consumes `state`."""
     change = plan(be, state, *operands, options=options)
     return apply_change(be, state, change, options=options)
+
+
+def with_counters_in_place(be: Backend, old: State, new: State) -> State:
+    """Copy the counters of `new` into those of `old`, with which it shares all other arrays."""
+    with be.scope():
+        for target, values in zip(old[2:], new[2:], strict=True):
+            if values is not target:
+                target, values = be.reshape(target, (-1,)), be.reshape(values, (-1,))
+                be.put(target, be.arange(target.shape[0]), values)
+    return old

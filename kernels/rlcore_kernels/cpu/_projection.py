@@ -136,7 +136,7 @@ def _projected_cross_entropy(
         losses[row] = _cross_entropy(logits_tm1, slopes, taken, taken + size_tm1, scale)
 
 
-def projected_cross_entropy(stream: Any, *arrays: Any) -> None:
+def projected_cross_entropy(plan: Any, *arrays: Any) -> None:
     inputs, (*masks, losses, slopes) = arrays[:8], arrays[8:]
     logits_tm1, _, a_tm1, r_t, discount_t, atoms_t, _, _ = inputs
     actions, size_tm1 = logits_tm1.shape[-2:]
@@ -144,7 +144,7 @@ def projected_cross_entropy(stream: Any, *arrays: Any) -> None:
     arrays = *inputs, mask, losses, slopes
     sizes = actions, size_tm1, atoms_t.size, stride(r_t), stride(discount_t), mask_stride
     nanoseconds = 3 * (size_tm1 + atoms_t.size)
-    over_items(stream, _projected_cross_entropy, losses.size, nanoseconds, arrays, *sizes)
+    over_items(plan, _projected_cross_entropy, losses.size, nanoseconds, arrays, *sizes)
 
 
 @loop
@@ -164,5 +164,5 @@ def _two_hot(
         probs[first + lower], probs[first + lower + 1] = ONE - upper_share, upper_share
 
 
-def two_hot(stream: Any, *arrays: Any, bins: int) -> None:
-    over_items(stream, _two_hot, arrays[0].size, 5 + bins / 8, arrays, bins)
+def two_hot(plan: Any, *arrays: Any, bins: int) -> None:
+    over_items(plan, _two_hot, arrays[0].size, 5 + bins / 8, arrays, bins)

@@ -1,0 +1,73 @@
+"""Transducer losses and token log-probabilities on a GPU. The targets are for an H100."""
+
+import cupy
+import jax
+import torch
+import torchaudio
+
+import on_gpu
+import rlcore
+from bench_tokens import rivals_over
+from harness import faster, within
+
+# Each shape's limit against three passes, and its target against torchaudio.
+SHAPES = {(32, 440, 100, 500): (1.5, 3), (32, 150, 20, 5000): (1.5, 3), (16, 1500, 300, 50): (0, 2)}
+TOKENS = (4, 1024, 151936)
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def three_passes(logits):
+    """Return a copy of the logits, whose time times 1.5 is that of two reads and a write."""
+    spare = torch.empty_like(logits)
+    return lambda: spare.copy_(logits.detach())
+
+
+def transducer(shape, dtype, limit, target):
+    (batch, frames, length, classes), place = shape, {"device": on_gpu.DEVICE}
+    logits = torch.randn(batch, frames, length + 1, classes, dtype=DTYPES[dtype], **place)
+    rest = (
+        torch.randint(1, classes, (batch, length), dtype=torch.int32, **place),
+        *(torch.full((batch,), size, dtype=torch.int32, **place) for size in (frames, length)),
+    )
+    options, variable = {"reduction": "sum", "blank": 0}, logits.detach().requires_grad_()
+
+    def ours(*arrays):
+        return rlcore.losses.rnnt_loss(*arrays, from_logits=True, **options)
+
+    def theirs():
+        # It has no bfloat16, so its users cast.
+        loss = torchaudio.functional.rnnt_loss(variable.float(), *rest, **options)
+        return torch.autograd.grad(loss, variable)
+
+    on_jax = [jax.numpy.from_dlpack(x) for x in (logits, *rest)]
+    jitted = jax.jit(jax.value_and_grad(ours))
+    steps = {
+        "Torch": lambda: torch.autograd.grad(ours(variable, *rest), variable),
+        "jitted JAX": lambda: jax.block_until_ready(jitted(*on_jax)),
+    }
+    if dtype == "float32":
+        on_cupy = [cupy.from_dlpack(x) for x in (logits, *rest)]
+        steps["CuPy"] = lambda: rlcore.losses.rnnt_loss_and_grad(
+            *on_cupy, from_logits=True, **options
+        )
+    *times, peer, copy = on_gpu.race(*steps.values(), theirs, three_passes(logits))
+    for name, seconds in zip(steps, times, strict=True):
+        faster(f"{shape}, {dtype}, {name}", seconds, "torchaudio", peer, target)
+        within(f"{shape}, {dtype}, {name}", seconds, "three passes", 1.5 * copy, limit)
+
+
+def tokens(dtype):
+    logits = torch.randn(TOKENS, dtype=DTYPES[dtype], device=on_gpu.DEVICE, requires_grad=True)
+    for name, steps in rivals_over(logits).items():
+        ours, theirs, copy = on_gpu.race(*steps, three_passes(logits))
+        faster(f"{name}, {TOKENS}, {dtype}", ours, "log_softmax", theirs, 1)
+        within(f"{name}, {TOKENS}, {dtype}", ours, "three passes", 1.5 * copy, 1.5)
+
+
+def main():
+    for dtype in DTYPES:
+        for shape, targets in SHAPES.items():
+            transducer(shape, dtype, *targets)
+            on_gpu.free_memory()
+        tokens(dtype)
+        on_gpu.free_memory()

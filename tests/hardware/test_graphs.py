@@ -1,0 +1,99 @@
+"""Capturing rlcore's calls in CUDA graphs, on a real GPU."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import rlcore
+from support import assert_close, assert_equal, host
+from table import ROWS
+
+pytestmark = pytest.mark.only("cupy", "torch", kernels=True)
+
+
+def captured(lib, function):
+    """Run and capture `function`. Return a function that replays it and gives its result."""
+    function()
+    if lib.name == "torch":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = function()
+        return lambda: (graph.replay(), host(result))[1]
+    import cupy
+
+    # A pool of its own keeps the graph's temporary arrays from being given to others.
+    stream, pool = cupy.cuda.get_current_stream(), cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+        try:
+            result = function()
+        finally:
+            graph = stream.end_capture()
+    return lambda pool=pool: (graph.launch(stream), host(result))[1]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_a_graph_of_any_function_follows_its_inputs(lib, row):
+    def results_and_gradients(arguments):
+        if not (lib.differentiates and row.variables):
+            return row(arguments)
+        variables = {name: arguments[name].detach().requires_grad_() for name in row.variables}
+        results = row({**arguments, **variables})
+        total = sum(x.sum() for x in results)
+        gradients = torch.autograd.grad(total, list(variables.values()), allow_unused=True)
+        return *(x.detach() for x in results), *gradients
+
+    arguments, others = lib(row.arguments(seed=0)), lib(row.arguments(seed=1))
+    replay = captured(lib, lambda: results_and_gradients(arguments))
+    for name, x in others.items():
+        arguments[name][...] = x
+    assert_close(replay(), results_and_gradients(others))
+
+
+def test_a_graph_that_splits_its_key_draws_new_numbers(lib):
+    logits, key = lib(np.zeros((64, 100))), rlcore.random.key(0)
+
+    def sample():
+        key[...], used = rlcore.random.split(key)
+        return rlcore.distributions.Categorical(logits).sample(used)
+
+    replay = captured(lib, sample)
+    assert len({replay().tobytes() for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize("prioritized", [True, False])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_graph_of_a_buffer_does_what_eager_calls_do(lib, prioritized, n_step):
+    kind = rlcore.replay.PrioritizedReplayBuffer if prioritized else rlcore.replay.ReplayBuffer
+    buffer, twin = (kind(1000, n_step=n_step, rng=0) for _ in range(2))
+    steps = lib(np.arange(4.0))
+
+    def cycle(buffer):
+        buffer.extend(steps, steps, steps, steps, steps > 2)
+        batch = buffer.sample(64)
+        if prioritized:
+            buffer.update_priorities(batch.ids, batch.reward / batch.obs)  # some are not finite
+        return batch
+
+    replay = captured(lib, lambda: cycle(buffer))
+    cycle(twin)
+    for i in range(300):
+        if i % 7 == 0:
+            for each in (buffer, twin):
+                each.add(1.0, 2.0, float(i), 3.0, True)
+        assert_equal(cycle(buffer) if i % 11 == 0 else replay(), cycle(twin))
+        assert (len(buffer), buffer.rejected) == (len(twin), twin.rejected)
+    assert_equal(copy.deepcopy(buffer).sample(64), twin.sample(64))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_a_graph_would_freeze_is_refused(lib):
+    policy, rng = rlcore.distributions.Categorical(lib(np.zeros(3))), rlcore.random.Generator(0)
+    with pytest.raises(ValueError, match="no Generator"):
+        captured(lib, lambda: policy.sample(rng))
+    buffer = rlcore.replay.PrioritizedReplayBuffer(8, beta_steps=100)
+    buffer.add(0.0, 0, 0.0, 0.0, True)
+    with pytest.raises(ValueError, match="beta_steps"):
+        captured(lib, lambda: buffer.sample(4))
+    assert buffer.sample(4).obs.shape == (4,)
