@@ -65,6 +65,7 @@ def tokens(dtype):
 
 
 def main():
+    print(torch.cuda.get_device_name())
     for dtype in DTYPES:
         for shape, targets in SHAPES.items():
             transducer(shape, dtype, *targets)

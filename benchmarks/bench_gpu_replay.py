@@ -10,15 +10,21 @@ from harness import faster, under
 CAPACITY, BATCH, CYCLES, LIMIT = 1 << 20, 256, 50, 150e-6
 
 
+def device_of(backend):
+    return on_gpu.DEVICE if backend == "torch" else None  # the others default to a GPU
+
+
 def steps(backend):
-    with rlcore.use_backend(backend, on_gpu.DEVICE):
+    with rlcore.use_backend(backend, device_of(backend)):
         rng = rlcore.random.Generator(0)
         obs, action, reward = (rlcore.random.normal(rng, (CAPACITY, *s)) for s in ((17,), (6,), ()))
     return obs, action, reward, obs, reward > 2
 
 
 def with_buffer(backend):
-    buffer = rlcore.replay.PrioritizedReplayBuffer(CAPACITY, backend=backend, device=on_gpu.DEVICE)
+    buffer = rlcore.replay.PrioritizedReplayBuffer(
+        CAPACITY, backend=backend, device=device_of(backend)
+    )
     fields = steps(backend)
     buffer.extend(*fields, td_error=fields[2])
     td_errors = fields[2][:BATCH]

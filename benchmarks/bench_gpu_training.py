@@ -55,7 +55,7 @@ def network(inputs, outputs):
 
 def adam(*networks):
     parameters = [x for each in networks for x in each.parameters()]
-    return torch.optim.Adam(parameters, 3e-4, fused=True, capturable=True)
+    return torch.optim.Adam(parameters, 3e-4, fused=True, capturable=parameters[0].is_cuda)
 
 
 def dqn(parts_class):

@@ -51,7 +51,7 @@ def duration(seconds):
     return f"{seconds * 1e6:.3g} µs"
 
 
-def _line(work, ours, peer, theirs, ratio, target="", met=True):
+def report(work, ours, peer, theirs, ratio, target="", met=True):
     if not met:
         MISSES.append(work)
         target += "  MISSED"
@@ -64,7 +64,7 @@ def _line(work, ours, peer, theirs, ratio, target="", met=True):
 def faster(work, ours, peer, theirs, at_least=None):
     """Print how many times faster than the peer we are."""
     target = f"target {at_least:g}x" if at_least else ""
-    _line(
+    report(
         work,
         duration(ours),
         peer,
@@ -79,7 +79,7 @@ def leaner(work, ours, peer, theirs, at_least):
     """Print how many times less memory we take."""
     ratio = theirs / ours
     target = f"target {at_least:g}x"
-    _line(
+    report(
         work, megabytes(ours), peer, megabytes(theirs), f"{ratio:.1f}x", target, ratio >= at_least
     )
 
@@ -87,7 +87,7 @@ def leaner(work, ours, peer, theirs, at_least):
 def within(work, ours, floor, theirs, at_most=None, show=duration):
     """Print our cost as a multiple of a reference."""
     target = f"limit {at_most:g}" if at_most else ""
-    _line(
+    report(
         work,
         show(ours),
         floor,
@@ -99,7 +99,7 @@ def within(work, ours, floor, theirs, at_most=None, show=duration):
 
 
 def under(work, ours, limit):
-    _line(work, duration(ours), "", "", "", f"limit {duration(limit)}", ours <= limit)
+    report(work, duration(ours), "", "", "", f"limit {duration(limit)}", ours <= limit)
 
 
 def note(work, text):

@@ -1,5 +1,7 @@
 """Launching kernels on a library's own GPU memory and current stream."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlcore_kernels import CompileError, Kernel, Plan, Queue, cuda_failures, load
@@ -11,6 +13,8 @@ from ._types import Array, Arrays, DType, Options, Shape, Specs
 # Kernels get the bits of these dtypes as integers.
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "int16"}
 _MOST_SIGNATURES = 4096  # that are remembered; batches of varying length bring ever new ones
+
+_spec_of = operator.attrgetter("shape", "dtype")
 
 
 class Prepared(NamedTuple):
@@ -34,8 +38,8 @@ def prepare(
     return Prepared(queues, [((size,), be.dtype("uint8")) for size in plan.scratch_bytes])
 
 
-#: By a call's signature, its queue, the arrays to allocate for it, and how many of them it returns.
-_calls: dict[tuple[Any, ...], tuple[Queue, Specs, int]] = {}
+#: By a call's signature, its queue, the allocators of its new arrays, and how many it returns.
+_calls: dict[tuple[Any, ...], tuple[Queue, list[Callable[[], Array]], int]] = {}
 
 
 class EagerCudaBackend(Backend):
@@ -47,7 +51,8 @@ class EagerCudaBackend(Backend):
 
     __slots__ = ()
 
-    def empty(self, specs: Specs) -> list[Array]:
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        """Return a function that makes a new, uninitialised array."""
         raise NotImplementedError
 
     def contiguous(self, arrays: Arrays) -> list[Array]:
@@ -84,17 +89,17 @@ class EagerCudaBackend(Backend):
     ) -> Arrays:
         """Queue `kernel` and return its outputs. If it does not compile, compute them portably."""
         arrays, (gpu, stream) = self.contiguous(inputs), self.stream()
-        signature = kernel, gpu, *options.items(), *[(x.shape, x.dtype) for x in arrays]
+        signature = kernel, gpu, *options.items(), *map(_spec_of, arrays)
         if (call := _calls.get(signature)) is None:
             outputs = primitive.kernel_outputs(self, inputs, options)
-            specs: list[tuple[Shape, DType]] = [*((x.shape, x.dtype) for x in arrays), *outputs]
+            specs = [*map(_spec_of, arrays), *outputs]
             if (prepared := prepare(self, primitive, kernel, specs, options)) is None:
                 return primitive.portable(self, *inputs, **options)
             if len(_calls) >= _MOST_SIGNATURES:
                 _calls.clear()
-            call = prepared.queues[gpu], [*outputs, *prepared.scratch], len(outputs)
-            _calls[signature] = call
-        queue, new_specs, count = call
-        new = self.empty(new_specs)
+            allocators = [self.allocator(*spec) for spec in (*outputs, *prepared.scratch)]
+            call = _calls[signature] = prepared.queues[gpu], allocators, len(outputs)
+        queue, allocators, count = call
+        new = list(map(operator.call, allocators))
         queue(stream, self.addresses(arrays + new))
         return tuple(new[:count] if count else arrays[:1])  # without outputs, it overwrites that

@@ -1,6 +1,6 @@
 """The adapter for CuPy."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,7 +12,7 @@ import cupy
 from ._cuda import EagerCudaBackend
 from ._numpy import dtype_name
 from ._primitive import Primitive
-from ._types import Array, Arrays, DType, Options, Shape, Specs
+from ._types import Array, Arrays, DType, Options, Shape
 
 
 class CuPyBackend(EagerCudaBackend):
@@ -123,8 +123,8 @@ class CuPyBackend(EagerCudaBackend):
                 return primitive.portable(self, *inputs, **options)
             return self.launch_on_gpu(primitive, kernel, inputs, options)
 
-    def empty(self, specs: Specs) -> list[Array]:
-        return list(itertools.starmap(cupy.ndarray, specs))
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        return functools.partial(cupy.empty, shape, dtype)
 
     def contiguous(self, arrays: Arrays) -> list[Array]:
         return [x if x.flags.c_contiguous else cupy.ascontiguousarray(x) for x in arrays]

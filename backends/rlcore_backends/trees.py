@@ -138,10 +138,23 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """Return the leaves in order. `is_leaf` may say that a container counts as one."""
-    node = None if is_leaf is not None and is_leaf(tree) else open_node(tree)
-    if node is None:
-        return [tree]
-    return [leaf for child in node.children for leaf in leaves(child, is_leaf)]
+    found: list[Any] = []
+    _collect_leaves((tree,), is_leaf, found)
+    return found
+
+
+def _collect_leaves(children: Any, is_leaf: Callable[[Any], bool] | None, found: list[Any]) -> None:
+    for child in children:
+        if is_leaf is not None and is_leaf(child):
+            found.append(child)
+        elif isinstance(child, tuple):  # as in `map`, the usual containers skip `open_node`
+            _collect_leaves(child, is_leaf, found)
+        elif type(child) is dict:
+            _collect_leaves(child.values(), is_leaf, found)
+        elif (node := open_node(child)) is None:
+            found.append(child)
+        else:
+            _collect_leaves(node.children, is_leaf, found)
 
 
 def leaves_like(template: Any, tree: Any) -> list[Any]:

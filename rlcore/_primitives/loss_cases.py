@@ -6,7 +6,7 @@ import numpy as np
 
 from rlcore_backends import Array
 
-Arguments = tuple[tuple[Array, ...], dict[str, int]]
+Arguments = tuple[tuple[Array, ...], dict[str, Any]]
 
 _ROWS, _ACTIONS = 11, 3
 _MOST_ATOMS = 70  # the definitions are slow, and the kernels do nothing else beyond this

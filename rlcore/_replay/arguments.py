@@ -1,5 +1,6 @@
 """Checking a buffer's arguments other than steps, which are the schema's."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from rlcore_backends import Array, Backend, trees
 from rlcore_kernels.shared import tree_levels
 
 from .. import _checks
+from .._array_ops import shaped
 from .fields import check_array, check_flags, check_td_errors, columns, detach, is_value
 from .ring.options import Options
 from .ring.sample import Request
@@ -49,7 +51,8 @@ def check_update(be: Backend, options: Options, ids: Any, td_errors: Any) -> tup
             ids = _checks.integers(be, "ids", ids)
             ids = check_array(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
         td_errors = check_td_errors(be, options, "td_errors", td_errors, ids.shape)
-        return be.xp.reshape(ids, (-1,)), be.xp.reshape(td_errors, (-1,))
+        vector = (math.prod(ids.shape),)
+        return shaped(be, ids, vector), shaped(be, td_errors, vector)
 
 
 def check_envs(be: Backend, options: Options, envs: Any) -> Array:

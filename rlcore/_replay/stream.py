@@ -40,7 +40,10 @@ class _GpuKeys:
 
     def __init__(self, be: Backend, generator: Generator) -> None:
         self._be, self._root = be, be.asarray(generator._root)
-        self._cached: tuple[int, Array] = -1, None  # the number of a block of keys, and its keys
+        self._cached: tuple[int, tuple[Array, ...]] = (
+            -1,
+            (),
+        )  # the number of a block of keys, and its keys
         self._first_captured: int | None = None
         self._since_then, self._first_row = be.zeros((1,), be.index), be.zeros((1,), be.index)
 
@@ -55,9 +58,10 @@ class _GpuKeys:
                 return be.take(block_of_keys(be, self._root, number // BLOCK), number % BLOCK)
         (block, place), (cached_block, keys) = divmod(index, BLOCK), self._cached
         if block != cached_block:
-            keys = block_of_keys(be, self._root, be.full((), block, be.index))
+            with be.scope():
+                keys = be.unstack(block_of_keys(be, self._root, be.full((), block, be.index)))
             self._cached = block, keys
-        return keys[place, :]
+        return keys[place]
 
     def counted(self) -> int | None:
         """Return how many keys have been used, if only the GPU knows. This waits for it."""

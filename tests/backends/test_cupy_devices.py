@@ -2,8 +2,8 @@
 
 import numpy as np
 
+import cupy_stand_in
 import rlcore
-import two_gpus
 from support import assert_close, run_python, tree_leaves, tree_map
 from table import ROWS
 
@@ -53,8 +53,8 @@ def beyond_the_table(x, scores, key):
     )
 
 
-def check():
-    cupy = two_gpus.install()
+def check(driver=None):
+    cupy = cupy_stand_in.install(driver)
     for row in ROWS:
         arguments = row.arguments()
         results = fetched(cupy, row(on_second_gpu(cupy, arguments)))

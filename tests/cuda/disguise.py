@@ -23,8 +23,8 @@ class HostAsGpu(EagerCudaBackend, NumPyBackend):
     def dtype_name(self, dtype):
         return np.dtype(dtype).name
 
-    def empty(self, specs):
-        return [np.full(shape, 123, dtype) for shape, dtype in specs]
+    def allocator(self, shape, dtype):
+        return lambda: np.full(shape, 123, dtype)
 
     def contiguous(self, arrays):
         return [np.asarray(x, order="C") for x in arrays]
@@ -36,16 +36,16 @@ class HostAsGpu(EagerCudaBackend, NumPyBackend):
         return DEVICE, STREAM
 
 
-def disguise_frameworks(monkeypatch):
+def disguise_frameworks(monkeypatch, gpu=DEVICE):
     """Only where an address and a stream come from differs from a real GPU."""
     for backend in (_torch.TorchBackend, _jax.JaxBackend):
         monkeypatch.setattr(backend, "platform", "cuda")
         monkeypatch.setattr(backend, "wraps_host_memory", False)
         monkeypatch.setattr(backend, "known", lambda self, x: None)
-    monkeypatch.setattr(_torch.TorchBackend, "stream", lambda self: (DEVICE, STREAM))
+    monkeypatch.setattr(_torch.TorchBackend, "stream", lambda self: (gpu, STREAM))
     monkeypatch.setattr(_torch.TorchBackend, "is_capturing", lambda self: False)
     monkeypatch.setattr(_jax.JaxBackend, "gpu_numbers", lambda self: [0, 1])
     monkeypatch.setattr(_jax.launch, "_platforms", lambda: {"cpu": "cuda"})
     monkeypatch.setattr(_jax.launch, "MAX_FUSED_ELEMENTS", {"cuda": 0})
     monkeypatch.setattr(_jax.cuda, "_address", lambda buffer: np.asarray(buffer).ctypes.data)
-    monkeypatch.setattr(_jax.cuda, "_stream", lambda context, buffer: (DEVICE, STREAM))
+    monkeypatch.setattr(_jax.cuda, "_stream", lambda context, buffer: (gpu, STREAM))

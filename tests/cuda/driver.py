@@ -13,6 +13,7 @@ import re
 import subprocess
 import tempfile
 import threading
+import traceback
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -159,15 +160,31 @@ class Driver:
         _give(out, handle, _Word)
 
     def cuLaunchKernel(self, function, blocks, _, __, threads, *others):
-        (context, name), (*_, stream, parameters, _) = self.functions[function], others
+        (context, name), (*_, stream, table, _) = self.functions[function], others
         if self.contexts[-1:] != [context]:
             return _NO_CONTEXT
-        blocks, threads, self._barriers.value = blocks & 0xFFFFFFFF, threads & 0xFFFFFFFF, 0
-        pointers = map(ctypes.c_void_p, (_for_host(self.libraries[name.decode()]), parameters))
-        diverged = self._native.host_launch(*pointers, blocks, threads, self._order.random() < 0.5)
-        barriers = self._barriers.value / blocks
-        self.launches.append(Launch(context - _FIRST_CONTEXT, stream, name.decode(), barriers))
-        return _LAUNCH_FAILED if diverged else 0
+        device, name, blocks = context - _FIRST_CONTEXT, name.decode(), blocks & 0xFFFFFFFF
+        thread, count = _for_host(self.libraries[name])
+        # As in the real driver, the parameters are copied now, though a graph may run them later.
+        values = [_Word(_Word.from_address(x).value) for x in (_Word * count).from_address(table)]
+
+        def run():
+            copies, self._barriers.value = (_Word * count)(*map(ctypes.addressof, values)), 0
+            grid, backwards = (blocks, threads & 0xFFFFFFFF), self._order.random() < 0.5
+            diverged = self._native.host_launch(ctypes.c_void_p(thread), copies, *grid, backwards)
+            assert not diverged, "some threads left while others wait for them"
+            self.launches.append(Launch(device, stream, name, self._barriers.value / blocks))
+
+        try:
+            self.queue(device, stream, run)
+        except AssertionError:
+            traceback.print_exc()
+            return _LAUNCH_FAILED
+        return 0
+
+    def queue(self, device, stream, run):
+        """Run a launch. A stand-in for a library puts its own streams in this method's place."""
+        run()
 
 
 def _give(address, value, kind=ctypes.c_int):
@@ -185,7 +202,7 @@ def _pointer(kind):
 
 @functools.cache
 def _for_host(library):
-    """Return the address of a function that runs one thread, given the driver's parameters."""
+    """Return the address of a function that runs one thread, and the number of its parameters."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     module, name = llvm.parse_assembly(_SHUFFLE), library._entry_name
@@ -215,4 +232,4 @@ def _for_host(library):
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
     _engines.append(engine := llvm.create_mcjit_compiler(module, machine))
     engine.finalize_object()
-    return engine.get_function_address("thread")
+    return engine.get_function_address("thread"), len(kinds)

@@ -1,9 +1,9 @@
 """The kernels as numba-cuda compiles them, launched by the adapters through a stand-in driver."""
 
+import concurrent.futures
 import importlib.metadata
 import os
 import re
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,8 +11,7 @@ from driver import Driver
 
 from xla import QUICK_FLAGS
 
-_CACHE = tempfile.TemporaryDirectory()
-os.environ.update(NUMBA_CACHE_DIR=_CACHE.name, XLA_FLAGS=QUICK_FLAGS)
+os.environ["XLA_FLAGS"] = QUICK_FLAGS
 DRIVER = Driver()
 
 # ruff: noqa: E402
@@ -22,6 +21,7 @@ import cupyx.scipy.special
 import jax
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from cuda.bindings import nvjitlink
 from disguise import DEVICE, STREAM, HostAsGpu, disguise_frameworks
@@ -61,18 +61,13 @@ def launches(monkeypatch):
     assert not DRIVER.contexts
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _remove_cache():
-    with _CACHE:
-        yield
-
-
 def kernel_names(launches):
     return [re.search(r"\d_([a-z_]+)_[0-9a-f]{12}B", launch.name)[1] for launch in launches]
 
 
-def assembler_report(ptx, architecture):
-    link = nvjitlink.create(3, [f"-arch=sm_{architecture}", "-verbose", "-Xptxas=-v"])
+def assembler_report(ptx, architecture, registers):
+    options = f"-arch=sm_{architecture}", f"-maxrregcount={registers}", "-verbose", "-Xptxas=-v"
+    link = nvjitlink.create(len(options), options)
     nvjitlink.add_data(link, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel")
     nvjitlink.complete(link)
     nvjitlink.get_info_log(link, log := bytearray(nvjitlink.get_info_log_size(link)))
@@ -91,9 +86,10 @@ def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches
     for entry in {launch.name for launch in launches}:
         for major in (8, 9):
             ptx = DRIVER.libraries[entry].get_asm_str(cc=(major, 0))
-            report = assembler_report(ptx, 10 * major)
+            report = assembler_report(
+                ptx, 10 * major, DRIVER.libraries[entry]._max_registers or 128
+            )
             assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-            assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128  # for 512 threads
             doubles = set(re.findall(r"\s([a-z]+)[a-z0-9.]*\.f64", ptx))
             if dtype != "float64":
                 assert doubles <= set(IN_FLOAT64.get(name, "").split())
@@ -105,10 +101,14 @@ def test_slopes_equal_the_definitions_gradient(name, launches):
     assert launches
 
 
-@pytest.mark.parametrize("seed", [0, 3])
-def test_lattice_wider_than_any_block(seed):
-    inputs, options = CASES["lattice"].make(np.random.default_rng(seed), 1030)
-    inputs, options = (*inputs[:2], inputs[2][:1]), {**options, "skew": 1, "flows": 1}
+@pytest.mark.parametrize(
+    ("frames", "width", "skew", "best"),
+    [(5, 1030, 1, 0), (5, 1030, 1, 1), (420, 400, 1, 0), (420, 400, 0, 0)],
+)
+def test_lattice_wider_than_any_block(frames, width, skew, best):
+    arcs = np.random.default_rng(0).normal(-1, 1, (2, frames * width))
+    inputs = *arcs, np.array([[0, width, frames, width - 1]])
+    options = {"skew": skew, "best": best, "flows": 1, "max_frames": frames, "max_width": width}
     lattice = CASES["lattice"].primitive
     expected = rlcore_backends.HOST.run(lattice.portable, inputs, options)
     assert np.isfinite(expected[0]).all()
@@ -116,9 +116,58 @@ def test_lattice_wider_than_any_block(seed):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not CASES[name].primitive.eager_only])
-def test_jax_launches_every_kernel(name, launches):
+def test_jax_launches_every_kernel_but_plain_gathers(name, launches):
     CASES[name].compare(rlcore_backends.choose("jax", None), 0, 17, "float32", TOLERANCES)
-    assert launches
+    assert bool(launches) == (name != "take_rows")
+
+
+def test_jax_loads_a_kernel_on_every_gpu_while_it_traces(launches):
+    _driver._loaded.cache_clear()
+    DRIVER.functions.clear()
+    jax.jit(rlcore.losses.token_entropy).trace(jax.numpy.zeros((2, 3)))
+    assert len({context for context, _ in DRIVER.functions.values()}) == 2
+    assert not launches
+
+
+class Misaligned(HostAsGpu):
+    """Inputs start one entry after a multiple of sixteen bytes, as slices may."""
+
+    def contiguous(self, arrays):
+        return [np.append(x.flat[:1], x)[-x.size :].reshape(x.shape) for x in arrays]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gather_scores", "scatter_scores", "log_softmax_gradient", "logit_entropy", "take_rows"],
+)
+def test_arrays_need_not_be_aligned(name):
+    for dtype in {"float32", "float16"} & set(CASES[name].dtypes):
+        for seed, width in enumerate((4, 64, 64, 501)):
+            CASES[name].compare(Misaligned(np), seed, width, dtype, TOLERANCES)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_row_is_standardized_by_several_blocks(seed, launches):
+    CASES["standardize"].compare(HostAsGpu(np), seed, 5121 + 1000 * seed, "float32", TOLERANCES)
+    assert len(launches) == 4
+
+
+def test_threads_that_launch_at_once_keep_their_own_parameters():
+    x = np.arange(4000, dtype=np.float32).reshape(1000, 1, 4) % 7
+    be, log_softmax = HostAsGpu(np), CASES["log_softmax"].primitive
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda row: log_softmax(be, row)[0], x))
+    assert_close(np.stack(results), scipy.special.log_softmax(x, axis=-1))
+
+
+def test_cupy_launches_on_the_gpu_that_holds_its_arrays():
+    run_python("""
+        from driver import Driver
+        driver = Driver()
+        import test_cupy_devices
+        test_cupy_devices.check(driver)
+        assert {launch.device for launch in driver.launches} == {1}
+    """)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -183,7 +232,8 @@ def test_replay_on_a_gpu_draws_what_it_draws_on_the_host(name, launches):
 
     names = []
     assert_close(*(tuple(batches(Library(backend))) for backend in (name, "numpy")))
-    assert names[-1] == ["write", "draw", "take", "take"]
+    eager = ["checked_priorities", "write", "draw", "take", "discounts"]
+    assert names[-1] == (eager if name == "torch" else ["write", "draw"])
 
 
 def test_kernels_are_loaded_from_the_disk_cache(monkeypatch):
@@ -253,7 +303,7 @@ def test_a_compact_batch_without_its_kernel_sweeps_no_more_than_it_must(break_ke
         return scan(be, step, start, *arrays, **options)
 
     monkeypatch.setattr(_torch.TorchBackend, "scan", spy)
-    break_kernel("_lattice")
+    break_kernel("_meet")
     batch = torch.zeros(8 * 5 * 3, 4), [1] * 16, [5] * 8, [2] * 8
     rlcore.losses.rnnt_loss(*batch, compact=True, from_logits=True)
     assert swept == [(5 + 2, 8, 3)]  # diagonals, samples and label positions
@@ -305,7 +355,7 @@ def test_names_that_only_a_gpu_would_reach_exist():
     roots = {"cupy": cupy, "torch": torch, "jax": jax}
     adapters = source("_cupy.py") + source("_torch/adapter.py") + source("_jax/cuda.py")
     names = set(re.findall(r"\b(?:cupy|torch\.cuda|jax)(?:\.\w+)+", adapters))
-    assert {"cupy.cuda.get_current_stream", "torch.cuda.current_stream"} <= names
+    assert {"cupy.cuda.get_current_stream", "torch.cuda.is_current_stream_capturing"} <= names
     for name in names:
         eval(name, roots)
     assert cupyx.scipy.special.erf

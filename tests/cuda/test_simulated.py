@@ -1,6 +1,9 @@
 """The kernels in numba's simulator, where every access is checked against its array's bounds."""
 
+import collections
 import os
+import sys
+import threading
 
 os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
 
@@ -9,7 +12,7 @@ import pytest
 from disguise import HostAsGpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulation import simulated
+from simulation import Pointer, simulated
 
 import rlcore_kernels.cuda
 from rlcore._primitives.cases import CASES
@@ -41,3 +44,23 @@ def test_blocks_of_the_real_size(name):
     with simulated(THREADS, WARP) as launches:
         CASES[name].compare(GPU, 1, THREADS + 1, "float32", TOLERANCES)
     assert launches
+
+
+def test_neighbouring_lanes_sweep_neighbouring_addresses(monkeypatch):
+    """Each arc that a sweep writes is one that it has read."""
+    write, steps = Pointer.__setitem__, collections.defaultdict(dict)
+
+    def spy(pointer, i, value):
+        if sys._getframe(1).f_code.co_name == "_step" and pointer.dtype == np.float32:
+            me = threading.current_thread()
+            steps[id(me.meeting[1]), pointer.address][me.threadIdx.x] = i, me.meeting
+        write(pointer, i, value)
+
+    monkeypatch.setattr(Pointer, "__setitem__", spy)
+    arcs, samples = np.zeros((2, 11 * 7), np.float32), np.array([[0, 7, 11, 6]])
+    options = {"skew": 1, "best": 0, "flows": 1, "max_frames": 11, "max_width": 7}
+    with simulated(8, 4):
+        CASES["lattice"].primitive(GPU, *arcs, samples, **options)
+    assert sum(map(len, steps.values())) == 2 * (11 * 7 + 11 * 6)
+    for offsets in steps.values():
+        assert set(np.abs(np.diff([offsets[lane][0] for lane in sorted(offsets)]))) <= {1}

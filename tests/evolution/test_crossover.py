@@ -1,6 +1,5 @@
 """Mixing two parents."""
 
-import flax.nnx
 import jax
 import numpy as np
 import pytest
@@ -62,6 +61,8 @@ def test_bad_input(call, message):
 
 
 def test_nnx_biases_follow_their_units():
+    import flax.nnx
+
     state = flax.nnx.state(flax.nnx.Linear(2, 30, rngs=flax.nnx.Rngs(0)))
     ones, twos = (jax.tree.map(lambda x, v=v: x * 0 + v, state) for v in (1, 2))
     bias, kernel = jax.tree.leaves(evolution.erl_crossover(ones, twos, KEY, unit_axis=-1)[0])

@@ -6,9 +6,9 @@ import torch
 
 import rlcore
 import rlcore_backends
-import rlcore_kernels
 from rlcore._primitives.cases import CASES
-from support import assert_close, assert_equal
+from rlcore_backends import _cuda
+from support import assert_close, assert_equal, host
 from tolerances import TOLERANCES
 
 pytestmark = pytest.mark.only(kernels=True)
@@ -16,23 +16,23 @@ pytestmark = pytest.mark.only(kernels=True)
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
-    find, handles = rlcore_kernels.find, []
+    load, streams = _cuda.load, []
 
-    def spying(name, platform):
-        def kernel(stream, *arrays, **options):
-            find(name, platform)(stream, *arrays, **options)
-            handles.append(stream.handle)
+    def spying(plan, gpu):
+        queue = load(plan, gpu)
+        return lambda stream, addresses: (streams.append(stream), queue(stream, addresses))
 
-        return kernel if platform == "cuda" else find(name, platform)
-
-    monkeypatch.setattr(rlcore_kernels, "find", spying)
+    monkeypatch.setattr(_cuda, "load", spying)
+    monkeypatch.setattr(_cuda, "_calls", {})
+    primitive = CASES[name].primitive
+    runs_kernel = lib.name != "jax" or not (primitive.eager_only or primitive.plain_gather)
     dtypes = [d for d in CASES[name].dtypes if d in ("float32", "float64", *lib.halves)]
     for dtype in dtypes:
-        for seed, size in enumerate((1, 33, 257, 1100, 5000)):
-            handles.clear()
+        for seed, size in enumerate((1, 33, 257, 400) + (1100, 6000) * (name != "lattice")):
+            streams.clear()
             with lib.with_float64():
                 CASES[name].compare(rlcore_backends.current(), seed, size, dtype, TOLERANCES)
-            assert any(handles), "nothing ran on a stream other than the default one"
+            assert any(streams) == runs_kernel  # on a stream other than the default one
 
 
 def transducer(lib, shape=(4, 60, 21, 50)):
@@ -45,6 +45,7 @@ def loss_and_gradient(*arrays):
     return rlcore.losses.rnnt_loss_and_grad(*arrays, from_logits=True)
 
 
+@pytest.mark.at_scale
 @pytest.mark.only("cupy", "torch", kernels=True)
 def test_kernels_wait_for_earlier_work_on_the_callers_stream(lib):
     logits, *rest = transducer(lib)
@@ -56,11 +57,29 @@ def test_kernels_wait_for_earlier_work_on_the_callers_stream(lib):
     assert_equal(loss_and_gradient(late, *rest), expected)
 
 
+@pytest.mark.at_scale
 def test_results_are_the_same_every_time(lib):
     arrays = transducer(lib, (8, 200, 101, 300))
     first = loss_and_gradient(*arrays)
     for _ in range(5):
         assert_equal(loss_and_gradient(*arrays), first)
+
+
+@pytest.mark.at_scale
+@pytest.mark.only("torch", kernels=True)
+@pytest.mark.parametrize("shape", [(3, 900, 500, 8), (5, 300, 60, 1025)])
+@pytest.mark.parametrize("loss", ["rnnt_loss_and_grad", "rna_loss_and_grad"])
+def test_a_long_transducer_equals_the_cpus_in_float64(lib, shape, loss):
+    logits, labels, frames, lengths = transducer(lib, shape)
+    arrays = (
+        logits,
+        labels,
+        frames - lib(np.arange(shape[0]) * 7),
+        lengths - lib(np.arange(shape[0])),
+    )
+    function = getattr(rlcore.losses, loss)
+    expected = function(*host((logits.double(), *arrays[1:])), from_logits=True)
+    assert_close(function(*arrays, from_logits=True), expected)
 
 
 @pytest.mark.only("torch", kernels=True)

@@ -25,7 +25,7 @@ def captured(lib, function):
     # A pool of its own keeps the graph's temporary arrays from being given to others.
     stream, pool = cupy.cuda.get_current_stream(), cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
-        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+        stream.begin_capture()
         try:
             result = function()
         finally:

@@ -1,6 +1,7 @@
 """The `Backend` for Torch."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._cuda import EagerCudaBackend
 from .._host_data import cast_quietly, read_host_data, refuse_lossy_conversion
 from .._nodes import register_nodes_with, register_once
 from .._primitive import FirstOrder, Primitive
-from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape, Specs
+from .._types import DTYPE_NAMES, Array, Arrays, DType, Options, Shape
 from . import autograd, custom_op, distributed, kernel_gradients, private, recompute, via_numpy
 from .launch import as_operator, can_launch_directly
 from .lookup import register_adapter
@@ -255,11 +256,12 @@ class TorchBackend(EagerCudaBackend):
             return primitive.portable(self, *inputs, **options)
         return kernel_gradients.launch(self, primitive, inputs, options)
 
-    def empty(self, specs: Specs) -> list[Array]:
-        return [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in specs]
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        # Torch reads sizes twice as fast one by one as in a tuple.
+        return functools.partial(torch.empty, *shape or [()], dtype=dtype, device=self.device)
 
     def contiguous(self, arrays: Arrays) -> list[Array]:
-        return [x.resolve_neg().contiguous() for x in arrays]
+        return [x.resolve_neg().contiguous() if x.is_neg() else x.contiguous() for x in arrays]
 
     def addresses(self, arrays: list[Array]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, arrays))

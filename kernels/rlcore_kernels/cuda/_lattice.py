@@ -69,23 +69,29 @@ def _rotate(sources: Any, targets: Any, samples: Any, sizes: Any, blocks: int, d
 
 @device
 def _column(sample: Any, u: int, skew: int, exists: bool, steps: Any) -> Any:
-    """Return where position `u` lies in a sample's first row, and at which `steps` it has arcs."""
-    start, stop = max(skew * u, steps[0]), min(skew * u + sample[2], steps[1]) if exists else 0
-    return sample[0] + u, np.int32(start), np.int32(stop)
+    """Return the steps at which position `u` has arcs, and the offset and stride of their rows."""
+    offset, stride, frames, _, _ = sample
+    start, stop = max(skew * u, steps[0]), min(skew * u + frames, steps[1]) if exists else 0
+    return (np.int32(start), np.int32(stop)), offset + u, np.int32(stride)
 
 
 @device
-def _has_arc(column: Any, d: int) -> Any:
-    return (column[1] <= np.int32(d)) & (np.int32(d) < column[2])
+def _is_within(steps: Any, d: int) -> Any:
+    return (np.int32(steps[0]) <= np.int32(d)) & (np.int32(d) < np.int32(steps[1]))
 
 
 @device
-def _fetch(arcs: Any, columns: Any, d: int, row: int, motion: Any, missing: Any) -> Any:
+def _at(column: Any, row: Any) -> Any:
+    return column[1] + np.int64(row) * column[2]
+
+
+@device
+def _fetch(arcs: Any, columns: Any, d: int, row: Any, rows: Any, missing: Any) -> Any:
     """Return a thread's two arcs at step `d` with their `row`, and the next step's row."""
-    blank = arcs[0][columns[0][0] + row] if _has_arc(columns[0], d) else missing
-    label = arcs[1][columns[1][0] + row] if _has_arc(columns[1], d) else missing
-    change, last_row, first_row = motion
-    return ((blank, label), row), first_row if row == last_row else row + change
+    blank = arcs[0][_at(columns[0], row)] if _is_within(columns[0][0], d) else missing
+    label = arcs[1][_at(columns[1], row)] if _is_within(columns[1][0], d) else missing
+    first, last, sign = rows
+    return ((blank, label), row), np.int32(first if row == np.int32(last) else row + sign)
 
 
 @device
@@ -111,8 +117,8 @@ def _add_flows(own: Any, other: Any, shares: Any, _: int) -> Any:
 @device
 def _step(add: Jitted, value: Any, fetched: Any, d: int, parity: int, strip: Any) -> Any:
     """Move a thread's `value` across the arcs of step `d`, which it has `fetched`."""
-    arcs, columns, passed, edge, origin, enters, leaves, any_column, missing, best = strip
-    if not _has_arc(any_column, d):
+    arcs, columns, passed, edge, origin, enters, leaves, steps, missing, best = strip
+    if not _is_within(steps, d):
         return value
     # Neighbours trade values in two alternating rows, so that one barrier suffices.
     lane, row = cuda.threadIdx.x, _WIDEST if parity else 0
@@ -122,10 +128,10 @@ def _step(add: Jitted, value: Any, fetched: Any, d: int, parity: int, strip: Any
     if leaves:
         edge[origin + d] = value
     value, results = add(value, passed[row + lane - 1] if lane else entering, fetched[0], best)
-    if _has_arc(columns[0], d):
-        arcs[0][columns[0][0] + fetched[1]] = results[0]
-    if _has_arc(columns[1], d):
-        arcs[1][columns[1][0] + fetched[1]] = results[1]
+    if _is_within(columns[0][0], d):
+        arcs[0][_at(columns[0], fetched[1])] = results[0]
+    if _is_within(columns[1][0], d):
+        arcs[1][_at(columns[1], fetched[1])] = results[1]
     return value
 
 
@@ -137,13 +143,9 @@ def _sweep(add: Jitted, memory: Any, sample: Any, course: Any, missing: Any) -> 
     carries the value that leaves one strip for the next.
     """
     (arcs, nodes, edge, passed), (steps, forwards, skew, best) = memory, course
-    (_, stride, frames, labels, origin), any_column = (
-        sample,
-        (0, np.int32(steps[0]), np.int32(steps[1])),
-    )
-    bottom = (frames - 1) * stride
-    motion = (stride, bottom, 0) if forwards else (-stride, 0, bottom)
-    lane, width, sign = cuda.threadIdx.x, cuda.blockDim.x, 1 if forwards else -1
+    frames, labels, origin = sample[2:]
+    rows = (0, frames - 1, 1) if forwards else (frames - 1, 0, -1)  # the sweep goes round these
+    lane, width, sign = cuda.threadIdx.x, cuda.blockDim.x, rows[2]
     for first in range(0, labels + 1, width):
         # Each thread gets values from the lane below it, so backwards the order is mirrored.
         rank = first + lane
@@ -153,17 +155,17 @@ def _sweep(add: Jitted, memory: Any, sample: Any, course: Any, missing: Any) -> 
             _column(sample, u - 1 if forwards else u, skew, 0 < rank <= labels, steps),
         )
         enters, leaves = lane == 0 and first > 0, lane == width - 1 and rank < labels
-        strip = arcs, columns, passed, edge, origin, enters, leaves, any_column, missing, best
+        strip = arcs, columns, passed, edge, origin, enters, leaves, steps, missing, best
         value = real(passed, nodes[origin + u] if rank <= labels else missing)
         # Arcs are fetched four steps before their turn, which hides the latency of memory.
         d = steps[0] if forwards else steps[1] - 1
-        row, empty = d % frames * stride, ((missing, missing), 0)
+        row, empty = np.int32(d % frames), ((missing, missing), np.int32(0))
         queue = empty, empty, empty, empty
         for _ in range((steps[1] - steps[0] + 7) // 4):
-            a, row = _fetch(arcs, columns, d, row, motion, missing)
-            b, row = _fetch(arcs, columns, d + sign, row, motion, missing)
-            c, row = _fetch(arcs, columns, d + 2 * sign, row, motion, missing)
-            e, row = _fetch(arcs, columns, d + 3 * sign, row, motion, missing)
+            a, row = _fetch(arcs, columns, d, row, rows, missing)
+            b, row = _fetch(arcs, columns, d + sign, row, rows, missing)
+            c, row = _fetch(arcs, columns, d + 2 * sign, row, rows, missing)
+            e, row = _fetch(arcs, columns, d + 3 * sign, row, rows, missing)
             value = _step(add, value, queue[0], d - 4 * sign, 0, strip)
             value = _step(add, value, queue[1], d - 3 * sign, 1, strip)
             value = _step(add, value, queue[2], d - 2 * sign, 0, strip)
@@ -205,7 +207,7 @@ def _meet(samples: Any, middles: Any, costs: Any, sizes: Any, batch: int, bits: 
     for i in share(origin, count, bits):
         peak = maximum(peak, alpha[i] + beta[i])
     peak = largest(room, peak, 1 << bits)
-    peak = peak if peak > _NOTHING else 0
+    peak = peak if peak > _NOTHING else np.float64(0)
     for i in share(origin, count, bits):
         alpha[i] = exp(real(costs, alpha[i] + beta[i] - peak))
         mass += alpha[i]

@@ -117,5 +117,8 @@ def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
     if rows.ndim > 1:
         flat = take(be, be.xp.reshape(rows, (-1,)), *tables)
         return trees.map(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)
-    taken = iter(take_rows(be, rows, *trees.leaves(tables)))
-    return trees.map(lambda _: next(taken), tables)
+    arrays = [x for tree in tables for x in ((tree,) if be.owns(tree) else trees.leaves(tree))]
+    taken = iter(take_rows(be, rows, *arrays))
+    return tuple(
+        [next(taken) if be.owns(x) else trees.map(lambda _: next(taken), x) for x in tables]
+    )

@@ -1,0 +1,136 @@
+"""What decides speed on a GPU and can be counted without one, so that it cannot slide back."""
+
+import re
+
+from driver import Driver
+
+DRIVER = Driver()
+
+# ruff: noqa: E402
+import numpy as np
+import pytest
+import sass
+
+import cupy_stand_in
+import rlcore
+import rlcore_backends
+import rlcore_kernels
+from rlcore._primitives.cases import CASES
+from rlcore_kernels.shared import PACK_BYTES
+
+cupy = cupy_stand_in.install(DRIVER)
+
+#: The primitives whose kernels pass over rows of logits, and how often.
+PASSES = {
+    "gather_scores": 1,
+    "scatter_scores": 1,
+    "logit_entropy": 1,
+    "logit_entropy_gradient": 2,
+    "log_softmax": 2,
+    "log_softmax_gradient": 3,
+    "entropy": 1,
+    "entropy_gradient": 1,
+}
+
+
+def counted(function):
+    """Return the launches of a second call, and its copies to or from the host."""
+    function()
+    DRIVER.launches.clear()
+    cupy_stand_in.COUNTS.clear()
+    function()
+    return len(DRIVER.launches) + cupy_stand_in.COUNTS["launches"], cupy_stand_in.COUNTS["copies"]
+
+
+def launch_on_rows(name, width):
+    be = rlcore_backends.choose("cupy", None)
+    inputs, options = CASES[name].arguments(be, 0, width, "float32")
+    options |= {"normalize": 1} if "normalize" in options else {}
+    outputs = CASES[name].primitive(be, *inputs, **options)
+    return DRIVER.launches[-1], (*inputs, *outputs), options
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, x) for name in PASSES for x in ("float32", "bfloat16") if x in CASES[name].dtypes],
+)
+def test_a_pass_over_logits_takes_few_instructions_and_wide_loads(name, dtype):
+    _, arrays, options = launch_on_rows(name, 500)
+    stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
+    specs = [(x.shape, stored.name if x.ndim == 2 else x.dtype.name) for x in arrays]
+    plan = rlcore_kernels.Plan(rlcore_kernels.find(name, "cuda"), specs, options)
+    memory = [np.zeros(*spec) for spec in specs]
+    rlcore_kernels.load(plan, 0)(0, [x.ctypes.data for x in memory])
+    loops = sass.loops(DRIVER.libraries[DRIVER.launches[-1].name].get_cubin().code)
+    main_loops = [opcodes for opcodes in loops if "LDG.E.128" in opcodes]
+    assert len(main_loops) == PASSES[name]
+    for opcodes in main_loops:
+        assert {x for x in opcodes if re.match("LD[GLS]|ST[GLS]", x)} <= {"LDG.E.128", "STG.E.128"}
+        # Each entry of an iteration has one exponential, or none in a plain sum over four packs.
+        entries = opcodes.count("MUFU.EX2") // 16 * 16 or 4 * PACK_BYTES // stored.itemsize
+        assert len(opcodes) <= 20 * entries
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_row_of_500_classes_needs_no_barrier(name):
+    assert launch_on_rows(name, 500)[0].barriers == 0
+
+
+def test_a_wide_row_needs_two_barriers_for_each_of_its_two_sums():
+    assert launch_on_rows("gather_scores", 20_000)[0].barriers == 4
+
+
+def transducer(frames=100, labels=20):
+    scores = np.zeros((2, frames, labels + 1, 3), np.float32)
+    return map(cupy.asarray, (scores, [[1] * labels] * 2, [frames] * 2, [labels] * 2))
+
+
+def test_alpha_and_beta_are_swept_at_the_same_time():
+    rlcore.losses.rnnt_loss_and_grad(*transducer(), from_logits=True)
+    sweeps = [x for x in DRIVER.launches[-8:] if re.search(r"\d_(scores|flows)_", x.name)]
+    assert [launch.barriers for launch in sweeps] == [(100 + 20) / 2 + 2, (100 + 20) / 2 + 1]
+
+
+def test_a_loss_with_python_numbers_copies_nothing():
+    arrays, q = list(transducer()), cupy.asarray(np.zeros((4, 3), np.float32))
+    action, options = cupy.asarray([0, 1, 2, 0]), {"fastemit_lambda": 0.1, "delay_penalty": 0.1}
+    assert counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options))[1] == 0
+    assert counted(lambda: rlcore.losses.q_learning(q, action, 1.0, 0.99, q))[1] == 0
+    assert counted(lambda: rlcore.losses.q_learning(q, [0, 1, 2, 0], 1.0, 0.99, q))[1] == 1
+
+
+def five_fields(count):
+    numbers = np.ones(count, np.float32)
+    obs = np.ones((count, 17), np.float32)
+    return [cupy.asarray(x) for x in (obs, obs[:, :6], numbers, obs, numbers < 0)]
+
+
+@pytest.mark.parametrize("capacity", [16, 1 << 12, 1 << 22])
+@pytest.mark.parametrize("batch_size", [32, 256, 1024])
+def test_a_prioritized_cycle_takes_six_launches_and_no_copy(capacity, batch_size):
+    buffer = rlcore.replay.PrioritizedReplayBuffer(capacity, beta_steps=100, backend="cupy")
+    buffer.extend(*five_fields(16))
+
+    def cycle():
+        batch = buffer.sample(batch_size)
+        buffer.update_priorities(batch.ids, batch.reward)
+
+    assert counted(cycle) == (6, 0)
+
+
+def test_so_does_a_pure_one():
+    replay, fields = rlcore.replay.pure.make(1 << 12, prioritized=True), five_fields(16)
+    state = replay.extend(replay.init({"obs": fields[0][0], "action": fields[1][0]}), *fields)
+    key = cupy.asarray(rlcore.random.key(0))
+
+    def cycle():
+        batch = replay.sample(state, key, 256)
+        replay.update_priorities(state, batch.ids, batch.reward)
+
+    assert counted(cycle) == (6, 0)
+
+
+def test_no_later_draw_copies_its_key():
+    buffer = rlcore.replay.ReplayBuffer(16, backend="cupy")
+    buffer.extend(*five_fields(16))
+    assert counted(lambda: [buffer.sample(1) for _ in range(300)])[1] == 0
