@@ -36,6 +36,7 @@ nav:
   - Overview: index.md
   - Manual:
       - backends.md
+      - gpus.md
       - random.md
       - distributions.md
       - replay.md

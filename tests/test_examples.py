@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES.remove(ROOT / "docs" / "distributed.md")  # which tests/distributed runs
+PAGES.remove(ROOT / "docs" / "gpus.md")  # which tests/hardware runs
 
 
 def run_example(name, *arguments, plot, **environment):

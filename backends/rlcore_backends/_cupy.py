@@ -110,6 +110,10 @@ class CuPyBackend(EagerCudaBackend):
         return erf(x)
 
     def global_key(self) -> Array:
+        if self.is_capturing():
+            raise ValueError(
+                "rng is None, but a CUDA graph cannot use CuPy's generator; pass a key"
+            )
         with self.scope():
             return cupy.random.randint(1 << 31, size=2).astype(cupy.uint32)
 

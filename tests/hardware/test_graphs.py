@@ -1,6 +1,8 @@
 """Capturing rlcore's calls in CUDA graphs, on a real GPU."""
 
 import copy
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,8 +94,22 @@ def test_what_a_graph_would_freeze_is_refused(lib):
     policy, rng = rlcore.distributions.Categorical(lib(np.zeros(3))), rlcore.random.Generator(0)
     with pytest.raises(ValueError, match="no Generator"):
         captured(lib, lambda: policy.sample(rng))
+    if lib.name == "cupy":
+        with pytest.raises(ValueError, match="pass a key"):
+            captured(lib, policy.sample)
     buffer = rlcore.replay.PrioritizedReplayBuffer(8, beta_steps=100)
     buffer.add(0.0, 0, 0.0, 0.0, True)
     with pytest.raises(ValueError, match="beta_steps"):
         captured(lib, lambda: buffer.sample(4))
     assert buffer.sample(4).obs.shape == (4,)
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_the_manuals_graph_learns(lib):
+    page = (Path(__file__).parents[2] / "docs" / "gpus.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    buffer, network = names["buffer"], names["network"]
+    before = host(network.weight)
+    names["graph"].replay()
+    assert (host(network.weight) != before).any()
+    assert buffer.sample(256).weights.min() < 1
