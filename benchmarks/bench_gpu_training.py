@@ -117,7 +117,8 @@ def ppo(parts_class):
 
 
 def compare(work, ours, theirs):
-    times = on_gpu.race(ours, theirs, on_gpu.captured(ours), on_gpu.captured(theirs), repeats=5)
+    times = on_gpu.race(ours, theirs, repeats=5)  # first, since a capture changes a buffer's ways
+    times += on_gpu.race(on_gpu.captured(ours), on_gpu.captured(theirs), repeats=5)
     faster(work, times[0], "by hand", times[1], 1)
     faster(f"{work}, in a graph", times[2], "by hand", times[3], 1)
 

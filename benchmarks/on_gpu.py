@@ -29,7 +29,7 @@ def captured(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         function()
-    return graph.replay
+    return lambda function=function: graph.replay()  # the graph needs the function's arrays
 
 
 def free_memory():

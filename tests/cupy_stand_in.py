@@ -160,6 +160,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
+        if ufunc is np.matmul and _current.stream.graph:
+            raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
         result = _computing(getattr(ufunc, method))(*inputs, **options)
         if out is None:
             return result

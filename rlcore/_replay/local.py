@@ -71,6 +71,8 @@ class LocalReplay(Writer):
         if start is None:
             if schema is None:
                 return lambda: None
+            if be.is_capturing():
+                raise ValueError("a CUDA graph cannot store a buffer's first step; add one before")
             start = allocate(be, self.options, schema.fields, self.directory)
         if be.donates:
             return lambda: self._write_each(be, parts, start, schema)

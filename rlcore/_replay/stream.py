@@ -40,12 +40,13 @@ class _GpuKeys:
 
     def __init__(self, be: Backend, generator: Generator) -> None:
         self._be, self._root = be, be.asarray(generator._root)
-        self._cached: tuple[int, tuple[Array, ...]] = (
-            -1,
-            (),
-        )  # the number of a block of keys, and its keys
+        # The number of a block of keys, and its keys.
+        self._cached: tuple[int, tuple[Array, ...]] = -1, ()
         self._first_captured: int | None = None
-        self._since_then, self._first_row = be.zeros((1,), be.index), be.zeros((1,), be.index)
+        self._draws_since_capture, self._index_zero = (
+            be.zeros((1,), be.index),
+            be.zeros((1,), be.index),
+        )
 
     def at(self, be: Backend, index: int, capturing: bool) -> Array:
         """Return the key of number `index`, or once a graph has captured a draw, the next one."""
@@ -53,8 +54,8 @@ class _GpuKeys:
             self._first_captured = index
         if self._first_captured is not None:
             with be.scope():
-                number = self._since_then[0] + self._first_captured
-                be.put(self._since_then, self._first_row, self._since_then + 1)
+                number = self._draws_since_capture[0] + self._first_captured
+                be.put(self._draws_since_capture, self._index_zero, self._draws_since_capture + 1)
                 return be.take(block_of_keys(be, self._root, number // BLOCK), number % BLOCK)
         (block, place), (cached_block, keys) = divmod(index, BLOCK), self._cached
         if block != cached_block:
@@ -67,7 +68,7 @@ class _GpuKeys:
         """Return how many keys have been used, if only the GPU knows. This waits for it."""
         if self._first_captured is None:
             return None
-        return self._first_captured + int(self._be.to_host(self._since_then)[0])
+        return self._first_captured + int(self._be.to_host(self._draws_since_capture)[0])
 
 
 @dataclasses.dataclass

@@ -194,7 +194,8 @@ class Writer(abc.ABC):
 
     def _check_episodes(self, schema: Schema, steps: Step, new_episode: bool) -> None:
         """Refuse steps that cannot share frames, and warn of others that continue no episode."""
-        options, newest, tail = self.options, self._newest, None
+        options, tail = self.options, None
+        newest = None if self._captured else self._newest  # a graph may have added steps since
         if not trees.leaves(schema.fields.obs):
             return
         if newest is not None and not new_episode:

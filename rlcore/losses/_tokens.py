@@ -13,6 +13,8 @@ from .._primitives.scores import gather_scores, scatter_scores
 from .._primitives.softmax import logit_entropy
 from .._reduce import check_valid
 
+_HOTTEST = 2.0**100  # a temperature that is as good as infinite
+
 # The score primitives also handle one fixed column, which is a transducer's blank. Tokens have no
 # use for it, so its score is dropped and its cotangent is 0.
 
@@ -48,9 +50,9 @@ def _check_logits(
     temperature = _checks.setting(
         be, "temperature", temperature, widened(be, logits.dtype), positive=True, allow_bool=False
     )
-    with be.scope():  # an infinite scale would turn the peak's difference of 0 into NaN
+    with be.scope():  # a scale of inf times a difference of 0 would be NaN, as would 0 times -inf
         coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
-        scale = 1 / clamp(be, be.stop_gradient(temperature), coldest)
+        scale = 1 / clamp(be, be.stop_gradient(temperature), coldest, _HOTTEST)
     return logits, check_valid(be, valid, logits.shape[:-1]), scale
 
 

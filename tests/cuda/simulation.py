@@ -64,7 +64,7 @@ from numba.cuda.simulator import kernel, kernelapi  # once `_jit` has loaded num
 def _argument(x, addresses):
     if isinstance(x, View):
         return Pointer(addresses[x.slot], math.prod(x.shape), x.dtype)
-    return tuple(_argument(part, addresses) for part in x) if isinstance(x, tuple) else x
+    return tuple(_argument(part, addresses) for part in x) if type(x) is tuple else x
 
 
 class _Block:

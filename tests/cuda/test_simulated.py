@@ -51,7 +51,7 @@ def test_neighbouring_lanes_sweep_neighbouring_addresses(monkeypatch):
     write, steps = Pointer.__setitem__, collections.defaultdict(dict)
 
     def spy(pointer, i, value):
-        if sys._getframe(1).f_code.co_name == "_step" and pointer.dtype == np.float32:
+        if sys._getframe(1).f_code.co_name == "_write" and pointer.dtype == np.float32:
             me = threading.current_thread()
             steps[id(me.meeting[1]), pointer.address][me.threadIdx.x] = i, me.meeting
         write(pointer, i, value)

@@ -21,7 +21,7 @@ def captured(lib, function):
     if lib.name == "torch":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             result = function()
-        return lambda: (graph.replay(), host(result))[1]
+        return lambda function=function: (graph.replay(), host(result))[1]
     import cupy
 
     # A pool of its own keeps the graph's temporary arrays from being given to others.
@@ -47,6 +47,10 @@ def test_a_graph_of_any_function_follows_its_inputs(lib, row):
         return *(x.detach() for x in results), *gradients
 
     arguments, others = lib(row.arguments(seed=0)), lib(row.arguments(seed=1))
+    if lib.name == "cupy" and row.public == "losses.simple_transducer_loss":
+        with pytest.raises(NotImplementedError, match="cuBLAS"):  # CuPy captures no matrix product
+            captured(lib, lambda: row(arguments))
+        return
     replay = captured(lib, lambda: results_and_gradients(arguments))
     for name, x in others.items():
         arguments[name][...] = x
@@ -102,6 +106,20 @@ def test_what_a_graph_would_freeze_is_refused(lib):
     with pytest.raises(ValueError, match="beta_steps"):
         captured(lib, lambda: buffer.sample(4))
     assert buffer.sample(4).obs.shape == (4,)
+    steps = lib(np.ones(2))
+    with pytest.raises(ValueError, match="first step"):
+        captured(lib, lambda: rlcore.replay.ReplayBuffer(8).extend(*[steps] * 4, True))
+
+
+def test_an_episode_may_run_through_steps_from_the_host_and_from_a_graph(lib):
+    buffer, obs = rlcore.replay.ReplayBuffer(8, n_step=3, dedup=True), lib([0.0])
+    replay = captured(lib, lambda: buffer.extend(obs, obs, obs, obs + 1, False))
+    buffer.add(1.0, 1.0, 1.0, 2.0, False)
+    obs[...] = 2
+    replay()
+    buffer.add(3.0, 3.0, 3.0, 4.0, True)
+    batch = host(buffer.sample(64))
+    assert_equal(batch.next_obs, np.minimum(batch.obs + 3, 4))
 
 
 @pytest.mark.only("torch", kernels=True)

@@ -70,7 +70,7 @@ def test_kl_between_close_distributions_is_positive_and_accurate(lib):
     assert (host(D.Bernoulli(lib(p)).kl(D.Bernoulli(lib(q)))) >= 0).all()
 
 
-@pytest.mark.parametrize("temperature", [0.7, 1e-30, 1e-42])
+@pytest.mark.parametrize("temperature", [0.7, 1e-30, 1e-42, np.inf])
 @pytest.mark.parametrize("logit", [-LARGEST, LARGEST])
 def test_equal_logits_of_any_size_are_uniform(lib, logit, temperature):
     logits = lib(np.full((1, 4), logit))

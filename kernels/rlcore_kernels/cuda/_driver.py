@@ -45,8 +45,8 @@ def _number_type(number: Any) -> str:
 def _numba_type(argument: Any) -> Any:
     if type(argument) is View:
         return cuda.types.CPointer(getattr(cuda.types, argument.dtype))
-    if type(argument) is tuple:
-        return cuda.types.UniTuple(_numba_type(argument[0]), len(argument))
+    if isinstance(argument, tuple):
+        return cuda.types.BaseTuple.from_types(list(map(_numba_type, argument)), type(argument))
     return getattr(cuda.types, _number_type(argument))
 
 
@@ -71,7 +71,8 @@ def _loaded(function: Jitted, types: tuple[Any, ...], gpu: int) -> Any:
 
 def _flat(arguments: tuple[Any, ...]) -> Iterator[Any]:
     for argument in arguments:
-        yield from _flat(argument) if type(argument) is tuple else (argument,)
+        is_one = type(argument) is View or not isinstance(argument, tuple)
+        yield from (argument,) if is_one else _flat(argument)
 
 
 class _Parameters:

@@ -3,22 +3,22 @@
 from typing import Any
 
 from ..interface import Plan, View
-from ._groups import place, share, total
+from ._groups import Layout, place, share, total
 from ._jit import WARP, cuda, device
 from ._math import ONE, ZERO, exp, log, maximum, quick_exp, real
 from ._passes import over_packs, rewrite, span_of, summed, write_zeros
 from ._rows import LOG_OF_ZERO, statistics
 
 
-def _softmax_mean(x: Any, layout: Any, values: Any, out: Any) -> None:
-    rows, width, bits = layout
-    row, lane = place(bits)
-    room = cuda.shared.array(WARP, type(real(x, ZERO)))
-    peak, mass, _ = statistics(room, x, span_of((x, x, x), layout, row, lane, row < rows), ONE)
+def _softmax_mean(x: Any, layout: Layout, values: Any, out: Any) -> None:
+    rows, width, lane_bits = layout
+    row, lane = place(lane_bits)
+    exchange = cuda.shared.array(WARP, type(real(x, ZERO)))
+    peak, mass, _ = statistics(exchange, x, span_of((x, x, x), layout, True), ONE)
     weighted_sum = real(x, ZERO)
-    for i in share(0, width if row < rows else 0, bits):
+    for i in share(0, width if row < rows else 0, lane_bits):
         weighted_sum += exp(x[row * width + i] - peak) * values[i]
-    weighted_sum = total(room, weighted_sum, 1 << bits)
+    weighted_sum = total(exchange, weighted_sum, 1 << lane_bits)
     if lane == 0 and row < rows:
         out[row] = weighted_sum / mass
 
@@ -32,12 +32,12 @@ def _p_log_p(log_prob: Any, _: Any, __: Any) -> Any:
     return quick_exp(log_prob) * maximum(log_prob, LOG_OF_ZERO)
 
 
-def _entropy(log_probs: Any, layout: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    span = span_of((log_probs, log_probs, log_probs), layout, row, lane, row < layout[0])
-    room = cuda.shared.array(WARP, type(real(log_probs, ZERO)))
-    result = ZERO - total(room, summed(_p_log_p, (log_probs, log_probs), span), span[5])
-    if lane == 0 and row < layout[0]:
+def _entropy(log_probs: Any, layout: Layout, out: Any) -> None:
+    row, lane = place(layout.lane_bits)
+    span = span_of((log_probs, log_probs, log_probs), layout, True)
+    exchange = cuda.shared.array(WARP, type(real(log_probs, ZERO)))
+    result = ZERO - total(exchange, summed(_p_log_p, (log_probs, log_probs), span), span.lanes)
+    if lane == 0 and row < layout.rows:
         out[row] = result
 
 
@@ -53,10 +53,10 @@ def _entropy_slope(x: Any, _: Any, constants: Any) -> Any:
     return quick_exp(log_prob) * (maximum(log_prob, LOG_OF_ZERO) + offset) * factor
 
 
-def _entropy_gradient(log_probs: Any, layout: Any, cotangents: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    if row < layout[0]:
-        span = span_of((log_probs, log_probs, out), layout, row, lane, True)
+def _entropy_gradient(log_probs: Any, layout: Layout, cotangents: Any, out: Any) -> None:
+    row, _ = place(layout.lane_bits)
+    if row < layout.rows:
+        span = span_of((log_probs, log_probs, out), layout, True)
         constants = ZERO, ONE, ZERO, ONE, -cotangents[row]
         rewrite(_entropy_slope, (log_probs, log_probs), out, span, constants)
 
@@ -66,18 +66,18 @@ def entropy_gradient(plan: Plan, log_probs: View, cotangents: View, out: View) -
 
 
 @device
-def _from_logits(room: Any, x: Any, layout: Any, row: int, lane: int, scale: Any) -> Any:
+def _from_logits(exchange: Any, x: Any, layout: Layout, scale: Any) -> Any:
     """Return a row's entropy, peak and log mass. Scale 0 leaves it unread."""
-    span = span_of((x, x, x), layout, row, lane, scale != ZERO)
-    peak, mass, moment = statistics(room, x, span, scale)
-    return log(mass) - total(room, moment, span[5]) / mass, peak, log(mass)
+    span = span_of((x, x, x), layout, scale != ZERO)
+    peak, mass, moment = statistics(exchange, x, span, scale)
+    return log(mass) - total(exchange, moment, span.lanes) / mass, peak, log(mass)
 
 
-def _logit_entropy(x: Any, layout: Any, scales: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    room = cuda.shared.array(WARP, type(real(x, ZERO)))
-    result = _from_logits(room, x, layout, row, lane, scales[row] if row < layout[0] else ZERO)[0]
-    if lane == 0 and row < layout[0]:
+def _logit_entropy(x: Any, layout: Layout, scales: Any, out: Any) -> None:
+    row, lane = place(layout.lane_bits)
+    exchange = cuda.shared.array(WARP, type(real(x, ZERO)))
+    result = _from_logits(exchange, x, layout, scales[row] if row < layout.rows else ZERO)[0]
+    if lane == 0 and row < layout.rows:
         out[row] = result
 
 
@@ -85,12 +85,12 @@ def logit_entropy(plan: Plan, x: View, scales: View, out: View) -> None:
     over_packs(plan, _logit_entropy, x, scales, out)
 
 
-def _logit_entropy_gradient(x: Any, layout: Any, scales: Any, cotangents: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    scale = scales[row] if row < layout[0] else ZERO
-    room = cuda.shared.array(WARP, type(real(x, ZERO)))
-    result, peak, log_mass = _from_logits(room, x, layout, row, lane, scale)
-    span = span_of((x, x, out), layout, row, lane, row < layout[0])
+def _logit_entropy_gradient(x: Any, layout: Layout, scales: Any, cotangents: Any, out: Any) -> None:
+    row, _ = place(layout.lane_bits)
+    scale = scales[row] if row < layout.rows else ZERO
+    exchange = cuda.shared.array(WARP, type(real(x, ZERO)))
+    result, peak, log_mass = _from_logits(exchange, x, layout, scale)
+    span = span_of((x, x, out), layout, True)
     if scale == ZERO:
         write_zeros(out, span)
     else:

@@ -5,11 +5,11 @@ neighbouring entries, so that their loads coalesce. They meet by warp shuffles, 
 wider than a warp also needs a barrier. Every thread of a block must reach each meeting, so one
 without a row gets an empty span instead of returning.
 
-The `room` in which warps meet is a shared array of `WARP` entries that the kernel itself declares.
+Warps meet through an `exchange`, a shared array of `WARP` entries that the kernel itself declares.
 numba fails to link a helper that declares one and is reached by two paths.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +20,23 @@ from ._math import added, maximum
 _WHOLE_WARP = 0xFFFFFFFF
 
 
-def group_bits(threads: int) -> int:
-    """Return the logarithm of the size of a group that has `threads`, or else a whole block."""
+class Layout(NamedTuple):
+    """A matrix, each of whose rows has a group of ``1 << lane_bits`` threads."""
+
+    rows: int
+    width: int
+    lane_bits: int
+
+
+def lane_bits_for(threads: int) -> int:
+    """Return the bits of a lane's number in a group of `threads`, or at most a whole block."""
     return (min(max(threads, 1), block_size()) - 1).bit_length()
 
 
 def over_rows(plan: Plan, function: Jitted, x: View, threads: int, *arguments: Any) -> None:
-    """Launch ``function(x, (rows, width, bits), *arguments)`` with a group for each row of `x`."""
-    (rows, width), bits = x.shape, group_bits(threads)
-    launch(plan, function, rows << bits, x, (rows, width, bits), *arguments)
+    """Launch ``function(x, layout, *arguments)`` with a group for each row of `x`."""
+    (rows, width), lane_bits = x.shape, lane_bits_for(threads)
+    launch(plan, function, rows << lane_bits, x, Layout(rows, width, lane_bits), *arguments)
 
 
 @device
@@ -42,15 +50,15 @@ def thread_total() -> Any:
 
 
 @device
-def place(bits: int) -> Any:
+def place(lane_bits: int) -> Any:
     """Return the number of this thread's group, and its lane."""
-    return thread_number() >> bits, thread_number() & ((1 << bits) - 1)
+    return thread_number() >> lane_bits, thread_number() & ((1 << lane_bits) - 1)
 
 
 @device
-def share(first: int, count: int, bits: int) -> range:
+def share(first: int, count: int, lane_bits: int) -> range:
     """Return this thread's share of the `count` offsets from `first` on."""
-    return range(first + place(bits)[1], first + count, 1 << bits)
+    return range(first + place(lane_bits)[1], first + count, 1 << lane_bits)
 
 
 @device
@@ -63,29 +71,29 @@ def _within_warp(combine: Jitted, value: Any, size: int) -> Any:
 
 
 @device
-def _within_group(combine: Jitted, room: Any, value: Any, size: int) -> Any:
+def _within_group(combine: Jitted, exchange: Any, value: Any, size: int) -> Any:
     value = _within_warp(combine, value, min(size, WARP))
     if size > WARP:
         warp, warps = cuda.threadIdx.x // WARP, size // WARP
         if cuda.threadIdx.x % WARP == 0:
-            room[warp] = value
+            exchange[warp] = value
         cuda.syncthreads()
-        value = room[(warp & -warps) + (cuda.threadIdx.x & warps - 1)]
+        value = exchange[(warp & -warps) + (cuda.threadIdx.x & warps - 1)]
         cuda.syncthreads()  # before the next meeting reuses the array
         value = _within_warp(combine, value, warps)
     return value
 
 
 @device
-def total(room: Any, value: Any, size: int) -> Any:
+def total(exchange: Any, value: Any, size: int) -> Any:
     """Return the sum over each group of `size` threads, in an order that never varies."""
-    return _within_group(added, room, value, size)
+    return _within_group(added, exchange, value, size)
 
 
 @device
-def largest(room: Any, value: Any, size: int) -> Any:
+def largest(exchange: Any, value: Any, size: int) -> Any:
     """Return the maximum over each group of `size` threads, leaving out NaN."""
-    return _within_group(maximum, room, value, size)
+    return _within_group(maximum, exchange, value, size)
 
 
 @device

@@ -8,13 +8,13 @@ A pass reads the same row of two `sources`. If it needs only one, that is named 
 compiler drops the loads that go unused.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..interface import Plan, View
 from ..shared import PACK_BYTES
-from ._groups import over_rows
+from ._groups import Layout, over_rows, place
 from ._instructions import address_of, load_pack, store_pack
 from ._jit import WARP, Jitted, device, overload
 from ._math import ZERO, added, entry_bytes, load, masked_pack, packed, real, store, unpacked
@@ -23,7 +23,8 @@ from ._math import ZERO, added, entry_bytes, load, masked_pack, packed, real, st
 def over_packs(plan: Plan, function: Jitted, x: View, *arguments: Any) -> None:
     """Like `over_rows`, with as many threads to a row as suit its passes.
 
-    That number depends on the width alone, so a row gives the same bits in a batch of any size.
+    That number depends on the width alone. So where all rows are aligned, a row's sums are taken in
+    the same order wherever it stands in a batch of any size.
     """
     packs = x.shape[1] * np.dtype(x.dtype).itemsize // PACK_BYTES
     # A second warp costs barriers, so it must have more to do.
@@ -60,34 +61,42 @@ def _reduced_unrolled(combine: Any, xs: Any) -> Jitted:
     return lambda combine, xs: combine(reduced(combine, xs[:half]), reduced(combine, xs[half:]))
 
 
-@device
-def span_of(arrays: Any, layout: Any, row: int, lane: int, live: bool) -> Any:
-    """Return a thread's part of a row of three `arrays`, which is empty unless `live`.
+class Span(NamedTuple):
+    """The offsets ``range(first, end)`` of a row, whose body is ``range(start, stop)``."""
 
-    That is ``(first, start, stop, end, lane, lanes)``, where the body runs from `start` to `stop`.
-    """
-    (x, y, z), (_, width, bits) = arrays, layout
-    size, first = PACK_BYTES // entry_bytes(x), row * width
-    end = first + width if live else first
+    first: int
+    start: int
+    stop: int
+    end: int
+    lane: int  # this thread's, among the `lanes` that share the row
+    lanes: int
+
+
+@device
+def span_of(arrays: Any, layout: Layout, live: bool) -> Span:
+    """Return this thread's row of three `arrays`. It is empty unless it exists and is `live`."""
+    (x, y, z), (row, lane) = arrays, place(layout.lane_bits)
+    size, first = PACK_BYTES // entry_bytes(x), row * layout.width
+    end = first + layout.width if live and row < layout.rows else first
     start = min(first + (-(address_of(x) // entry_bytes(x) + first) & size - 1), end)
     if (address_of(x) ^ address_of(y) | address_of(x) ^ address_of(z)) % PACK_BYTES:
         start = end  # their packs do not line up
-    return first, start, start + (end - start & -size), end, lane, 1 << bits
+    return Span(first, start, start + (end - start & -size), end, lane, 1 << layout.lane_bits)
 
 
 @device
-def _body(x: Any, span: Any) -> Any:
+def _body(x: Any, span: Span) -> Any:
     """Return the start, stop and step of a thread's packs."""
-    (_, start, stop, _, lane, lanes), size = span, PACK_BYTES // entry_bytes(x)
-    return start + lane * size, stop, lanes * size
+    size = PACK_BYTES // entry_bytes(x)
+    return span.start + span.lane * size, span.stop, span.lanes * size
 
 
 @device
-def _outside_body(span: Any, number: int) -> Any:
+def _outside_body(span: Span, number: int) -> Any:
     """Return the offset of one of the entries before and after the body, and whether it exists."""
-    first, start, stop, end, _, _ = span
-    i = first + number if first + number < start else stop + first + number - start
-    return i, i < end
+    i = span.first + number
+    i += 0 if i < span.start else span.stop - span.start
+    return i, i < span.end
 
 
 @device
@@ -101,19 +110,19 @@ def _four_packs(x: Any, i: int, stop: int, step: int) -> Any:
 
 
 @device
-def fold(update: Jitted, state: Any, sources: Any, span: Any, constants: Any) -> Any:
+def fold(update: Jitted, state: Any, sources: Any, span: Span, constants: Any) -> Any:
     """Run ``state = update(state, xs, ys, constants)`` over tuples of a thread's entries.
 
     Entries of -inf, which fill up the last tuple, must leave the state as it is.
     """
-    (x, y), (number, lanes) = sources, span[4:]
+    (x, y), number = sources, span.lane
     i, stop, step = _body(x, span)
     while i < stop:
         xs, ys = _four_packs(x, i, stop, step), _four_packs(y, i, stop, step)
         state, i = update(state, xs, ys, constants), i + 4 * step
     i, exists = _outside_body(span, number)
     while exists:
-        state, number = update(state, (load(x, i),), (load(y, i),), constants), number + lanes
+        state, number = update(state, (load(x, i),), (load(y, i),), constants), number + span.lanes
         i, exists = _outside_body(span, number)
     return state
 
@@ -124,15 +133,15 @@ def _add_terms(state: Any, xs: Any, ys: Any, term: Jitted) -> Any:
 
 
 @device
-def summed(term: Jitted, sources: Any, span: Any) -> Any:
+def summed(term: Jitted, sources: Any, span: Span) -> Any:
     """Return this thread's sum of ``term(x, y, _)``, which must be 0 where `x` is -inf."""
     return fold(_add_terms, real(sources[0], ZERO), sources, span, term)
 
 
 @device
-def rewrite(function: Jitted, sources: Any, out: Any, span: Any, constants: Any) -> None:
+def rewrite(function: Jitted, sources: Any, out: Any, span: Span, constants: Any) -> None:
     """Write ``function(x, y, constants)`` for each of a thread's entries."""
-    (x, y), (number, lanes) = sources, span[4:]
+    (x, y), number = sources, span.lane
     i, stop, step = _body(x, span)
     while i < stop:
         # All loads come first, since the compiler cannot move one past a store.
@@ -149,7 +158,7 @@ def rewrite(function: Jitted, sources: Any, out: Any, span: Any, constants: Any)
     i, exists = _outside_body(span, number)
     while exists:
         store(out, i, function(load(x, i), load(y, i), constants))
-        number += lanes
+        number += span.lanes
         i, exists = _outside_body(span, number)
 
 
@@ -170,5 +179,5 @@ def _constant(x: Any, y: Any, value: Any) -> Any:
 
 
 @device
-def write_zeros(out: Any, span: Any) -> None:
+def write_zeros(out: Any, span: Span) -> None:
     rewrite(_constant, (out, out), out, span, real(out, ZERO))

@@ -17,7 +17,7 @@ from ..shared import (
     GATE_COUNTER,
     feistel_domain,
 )
-from ._groups import count_in_block, group_bits, place
+from ._groups import count_in_block, lane_bits_for, place
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import INF, ONE, ZERO, clip, load, real, store, word
 from ._random import to_normal, to_uniform, words
@@ -27,13 +27,15 @@ _ROUNDS = 4  # candidates to a thread, which share the cost of the round keys
 _PIECE = 1 << 12  # entries that one group copies
 
 
-def _copy(x: Any, settings: Any, out: Any, rows: int, size: int, pieces: int, bits: int) -> None:
-    group, lane = place(bits)
+def _copy(
+    x: Any, settings: Any, out: Any, rows: int, size: int, pieces: int, lane_bits: int
+) -> None:
+    group, lane = place(lane_bits)
     row, first = group // pieces, group % pieces * _PIECE
     if row < rows:
         limit = settings[row * _SETTINGS + 1]
         for i in range(
-            row * size + first + lane, row * size + min(first + _PIECE, size), 1 << bits
+            row * size + first + lane, row * size + min(first + _PIECE, size), 1 << lane_bits
         ):
             store(out, i, clip(load(x, i), limit))
 
@@ -116,8 +118,8 @@ def _perturb(x: Any, keys: Any, settings: Any, out: Any, sizes: Any, domain: Any
 
 def perturb(plan: Plan, x: View, keys: View, settings: View, out: View, *, count: int) -> None:
     (rows, size), threads = x.shape, block_size()
-    pieces, bits = -(-size // _PIECE), group_bits(min(size, _PIECE) // _ROUNDS)
-    launch(plan, _copy, rows * pieces << bits, x, settings, out, rows, size, pieces, bits)
+    pieces, lane_bits = -(-size // _PIECE), lane_bits_for(min(size, _PIECE) // _ROUNDS)
+    launch(plan, _copy, rows * pieces << lane_bits, x, settings, out, rows, size, pieces, lane_bits)
     blocks = -(-count // (_ROUNDS * threads))
     arguments = x, keys, settings, out, (size, count, blocks), feistel_domain(size)
     launch(plan, _perturb, rows * blocks * threads, *arguments)

@@ -6,23 +6,23 @@ A group shares a row, and each thread collects the mass of its own atoms, so non
 from typing import Any
 
 from ..interface import Plan, View
-from ._groups import group_bits, largest, over_rows, place, share, total
+from ._groups import lane_bits_for, largest, over_rows, place, share, total
 from ._jit import WARP, cuda, device, launch
 from ._math import INF, NAN, ONE, ZERO, exp, log, maximum, real
 from ._targets import greedy_action, mask_and_stride, stride, weighted
 
 
 @device
-def _peak_and_mass(room: Any, logits: Any, first: int, size: int, bits: int) -> Any:
+def _peak_and_mass(exchange: Any, logits: Any, first: int, size: int, lane_bits: int) -> Any:
     """Return the largest of `size` logits, or 0 if that is -inf, and the sum of their weights."""
     peak, mass = real(logits, -INF), real(logits, ZERO)
-    for i in share(first, size, bits):
+    for i in share(first, size, lane_bits):
         peak = maximum(peak, logits[i])
-    peak = largest(room, peak, 1 << bits)
+    peak = largest(exchange, peak, 1 << lane_bits)
     peak = peak if peak > -INF else ZERO
-    for i in share(first, size, bits):
+    for i in share(first, size, lane_bits):
         mass += exp(logits[i] - peak)
-    return peak, total(room, mass, 1 << bits)
+    return peak, total(exchange, mass, 1 << lane_bits)
 
 
 @device
@@ -59,12 +59,12 @@ def _projected_cross_entropy(
     sizes: Any,
     strides: Any,
 ) -> None:
-    (rows, actions, size_tm1, size_t, bits), zero = sizes, real(slopes, ZERO)
-    (group, lane), room = place(bits), cuda.shared.array(WARP, type(zero))
+    (rows, actions, size_tm1, size_t, lane_bits), zero = sizes, real(slopes, ZERO)
+    (group, lane), exchange = place(lane_bits), cuda.shared.array(WARP, type(zero))
     row = min(group, rows - 1)  # a group without a row reads the last one, and writes nothing
     is_sound = 0 <= a_tm1[row] < actions
     taken = (row * actions + (a_tm1[row] if is_sound else 0)) * size_tm1
-    for i in share(row * actions * size_tm1, actions * size_tm1 if group < rows else 0, bits):
+    for i in share(row * actions * size_tm1, actions * size_tm1 if group < rows else 0, lane_bits):
         if not (is_sound and taken <= i < taken + size_tm1):
             slopes[i] = ZERO
     own_atoms = size_tm1 if group < rows and is_sound else 0
@@ -72,23 +72,26 @@ def _projected_cross_entropy(
     a_t, has_action = greedy_action(selector, mask, strides[2], row, 1, actions)
     transition = r_t[row * strides[0]], weighted(discount_t[row * strides[1]], has_action)
     chosen, faults = (row * actions + a_t) * size_t, zero
-    peak_t, mass_t = _peak_and_mass(room, logits_t, chosen, size_t, bits)
+    peak_t, mass_t = _peak_and_mass(exchange, logits_t, chosen, size_t, lane_bits)
     mass_t = real(slopes, size_t) if transition[1] == ZERO else mass_t
-    for j in share(1, size_tm1 - 1, bits):
+    for j in share(1, size_tm1 - 1, lane_bits):
         faults += ZERO if atoms_tm1[j] > atoms_tm1[j - 1] else NAN
-    scale = (ZERO if mass_t == ZERO else ONE / mass_t) + total(room, faults, 1 << bits)
+    scale = (ZERO if mass_t == ZERO else ONE / mass_t) + total(exchange, faults, 1 << lane_bits)
 
     # The target is kept where its slopes will be.
-    peak, mass = _peak_and_mass(room, logits_tm1, taken, size_tm1, bits)
+    peak, mass = _peak_and_mass(exchange, logits_tm1, taken, size_tm1, lane_bits)
     log_mass, loss, target_mass = log(ONE if mass == ZERO else mass), zero, zero
-    for j in share(0, own_atoms, bits):
+    for j in share(0, own_atoms, lane_bits):
         source, x = ((atoms_t, logits_t), chosen, size_t, peak_t), logits_tm1[taken + j]
         target = _collect(atoms_tm1, size_tm1, j, source, transition) * scale
         loss -= weighted(target, x - peak - log_mass)
         slopes[taken + j] = ZERO if x == -INF else target
         target_mass += slopes[taken + j]
-    loss, target_mass = total(room, loss, 1 << bits), total(room, target_mass, 1 << bits)
-    for i in share(taken, own_atoms, bits):
+    loss, target_mass = (
+        total(exchange, loss, 1 << lane_bits),
+        total(exchange, target_mass, 1 << lane_bits),
+    )
+    for i in share(taken, own_atoms, lane_bits):
         slopes[i] = exp(logits_tm1[i] - peak - log_mass) * target_mass - slopes[i]
     if lane == 0 and group < rows:
         losses[row] = loss if is_sound else NAN
@@ -98,21 +101,21 @@ def projected_cross_entropy(plan: Plan, *arrays: View) -> None:
     inputs, (*masks, losses, slopes) = arrays[:8], arrays[8:]
     logits_tm1, _, a_tm1, r_t, discount_t, atoms_t, _, _ = inputs
     actions, size_tm1 = logits_tm1.shape[-2:]
-    (mask, mask_stride), bits = mask_and_stride(masks, a_tm1, actions), group_bits(size_tm1)
-    sizes = losses.size, actions, size_tm1, atoms_t.size, bits
+    (mask, mask_stride), lane_bits = mask_and_stride(masks, a_tm1, actions), lane_bits_for(size_tm1)
+    sizes = losses.size, actions, size_tm1, atoms_t.size, lane_bits
     arguments = *inputs, mask, losses, slopes, sizes, (stride(r_t), stride(discount_t), mask_stride)
-    launch(plan, _projected_cross_entropy, losses.size << bits, *arguments)
+    launch(plan, _projected_cross_entropy, losses.size << lane_bits, *arguments)
 
 
 def _two_hot(probs: Any, layout: Any, x: Any, low: Any, bins_per_unit: Any) -> None:
-    rows, bins, bits = layout
-    row, _ = place(bits)
+    rows, bins, lane_bits = layout
+    row, _ = place(lane_bits)
     if row < rows:
         unclipped = (x[row] - low[0]) * bins_per_unit[0]
         position = min(maximum(unclipped, ZERO), real(x, bins - 1))
         lower = min(int(position), bins - 2)
         upper_share = position - real(x, lower)
-        for i in share(0, bins, bits):
+        for i in share(0, bins, lane_bits):
             prob = ONE - upper_share if i == lower else upper_share if i == lower + 1 else ZERO
             probs[row * bins + i] = prob if unclipped == unclipped else NAN
 

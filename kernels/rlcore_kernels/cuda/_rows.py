@@ -6,10 +6,10 @@ import numpy as np
 
 from ..interface import Plan, View
 from ..shared import SKIP_ROW
-from ._groups import largest, over_rows, place, total, wait_for_group
+from ._groups import Layout, largest, over_rows, place, total, wait_for_group
 from ._jit import WARP, cuda, device
 from ._math import INF, ONE, ZERO, added, load, log, maximum, quick_exp, real, store
-from ._passes import each, fold, over_packs, reduced, rewrite, span_of, summed, write_zeros
+from ._passes import Span, each, fold, over_packs, reduced, rewrite, span_of, summed, write_zeros
 
 #: Below this, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
 LOG_OF_ZERO = np.float32(-1e4)
@@ -28,7 +28,7 @@ def _weighted_exponent(x: Any, weight: Any, constants: Any) -> Any:
 
 
 @device
-def _lowered(sums: Any, shift: Any, scale: Any) -> Any:
+def _rescaled(sums: Any, shift: Any, scale: Any) -> Any:
     """Return the mass and the moment, once `shift` takes the place of the peak."""
     peak, mass, moment = sums
     drop = maximum((peak - shift) * scale, LOG_OF_ZERO)
@@ -39,24 +39,24 @@ def _lowered(sums: Any, shift: Any, scale: Any) -> Any:
 def _add_entries(sums: Any, xs: Any, _: Any, scale: Any) -> Any:
     peak = maximum(sums[0], reduced(maximum, xs))
     shift = peak if peak > -INF else ZERO
-    mass, moment = _lowered(sums, shift, scale)
+    mass, moment = _rescaled(sums, shift, scale)
     weights = each(_weight, xs, xs, (shift, scale))
     moments = each(_weighted_exponent, xs, weights, (shift, scale))
     return peak, mass + reduced(added, weights), moment + reduced(added, moments)
 
 
 @device
-def statistics(room: Any, x: Any, span: Any, scale: Any) -> Any:
+def statistics(exchange: Any, x: Any, span: Span, scale: Any) -> Any:
     """With ``z = (x - peak) * scale``, return a row's peak and its mass, the sum of ``exp(z)``.
 
     These are 0 and 1 if that sum is 0. Also return this thread's part of the moment, the sum of
     ``z * exp(z)``. A thread rescales its sums when its peak rises (Milakov and Gimelshein 2018).
     """
-    zero, lanes = real(x, ZERO), span[5]
+    zero, lanes = real(x, ZERO), span.lanes
     sums = fold(_add_entries, (real(x, -INF), zero, zero), (x, x), span, scale)
-    peak = largest(room, sums[0], lanes)
-    mass, moment = _lowered(sums, peak, scale)
-    mass = total(room, mass, lanes)
+    peak = largest(exchange, sums[0], lanes)
+    mass, moment = _rescaled(sums, peak, scale)
+    mass = total(exchange, mass, lanes)
     return peak if mass > ZERO else ZERO, ONE if mass == ZERO else mass, moment
 
 
@@ -66,9 +66,8 @@ def _log_prob(x: Any, _: Any, constants: Any) -> Any:
     return x - peak - log_mass
 
 
-def _log_softmax(x: Any, layout: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    span = span_of((x, x, out), layout, row, lane, row < layout[0])
+def _log_softmax(x: Any, layout: Layout, out: Any) -> None:
+    span = span_of((x, x, out), layout, True)
     peak, mass, _ = statistics(cuda.shared.array(WARP, type(real(x, ZERO))), x, span, ONE)
     rewrite(_log_prob, (x, x), out, span, (peak, log(mass)))
 
@@ -84,17 +83,16 @@ def _unless_masked(x: Any, cotangent: Any, _: Any) -> Any:
 
 @device
 def _logit_slope(x: Any, cotangent: Any, constants: Any) -> Any:
-    peak, flow = constants
-    return _unless_masked(x, cotangent, 0) - quick_exp(x - peak) * flow
+    peak, factor = constants
+    return _unless_masked(x, cotangent, 0) - quick_exp(x - peak) * factor
 
 
-def _log_softmax_gradient(x: Any, layout: Any, cotangents: Any, out: Any) -> None:
-    row, lane = place(layout[2])
-    span = span_of((x, cotangents, out), layout, row, lane, row < layout[0])
-    room = cuda.shared.array(WARP, type(real(x, ZERO)))
-    peak, mass, _ = statistics(room, x, span, ONE)
-    flow = total(room, summed(_unless_masked, (x, cotangents), span), span[5])
-    rewrite(_logit_slope, (x, cotangents), out, span, (peak, flow / mass))
+def _log_softmax_gradient(x: Any, layout: Layout, cotangents: Any, out: Any) -> None:
+    span = span_of((x, cotangents, out), layout, True)
+    exchange = cuda.shared.array(WARP, type(real(x, ZERO)))
+    peak, mass, _ = statistics(exchange, x, span, ONE)
+    cotangent_sum = total(exchange, summed(_unless_masked, (x, cotangents), span), span.lanes)
+    rewrite(_logit_slope, (x, cotangents), out, span, (peak, cotangent_sum / mass))
 
 
 def log_softmax_gradient(plan: Plan, x: View, cotangents: View, out: View) -> None:
@@ -103,7 +101,7 @@ def log_softmax_gradient(plan: Plan, x: View, cotangents: View, out: View) -> No
 
 def _gather_scores(
     x: Any,
-    layout: Any,
+    layout: Layout,
     classes: Any,
     scale: Any,
     picked: Any,
@@ -113,17 +111,17 @@ def _gather_scores(
     column: int,
     normalize: int,
 ) -> None:
-    rows, width, bits = layout
-    row, lane = place(bits)
+    rows, width, lane_bits = layout
+    row, lane = place(lane_bits)
     label, factor = classes[row] if row < rows else SKIP_ROW, scale[0]
     peak, mass = real(x, ZERO), real(x, ONE)
     # These two loads come first, to be in flight together with the row's.
     at_label = load(x, row * width + label) if 0 <= label < width else peak
     at_column = load(x, row * width + column) if label != SKIP_ROW else peak
-    room = cuda.shared.array(WARP, type(peak))
+    exchange = cuda.shared.array(WARP, type(peak))
     if normalize:
-        span = span_of((x, x, x), layout, row, lane, label != SKIP_ROW)
-        peak, mass, _ = statistics(room, x, span, factor)
+        span = span_of((x, x, x), layout, label != SKIP_ROW)
+        peak, mass, _ = statistics(exchange, x, span, factor)
     if lane == 0 and row < rows:
         picked[row] = (at_label - peak) * factor - log(mass) if 0 <= label < width else ZERO
         fixed[row] = (at_column - peak) * factor - log(mass) if label != SKIP_ROW else ZERO
@@ -139,13 +137,13 @@ def gather_scores(plan: Plan, x: View, *arrays: View, column: int, normalize: in
 
 @device
 def _softmax_slope(x: Any, _: Any, constants: Any) -> Any:
-    peak, scale, share = constants
-    return quick_exp((x - peak) * scale) * share
+    peak, scale, factor = constants
+    return quick_exp((x - peak) * scale) * factor
 
 
 def _scatter_scores(
     x: Any,
-    layout: Any,
+    layout: Layout,
     classes: Any,
     scale: Any,
     d_picked: Any,
@@ -156,8 +154,8 @@ def _scatter_scores(
     column: int,
     normalize: int,
 ) -> None:
-    rows, width, bits = layout
-    row, lane = place(bits)
+    rows, width, lane_bits = layout
+    row, lane = place(lane_bits)
     at = min(row, rows - 1)  # a thread without a row reads the last one, and writes nothing
     label, factor = classes[at], scale[0]
     to_label = d_picked[at] * factor if label >= 0 else ZERO
@@ -165,7 +163,7 @@ def _scatter_scores(
     constants = peaks[at], factor, -(to_label + to_column) / masses[at]
     reads = normalize != 0 and not (to_label == ZERO and to_column == ZERO)
     has_label, at_label, at_column = 0 <= label < width, to_label, to_column
-    span = span_of((x, x, out), layout, row, lane, row < rows)
+    span = span_of((x, x, out), layout, True)
     if reads:
         at_column += _softmax_slope(load(x, at * width + column), 0, constants)
         at_label += _softmax_slope(load(x, at * width + (label if has_label else 0)), 0, constants)
@@ -173,7 +171,7 @@ def _scatter_scores(
     else:
         write_zeros(out, span)
     # Two entries differ from the rest. Writing them again is cheaper than testing every index.
-    wait_for_group(span[5])
+    wait_for_group(span.lanes)
     if lane == 0 and row < rows:
         if has_label:
             store(out, row * width + label, at_label)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..interface import Plan, View
 from ..shared import PACK_BYTES
-from ._groups import group_bits, place, share
+from ._groups import lane_bits_for, place, share
 from ._instructions import address_of, as_words, load_pack, store_pack
 from ._jit import launch
 
@@ -15,8 +15,8 @@ _TABLES = 8  # to a launch: a fixed number, so that one compiled kernel serves e
 
 
 def _take(rows: Any, tables: Any, outs: Any, lengths: Any, widths: Any, sizes: Any) -> None:
-    count, bits = sizes
-    group, _ = place(bits)
+    count, lane_bits = sizes
+    group, _ = place(lane_bits)
     which, i = group // count, group % count
     if which >= _TABLES or not widths[which]:
         return
@@ -24,13 +24,13 @@ def _take(rows: Any, tables: Any, outs: Any, lengths: Any, widths: Any, sizes: A
     source, target = min(max(np.int64(rows[i]), 0), lengths[which] - 1) * width, i * width
     alignment = width | address_of(table) | address_of(out)
     if alignment % PACK_BYTES == 0:
-        for j in share(0, width // PACK_BYTES, bits):
+        for j in share(0, width // PACK_BYTES, lane_bits):
             store_pack(out, target + j * PACK_BYTES, load_pack(table, source + j * PACK_BYTES))
     elif alignment % 4 == 0:
-        for j in share(0, width // 4, bits):
+        for j in share(0, width // 4, lane_bits):
             as_words(out)[target // 4 + j] = as_words(table)[source // 4 + j]
     else:
-        for j in share(0, width, bits):
+        for j in share(0, width, lane_bits):
             out[target + j] = table[source + j]
 
 
@@ -43,6 +43,6 @@ def take_rows(plan: Plan, rows: View, *arrays: View) -> None:
             jobs.append((as_bytes, View(out.slot, (count, width), "uint8"), length, width))
     for start in range(0, len(jobs), _TABLES):
         some = jobs[start : start + _TABLES]
-        bits = group_bits(max(width for *_, width in some) // 4)
+        lane_bits = lane_bits_for(max(width for *_, width in some) // 4)
         columns = zip(*some, *[(*some[0][:3], 0)] * (_TABLES - len(some)), strict=True)
-        launch(plan, _take, len(some) * count << bits, rows, *columns, (count, bits))
+        launch(plan, _take, len(some) * count << lane_bits, rows, *columns, (count, lane_bits))

@@ -121,10 +121,10 @@ def tree_find(plan: Plan, tree: View, masses: View, found: View, *, capacity: in
 @device
 def _least_over_each(values: Any, minima: Any, count: int, overall: int) -> None:
     """Run by one block, each of whose threads has either written its values or waited for all."""
-    room, negated = cuda.shared.array(WARP, np.float32), -INF
+    exchange, negated = cuda.shared.array(WARP, np.float32), -INF
     for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
         negated = maximum(-values[i], negated)
-    least = minima[ROOT] if overall else -largest(room, negated, cuda.blockDim.x)
+    least = minima[ROOT] if overall else -largest(exchange, negated, cuda.blockDim.x)
     for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
         values[i] = least / values[i]
 
