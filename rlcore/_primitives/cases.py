@@ -15,6 +15,7 @@ from rlcore_kernels.shared import tree_levels
 
 from .._array_ops import widened
 from . import (
+    cells,
     lattice,
     loss_cases,
     perturb,
@@ -153,6 +154,15 @@ def _lattice(rng: Any, width: int) -> Arguments:
     return (*arcs, samples), {**_switches(rng, "skew", "best", "flows"), **bounds}
 
 
+def _padded_cells(rng: Any, width: int) -> Arguments:
+    """The first sample is full. Others may have bad lengths, or a bad last label."""
+    labels = rng.integers(1, 9, (6, width - 1), rng.choice([np.int32, np.int64]))
+    labels[3:, -1:] = [[0], [-1], [9]]
+    frames, lengths = rng.integers(-1, 10, 6), rng.choice([-1, 0, width // 2, width - 1, width], 6)
+    frames[0], lengths[0] = 7, width - 1
+    return (labels, frames, lengths), {"max_frames": 7, "vocabulary": 9, "blank": 0}
+
+
 def _recurrence(rng: Any, size: int) -> Arguments:
     shape = rng.permutation([19, size])
     series, flags = rng.normal(size=(4, *shape)), rng.random((2, *shape)) < 0.1
@@ -240,6 +250,7 @@ CASES = {
         Case(softmax.sample_rows, _sample_rows, FULL),
         Case(scores.gather_scores, _gather, FULL + HALF),
         Case(scores.scatter_scores, _scatter, FULL + HALF),
+        Case(cells.padded_cells, _padded_cells, exact=True),
         Case(lattice.lattice, _lattice, FULL),
         Case(recurrence.recurrence, _recurrence, FULL),
         Case(take.take_rows, _take, exact=True),

@@ -207,7 +207,8 @@ def test_transducer_passes_over_the_logits_in_two_kernels(name, how, launches):
         "rotate",
         "scatter_scores",
     ]
-    assert sorted(kernel_names(launches)) == sorted(each * (2 if how == "vmap" else 1))
+    once = ["padded_cells"] * (name == "torch" and how == "eager")
+    assert sorted(kernel_names(launches)) == sorted(once + each * (2 if how == "vmap" else 1))
 
 
 def test_compact_batch_reads_nothing_back(monkeypatch):
@@ -358,6 +359,7 @@ def test_names_that_only_a_gpu_would_reach_exist():
     assert {"cupy.cuda.get_current_stream", "torch.cuda.is_current_stream_capturing"} <= names
     for name in names:
         eval(name, roots)
+    assert not _torch.private.NAMES.missing
     assert cupyx.scipy.special.erf
     assert all(hasattr(cupy.ndarray, name) for name in ("data", "device", "take", "astype"))
     assert hasattr(cupy.cuda.MemoryPointer, "ptr")

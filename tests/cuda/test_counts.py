@@ -91,6 +91,12 @@ def test_alpha_and_beta_are_swept_at_the_same_time():
     assert [launch.barriers for launch in sweeps] == [(100 + 20) / 2 + 2, (100 + 20) / 2 + 1]
 
 
+def test_a_transducer_loss_with_its_gradient_takes_few_launches():
+    arrays = list(transducer())
+    launches, _ = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, from_logits=True))
+    assert launches <= 24
+
+
 def test_a_loss_with_python_numbers_copies_nothing():
     arrays, q = list(transducer()), cupy.asarray(np.zeros((4, 3), np.float32))
     action, options = cupy.asarray([0, 1, 2, 0]), {"fastemit_lambda": 0.1, "delay_penalty": 0.1}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rlcore
-from support import assert_close, assert_equal, host
+from support import assert_close, assert_equal, host, tree_leaves
 from table import ROWS
 
 pytestmark = pytest.mark.only("cupy", "torch", kernels=True)
@@ -131,3 +131,26 @@ def test_the_manuals_graph_learns(lib):
     names["graph"].replay()
     assert (host(network.weight) != before).any()
     assert buffer.sample(256).weights.min() < 1
+
+
+def test_a_graph_of_pure_replay_follows_a_state_that_is_copied_back(lib):
+    replay, steps = rlcore.replay.pure.make(64, prioritized=True), lib(np.arange(4.0))
+
+    def cycle(state, key):
+        state = replay.extend(state, steps, steps, steps, steps, steps > 2)
+        key[...], used = rlcore.random.split(key)
+        batch = replay.sample(state, used, 16)
+        return replay.update_priorities(state, batch.ids, batch.reward), batch
+
+    def in_place():
+        new, batch = cycle(state, key)
+        for old, values in zip(tree_leaves(state), tree_leaves(new), strict=True):
+            old[...] = values
+        return batch
+
+    state, twin = (replay.init({"obs": steps[0], "action": steps[0]}) for _ in range(2))
+    key, twins_key = rlcore.random.key(0), rlcore.random.key(0)
+    graph, (twin, _) = captured(lib, in_place), cycle(twin, twins_key)
+    for _ in range(20):
+        twin, expected = cycle(twin, twins_key)
+        assert_equal(graph(), expected)

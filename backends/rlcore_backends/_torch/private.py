@@ -29,7 +29,9 @@ is_batched_by_old_vmap = NAMES.function("torch._C._functorch:is_legacy_batchedte
 #: ``()``: in a backward pass, whether it was told to retain the graph.
 retains_graph = NAMES.function("torch._C._autograd:_get_current_graph_task_keep_graph")
 #: ``(gpu)``: the address of its current stream, in a tenth of the time that the public way takes.
-current_stream = NAMES.function("torch._C:_cuda_getCurrentRawStream")
+current_stream: Any = None
+if torch.backends.cuda.is_built():
+    current_stream = NAMES.function("torch._C:_cuda_getCurrentRawStream")
 #: ``(condition, message)``: an assertion that a compiled graph checks each time it runs.
 assert_in_graph = NAMES.function("torch:_assert_async")
 #: ``(cls, flatten, unflatten)``: lets instances of a class pass through transforms.

@@ -5,6 +5,7 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
+from ._cells import padded_cells
 from ._choose import choose, sample_rows
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
@@ -41,6 +42,7 @@ __all__ = [
     "log_softmax_gradient",
     "logit_entropy",
     "logit_entropy_gradient",
+    "padded_cells",
     "perturb",
     "projected_cross_entropy",
     "q_error",

@@ -8,6 +8,7 @@ from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
 from ... import _checks
 from ..._array_ops import ArrayLike, boundaries, cast_to, clamp, widened
 from ..._compile import fused
+from ..._primitives.cells import is_label, padded_cells
 from ..._primitives.lattice import lattice
 from . import checks
 
@@ -34,25 +35,6 @@ def _delay_bonus(be: Backend, delay_penalty: Array, frames: Array, t: Array) -> 
     return delay_penalty * (cast_to(be, frames - 1 - 2 * t, delay_penalty.dtype) / 2)
 
 
-def _is_label(labels: Array, vocabulary: int, blank: int) -> Array:
-    return (labels >= 0) & (labels < vocabulary) & (labels != blank)
-
-
-@fused
-def padded_samples(
-    be: Backend, frames_lengths: Array, labels_lengths: Array, *, grid: Grid
-) -> Array:
-    """Return the `Layout.samples` of a padded batch."""
-    xp = be.xp
-    max_frames, positions = grid
-    frames = cast_to(be, frames_lengths, be.index)
-    num_labels = cast_to(be, labels_lengths, be.index)
-    fits = (frames <= max_frames) & (num_labels >= 0) & (num_labels < positions)
-    offsets = be.arange(frames.shape[0]) * (max_frames * positions)
-    strides = xp.full_like(frames, positions)
-    return xp.stack([offsets, strides, xp.where(fits, frames, 0), num_labels], axis=1)
-
-
 def padded_delay_bonus(be: Backend, delay_penalty: Array, samples: Array, grid: Shape) -> Array:
     """Return the `Layout.delay_bonus` of a padded batch."""
     if delay_penalty is None:
@@ -74,23 +56,18 @@ def _padded_layout(
     vocabulary: int,
     blank: int,
 ) -> Layout:
-    xp = be.xp
-    max_frames, positions = grid
-    labels = cast_to(be, labels, be.index)
-    frames = cast_to(be, frames_lengths, be.index)
-    num_labels = cast_to(be, labels_lengths, be.index)
-    labels = xp.concat([labels, be.full((labels.shape[0], 1), 0, be.index)], axis=1)
-    u = be.arange(positions)
-    last_u = num_labels[:, None]
-    labels_are_good = xp.all(_is_label(labels, vocabulary, blank) | (u >= last_u), axis=1)
-    samples = padded_samples(be, xp.where(labels_are_good, frames, 0), num_labels, grid=grid)
-    classes = xp.where(
-        u < last_u, labels, xp.where(u == last_u, NO_CLASS, xp.full_like(labels, SKIP_ROW))
+    samples, classes = padded_cells(
+        be,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        max_frames=grid[0],
+        vocabulary=vocabulary,
+        blank=blank,
     )
-    is_frame = (be.arange(max_frames) < samples[:, FRAMES : FRAMES + 1])[..., None]
-    classes = xp.where(is_frame, xp.astype(classes, xp.int32)[:, None, :], SKIP_ROW)
-    delay_bonus = padded_delay_bonus(be, delay_penalty, samples, grid)
-    return Layout(samples, xp.reshape(classes, (-1,)), be.arange(0), delay_bonus)
+    return Layout(
+        samples, classes, be.arange(0), padded_delay_bonus(be, delay_penalty, samples, grid)
+    )
 
 
 @fused
@@ -118,7 +95,7 @@ def _compact_layout(
     label_offsets = boundaries(be, strides - 1)
     fits = fits & (row_offsets[1:] <= rows) & (label_offsets[1:] <= total_labels)
     label_offsets = clamp(be, label_offsets, high=total_labels)
-    is_bad_label = xp.astype(~_is_label(labels, vocabulary, blank), be.index)
+    is_bad_label = xp.astype(~is_label(labels, vocabulary, blank), be.index)
     bad_labels_before = be.take(boundaries(be, is_bad_label), label_offsets)
     frames = xp.where(fits & (bad_labels_before[1:] == bad_labels_before[:-1]), frames, 0)
 

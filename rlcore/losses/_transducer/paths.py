@@ -7,6 +7,7 @@ from rlcore_backends import Array, Backend, resolve
 from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, as_rows
 from ..._compile import fused
+from ..._primitives.cells import padded_samples
 from . import checks, layout, rules
 from .grid import check_options, grid_loss
 
@@ -73,9 +74,7 @@ def transducer_lattice(
     fastemit_scale, delay_penalty = checks.check_regularizers(
         be, fastemit_lambda, delay_penalty, label_scores.dtype
     )
-    samples = layout.padded_samples(
-        be, frames_lengths, labels_lengths, grid=(max_frames, positions)
-    )
+    samples = padded_samples(be, frames_lengths, labels_lengths, grid=(max_frames, positions))
     return grid_loss(
         be,
         blank_scores,
