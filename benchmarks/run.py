@@ -21,6 +21,7 @@ TOPICS = (
     "distributed",
     "distributions",
     "returns",
+    "trees",
     "tokens",
     "mutation",
 )

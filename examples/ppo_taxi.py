@@ -8,7 +8,7 @@ import torch
 from curves import save_curve
 from tqdm import tqdm
 
-from rlcore import losses, returns
+from rlcore import losses, returns, trees
 from rlcore.distributions import Categorical
 
 TASK = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
@@ -35,14 +35,9 @@ def collect(agent, envs, obs, mask, done):
     for _ in range(HORIZON):
         action, log_prob = agent.policy(obs, mask).sample_and_log_prob()
         next_obs, reward, terminated, truncated, info = envs.step(action.numpy())
-        steps.append(
-            (obs, mask, action, log_prob, reward.astype("f") / 10, next_obs, terminated, truncated)
-        )
+        steps.append((obs, mask, action, log_prob, reward / 10, next_obs, terminated, truncated))
         obs, mask = next_obs, info["action_mask"]
-    columns = (
-        torch.stack([torch.as_tensor(x) for x in column]) for column in zip(*steps, strict=True)
-    )
-    seen, masks, action, log_prob, reward, next_obs, terminated, truncated = columns
+    seen, masks, action, log_prob, reward, next_obs, terminated, truncated = trees.stack(steps)
     advantage, target = returns.gae(
         reward,
         agent.values[seen],

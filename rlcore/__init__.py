@@ -13,6 +13,7 @@ from . import (
     random,
     replay,
     returns,
+    trees,
 )
 from ._convert import asarray, describe, namespace, to_numpy
 
@@ -34,6 +35,7 @@ __all__ = [
     "replay",
     "returns",
     "to_numpy",
+    "trees",
     "use_backend",
     "use_kernels",
 ]

@@ -13,7 +13,7 @@ from rlcore_kernels.shared import WORDS
 from . import _checks
 from ._array_ops import as_rows
 from ._compile import fused
-from ._primitives.threefry import scale_words, threefry
+from ._primitives.threefry import scale_words, sort_words, threefry
 from ._threads import after_fork
 
 BLOCK = 256  # keys that a generator derives at once
@@ -53,6 +53,15 @@ def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:
     spans = be.xp.broadcast_to(spans, pairs.shape[:-1])
     (values,) = scale_words(be, as_rows(be, pairs), be.xp.reshape(spans, (-1,)))
     return be.xp.reshape(values, spans.shape)
+
+
+@fused
+def permutations(be: Backend, keys: Array, *, shape: Shape) -> Array:
+    """Return ``range(shape[-1])`` in random order, for each key and each other index of `shape`."""
+    # Sort by 64 random bits. With 32, ties would leave some neighbours of a long axis in order.
+    pairs = draw(be, keys, shape=shape, form=WORDS)
+    (order,) = sort_words(be, be.reshape(pairs, (math.prod(pairs.shape[:-2]), shape[-1], 2)))
+    return be.reshape(order, pairs.shape[:-1])
 
 
 def seed_words(name: str, seed: Any) -> Array:

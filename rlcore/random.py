@@ -18,7 +18,7 @@ from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 from . import _checks
 from ._array_ops import ArrayLike, ArrayT, cast_to
 from ._compile import fused
-from ._keys import Generator, as_keys, below, draw, seed_words
+from ._keys import Generator, as_keys, below, draw, permutations, seed_words
 from ._primitives.threefry import shift_right
 
 __all__ = [
@@ -333,15 +333,4 @@ def permutation(rng: Any, shape: int | Shape) -> Any:
     shape = _checks.dimensions("shape", shape)
     if not shape:
         raise ValueError("shape must have an axis to permute, got ()")
-    return _shuffled(be, as_keys(be, rng), shape=shape)
-
-
-@fused
-def _shuffled(be: Backend, keys: Array, *, shape: Shape) -> Array:
-    # Sort by 64 random bits, one word at a time. With only 32, ties would leave some neighbours of
-    # a long axis in order.
-    xp = be.xp
-    words = xp.astype(draw(be, keys, shape=shape, form=WORDS), xp.int32)
-    order = xp.argsort(words[..., 1], axis=-1, stable=True)
-    high_words = be.take_along(words[..., 0], order, axis=-1)
-    return be.take_along(order, xp.argsort(high_words, axis=-1, stable=True), axis=-1)
+    return permutations(be, as_keys(be, rng), shape=shape)

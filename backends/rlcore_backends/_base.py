@@ -258,6 +258,10 @@ class Backend:
         is_own = bins[..., None, :] == self.arange(size, bins.dtype)[:, None]
         return self.xp.sum(self.xp.where(is_own, x[..., None, :], 0.0), axis=-1)
 
+    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
+        """Return the standard's `stack`, in the way that is fastest for many small arrays."""
+        return self.xp.stack(arrays, axis=axis)
+
     def unstack(self, x: Array) -> Arrays:
         """Split along the first axis. Unlike indexing each part, this is one node for autodiff."""
         return self.xp.unstack(x)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,9 @@ class NumPyBackend(Backend):
         firsts = np.arange(0, math.prod(batch) * size, size).reshape(*batch, 1)
         sums = np.bincount((firsts + bins).ravel(), x.ravel(), firsts.size * size)
         return sums.astype(x.dtype).reshape(*batch, size)
+
+    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
+        return np.array(arrays) if axis == 0 else np.stack(arrays, axis)
 
     def sum_last(self, x: Array, keepdims: bool = False) -> Array:
         return np.ascontiguousarray(x).sum(-1, keepdims=keepdims)

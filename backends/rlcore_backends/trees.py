@@ -5,6 +5,8 @@ a leaf, except None, which is a tree without leaves. A mapping is read through i
 iterating over a TensorDict gives its rows.
 """
 
+import builtins
+import contextlib
 import copy
 import sys
 from collections import OrderedDict
@@ -155,6 +157,33 @@ def _collect_leaves(children: Any, is_leaf: Callable[[Any], bool] | None, found:
             found.append(child)
         else:
             _collect_leaves(node.children, is_leaf, found)
+
+
+def columns(trees: Sequence[Any], path: Path = ()) -> list[tuple[Path, Sequence[Any]]]:
+    """Return the path of each leaf of the first tree, and what all `trees` hold in its place."""
+    first = trees[0]
+    if (node := open_node(first)) is None:
+        return [(path, trees)]
+    try:
+        parts = _children_by_key(trees)
+    except MismatchError as error:
+        error.args = (f"{error} at {list(path)}",) if path else error.args
+        raise
+    pairs = zip(node.keys, parts, strict=True)
+    return [found for key, children in pairs for found in columns(children, (*path, key))]
+
+
+def _children_by_key(nodes: Sequence[Any]) -> list[Sequence[Any]]:
+    """Return, for each key of the first container, the children of all."""
+    first = nodes[0]
+    # A rollout has many steps, so its usual containers are matched without a call for each.
+    if len(set(builtins.map(type, nodes))) == 1 and isinstance(first, tuple | dict):
+        with contextlib.suppress(KeyError, ValueError):
+            if isinstance(first, tuple):
+                return list(zip(*nodes, strict=True))
+            if type(first) is dict and len(set(builtins.map(len, nodes))) == 1:
+                return [[node[key] for node in nodes] for key in first]
+    return list(zip(*[children_like(first, node) for node in nodes], strict=True))
 
 
 def leaves_like(template: Any, tree: Any) -> list[Any]:

@@ -222,6 +222,14 @@ def _threefry(rng: Any, count: int) -> Arguments:
     return inputs, {"count": count, "form": int(rng.integers(4))}
 
 
+def _sort_words(rng: Any, size: int) -> Arguments:
+    """One row has ties in its first words, and one in both."""
+    pairs = _words(rng, 3, size, 2)
+    pairs[1, :, 0] &= 0xC000_0000
+    pairs[2] &= 0xC000_0000
+    return (pairs,), {}
+
+
 def _uniform_draw(rng: Any, count: int) -> Arguments:
     sizes = np.full(rng.choice([1, 3]), rng.choice([0, 5, 1 << 27]), np.int32)
     return (_words(rng, 2), sizes), {"count": count}
@@ -238,6 +246,7 @@ CASES = {
     for case in (
         Case(threefry.threefry, _threefry),
         Case(threefry.scale_words, lambda r, n: ((_words(r, n, 2), _words(r, n).view("i")), {})),
+        Case(threefry.sort_words, _sort_words, exact=True),
         Case(threefry.uniform_draw, _uniform_draw, exact=True),
         Case(softmax.log_softmax, lambda r, n: ((_logits(r, n),), {}), FULL),
         Case(softmax.entropy, lambda r, n: ((_log_probs(r, n),), {}), FULL),

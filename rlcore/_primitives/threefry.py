@@ -92,6 +92,16 @@ def scale_words(be: Backend, pairs: Array, spans: Array) -> tuple[Array]:
     return (_high_word(pairs[:, 0], spans) + carry,)
 
 
+@primitive(lambda be, pairs: [(pairs.shape[:-1], be.index)], fusible=True)
+def sort_words(be: Backend, pairs: Array) -> tuple[Array]:
+    """Return the stable order of each row of `(rows, n, 2)` random words, read as int32."""
+    xp = be.xp
+    pairs = xp.astype(pairs, xp.int32)
+    order = xp.argsort(pairs[..., 1], axis=-1, stable=True)
+    first_words = be.take_along(pairs[..., 0], order, axis=-1)
+    return (be.take_along(order, xp.argsort(first_words, axis=-1, stable=True), axis=-1),)
+
+
 def _slots_and_weights(be: Backend, key: Array, sizes: Array, *, count: int) -> Any:
     return [((count,), be.index), ((count,), be.xp.float32)]
 

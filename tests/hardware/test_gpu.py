@@ -6,6 +6,7 @@ import torch
 
 import rlcore
 import rlcore_backends
+import rlcore_kernels
 from rlcore._primitives.cases import CASES
 from rlcore_backends import _cuda
 from support import assert_close, assert_equal, host
@@ -14,7 +15,7 @@ from tolerances import TOLERANCES
 pytestmark = pytest.mark.only(kernels=True)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x for x in CASES if rlcore_kernels.find(x, "cuda")])
 def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
     load, streams = _cuda.load, []
 

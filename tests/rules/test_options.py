@@ -32,6 +32,8 @@ BESIDE_THE_TABLE = {
     "replay.ReplayBuffer": {"capacity": 8},
     "replay.SumTree": {"capacity": 8},
     "replay.pure.make": {"capacity": 8, "prioritized": True},
+    "trees.concatenate": {"trees": [np.array(PAIR)]},
+    "trees.stack": {"trees": PAIR},
 }
 DIRECT = {row.public: row for row in ROWS[::-1] if row.call is None or "simple" in row.name}
 SOUND = {name: row.arguments() | row.options for name, row in DIRECT.items()} | BESIDE_THE_TABLE

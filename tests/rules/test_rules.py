@@ -28,7 +28,7 @@ with_floats = pytest.mark.parametrize(
     "row", [r for r in ROWS if not r.name.startswith("random")], ids=lambda row: row.name
 )
 # These hold state or take no arrays, and have files of their own.
-ELSEWHERE = {"random.Generator", "mutation.skip_normalization"}
+ELSEWHERE = {"random.Generator", "mutation.skip_normalization", "trees.map"}
 
 
 def lead(arguments):
@@ -41,7 +41,7 @@ def naming(argument):
 
 
 def test_table_has_every_public_function():
-    modules = ("random", "distributions", "returns", "losses", "mutation", "evolution")
+    modules = ("random", "distributions", "returns", "losses", "mutation", "evolution", "trees")
     public = {f"{m}.{name}" for m in modules for name in getattr(rlcore, m).__all__}
     assert {row.public for row in ROWS} == public - ELSEWHERE
 
@@ -273,7 +273,7 @@ def test_a_masked_array_is_refused_unless_it_hides_nothing(row):
 @pytest.mark.parametrize(
     "row",
     [
-        r for r in ROWS if r.variables and not r.name.startswith("evolution")
+        r for r in ROWS if r.variables and not r.name.startswith(("evolution", "trees"))
     ],  # lists are trees there
     ids=lambda row: row.name,
 )

@@ -1,9 +1,9 @@
 """One row for each public function of arrays. The tests in `rules/` run over them all."""
 
-from . import distributions, evolution, losses, pruning, random, returns, transducers
+from . import distributions, evolution, losses, pruning, random, returns, transducers, trees
 
 ROWS = [
     row
-    for part in (random, distributions, returns, losses, transducers, pruning, evolution)
+    for part in (random, distributions, returns, losses, transducers, pruning, evolution, trees)
     for row in part.ROWS
 ]

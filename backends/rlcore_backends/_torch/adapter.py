@@ -143,6 +143,8 @@ class TorchBackend(EagerCudaBackend):
     def take(self, x: Array, rows: Array) -> Array:
         if x.dtype in _SIGNED:
             return self.take(x.view(_SIGNED[x.dtype]), rows).view(x.dtype)
+        if rows.ndim == 1:
+            return x.index_select(0, rows)
         return x.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *x.shape[1:]))
 
     def take_along(self, x: Array, index: Array, axis: int) -> Array:

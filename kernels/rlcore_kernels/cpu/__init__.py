@@ -21,6 +21,7 @@ from ._rows import (
     sample_rows,
     scatter_scores,
 )
+from ._sort import sort_words
 from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
@@ -48,6 +49,7 @@ __all__ = [
     "scale_words",
     "scatter_scores",
     "softmax_mean",
+    "sort_words",
     "squashed_sample",
     "standardize",
     "surrogate",
