@@ -38,6 +38,7 @@ nav:
       - backends.md
       - gpus.md
       - random.md
+      - trees.md
       - distributions.md
       - replay.md
       - losses.md
@@ -53,6 +54,7 @@ nav:
   - Reference:
       - api/rlcore.md
       - api/random.md
+      - api/trees.md
       - api/distributions.md
       - api/replay.md
       - api/returns.md

@@ -205,7 +205,7 @@ def setting(
         return be.full((), value, dtype)
     x = array(be, name, value, dtype)
     if shape is not None:
-        scalar_or_shape(name, x, shape)
+        x = scalar_or_broadcast(be, name, x, shape)
 
     def in_range(values: Array) -> Array:
         high_enough = (values > low) if positive else (values >= low)
@@ -287,13 +287,55 @@ def scalar_or_shape(name: str, x: Array, shape: Shape) -> Array:
     return has_shape(name, x, shape, " or be a scalar" if shape else "")
 
 
-def same_shape(**named: Array) -> None:
-    """Check that all arrays but None have the shape of the first. Nothing broadcasts."""
-    first, *others = named
-    shape = named[first].shape
-    for name in others:
-        if named[name] is not None and named[name].shape != shape:
-            has_shape(name, named[name], shape, f" like {first}")
+def broadcast(
+    be: Backend, name: str, x: Array, shape: Shape, reason: str = "", *, exact: int = 0
+) -> Array:
+    """Return `x` in `shape`. It must have that rank, and may have 1 where `shape` has more.
+
+    The last `exact` axes hold classes, for which a length of 1 is a mistake.
+    """
+    if x.shape == shape:
+        return x
+    free = len(shape) - exact
+    if x.ndim != len(shape) or any(
+        own != wanted and (own != 1 or axis >= free)
+        for axis, (own, wanted) in enumerate(zip(x.shape, shape, strict=True))
+    ):
+        has_shape(name, x, shape, reason)
+    with be.scope():
+        return be.xp.broadcast_to(x, tuple(shape))
+
+
+def scalar_or_broadcast(be: Backend, name: str, x: Array, shape: Shape) -> Array:
+    if x.shape == shape or x.ndim == 0:
+        return x
+    return broadcast(be, name, x, shape, " or be a scalar" if shape else "")
+
+
+def row_or_broadcast(be: Backend, name: str, x: Array, shape: Shape) -> Array:
+    """Return one row of classes that serves the whole batch, or else `x` in `shape`."""
+    return broadcast(be, name, x, shape[-1:] if x.ndim == 1 else shape, exact=1)
+
+
+def like_first(be: Backend, exact: int = 0, /, **named: Array) -> list[Array]:
+    """Return the arguments, `broadcast` to the shape of the first. Any other may be None."""
+    arrays = list(named.values())
+    shape = arrays[0].shape
+    for i, name in enumerate(named):
+        if arrays[i] is not None and arrays[i].shape != shape:
+            reason = f" like {next(iter(named))}"
+            arrays[i] = broadcast(be, name, arrays[i], shape, reason, exact=exact)
+    return arrays
+
+
+def both_ways(
+    be: Backend, x: Array, name: str, other: Array, exact: int = 1
+) -> tuple[Array, Array]:
+    """Like `broadcast`, where either array may be the one with a 1. `name` is the other's."""
+    free, shape = x.ndim - exact, tuple(x.shape)
+    if other.ndim == x.ndim and other.shape != shape:
+        shape = tuple([other.shape[i] if n == 1 and i < free else n for i, n in enumerate(shape)])
+    return broadcast(be, "", x, shape), broadcast(be, name, other, shape, exact=exact)
 
 
 def ends_with(name: str, x: Array, shape: Shape, reason: str) -> Array:

@@ -20,7 +20,7 @@ def check_reduction(reduction: Any) -> str:
 def check_valid(be: Backend, valid: ArrayLike, shape: Shape) -> Array:
     if valid is None:
         return None
-    return _checks.has_shape("valid", _checks.flags(be, "valid", valid), shape)
+    return _checks.broadcast(be, "valid", _checks.flags(be, "valid", valid), shape)
 
 
 def zero_invalid(be: Backend, valid: Array, x: Array) -> Array:

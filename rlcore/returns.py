@@ -38,16 +38,25 @@ def _check_flags(be: Backend, terminated: ArrayLike, truncated: ArrayLike) -> tu
     return terminated, truncated
 
 
-def _check_floats(
-    be: Backend, terminated: Array, truncated: Array, stop_target_gradients: bool, /, **named: Any
+def _check_steps(
+    be: Backend,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    stop_target_gradients: bool,
+    /,
+    **named: Any,
 ) -> list[Array]:
-    """Return the `named` arguments in the order given, as arrays of one float dtype.
+    """Return the two flags, and then the `named` arguments as arrays of one float dtype.
 
     Those in `_UPPER_BOUNDS` are scalars. The others have one entry per step, like the two flags.
     """
+    terminated, truncated = _check_flags(be, terminated, truncated)
     per_step = {name: x for name, x in named.items() if name not in _UPPER_BOUNDS}
     checked = dict(zip(per_step, _checks.floats(be, **per_step), strict=True))
-    _checks.same_shape(**checked, terminated=terminated, truncated=truncated)
+    *floats, terminated, truncated = _checks.like_first(
+        be, **checked, terminated=terminated, truncated=truncated
+    )
+    checked = dict(zip(per_step, floats, strict=True))
     if terminated.ndim == 0:
         raise ValueError("rewards must have a leading time axis, got a scalar")
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
@@ -55,7 +64,8 @@ def _check_floats(
     for name, x in named.items():
         if name in _UPPER_BOUNDS:
             checked[name] = _checks.setting(be, name, x, dtype, 0, _UPPER_BOUNDS[name])
-    return [be.stop_gradient(checked[name]) if stop else checked[name] for name in named]
+    floats = [be.stop_gradient(checked[name]) if stop else checked[name] for name in named]
+    return [terminated, truncated, *floats]
 
 
 def _done(terminated: Array, truncated: Array) -> Array:
@@ -153,8 +163,7 @@ def gae(
     array([1.25, 1.  , 1.  ], dtype=float32)
     """
     be = resolve(terminated, truncated, rewards, values, next_values, gamma, lam)
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, values, next_values, gamma, lam = _check_floats(
+    terminated, truncated, rewards, values, next_values, gamma, lam = _check_steps(
         be,
         terminated,
         truncated,
@@ -216,8 +225,7 @@ def lambda_returns(
     array([2.25, 1.  ], dtype=float32)
     """
     be = resolve(terminated, truncated, rewards, next_values, gamma, lam)
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, next_values, gamma, lam = _check_floats(
+    terminated, truncated, rewards, next_values, gamma, lam = _check_steps(
         be,
         terminated,
         truncated,
@@ -286,8 +294,7 @@ def discounted_returns(
     if next_values is None:
         with be.scope():
             next_values = be.xp.zeros_like(*_checks.floats(be, rewards=rewards))
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, next_values, gamma, lam = _check_floats(
+    terminated, truncated, rewards, next_values, gamma, lam = _check_steps(
         be,
         terminated,
         truncated,
@@ -338,8 +345,7 @@ def n_step_returns(
     array([3.5, 3.5, 5. ], dtype=float32)
     """
     be = resolve(terminated, truncated, rewards, next_values, gamma)
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, next_values, gamma = _check_floats(
+    terminated, truncated, rewards, next_values, gamma = _check_steps(
         be,
         terminated,
         truncated,
@@ -451,8 +457,18 @@ def vtrace(
         rho_clip,
         c_clip,
     )
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, values, next_values, log_ratios, gamma, lam, rho_clip, c_clip = _check_floats(
+    (
+        terminated,
+        truncated,
+        rewards,
+        values,
+        next_values,
+        log_ratios,
+        gamma,
+        lam,
+        rho_clip,
+        c_clip,
+    ) = _check_steps(
         be,
         terminated,
         truncated,
@@ -551,8 +567,7 @@ def retrace(
     array([2.5, 3. ], dtype=float32)
     """
     be = resolve(terminated, truncated, rewards, q_values, next_values, log_ratios, gamma, lam)
-    terminated, truncated = _check_flags(be, terminated, truncated)
-    rewards, q_values, next_values, log_ratios, gamma, lam = _check_floats(
+    terminated, truncated, rewards, q_values, next_values, log_ratios, gamma, lam = _check_steps(
         be,
         terminated,
         truncated,
@@ -612,10 +627,12 @@ def valid_steps(terminated: ArrayT, truncated: ArrayLike, previous_done: ArrayLi
     """
     be = resolve(terminated, truncated, previous_done)
     is_terminated, is_truncated = _check_flags(be, terminated, truncated)
-    _checks.same_shape(terminated=is_terminated, truncated=is_truncated)
+    _, is_truncated = _checks.like_first(be, terminated=is_terminated, truncated=is_truncated)
     if is_terminated.ndim == 0:
         raise ValueError("terminated must have a leading time axis, got a scalar")
     previous_done = _checks.flags(be, "previous_done", previous_done)
-    _checks.scalar_or_shape("previous_done", previous_done, is_terminated.shape[1:])
+    previous_done = _checks.scalar_or_broadcast(
+        be, "previous_done", previous_done, is_terminated.shape[1:]
+    )
     with be.scope():
         return ~delayed(be, _done(is_terminated, is_truncated), previous_done)

@@ -69,9 +69,9 @@ def _arrays(tree: Any, *operands: Any) -> tuple[Backend, list[Array]]:
     return be, [_as_array(be, _leaf_name("tree", path), x, leaves) for path, x in pairs]
 
 
-def _rebuilt(tree: TreeT, leaves: Iterable[Array]) -> TreeT:
+def _rebuilt(tree: Any, leaves: Iterable[Array]) -> Any:
     if _is_flat(tree):
-        return dict(zip(tree, leaves, strict=True))  # type: ignore[return-value]
+        return dict(zip(tree, leaves, strict=True))
     new = iter(leaves)
     return walker.map(lambda _: next(new), tree)
 

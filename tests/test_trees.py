@@ -139,4 +139,5 @@ def test_a_tensordict_is_a_tree():
         steps = [TensorDict({"x": torch.full((3,), i)}, batch_size=[3]) for i in range(2)]
         last = rlcore.trees.take(rlcore.trees.stack(steps), [1])
         assert isinstance(last, TensorDict) and last["x"].tolist() == [[1, 1, 1]]
+        assert last.auto_batch_size_().batch_size == (1, 3)
     """)

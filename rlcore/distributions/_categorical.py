@@ -163,5 +163,5 @@ def categorical_kl_divergence(
     """
     be = resolve(p_logits, q_logits, temperature)
     p, q = _checks.floats(be, p_logits=p_logits, q_logits=q_logits)
-    _checks.same_shape(p_logits=_checks.classes("p_logits", p), q_logits=q)
+    p, q = _checks.both_ways(be, _checks.classes("p_logits", p), "q_logits", q)
     return Categorical(p, temperature=temperature).kl(Categorical(q, temperature=temperature))

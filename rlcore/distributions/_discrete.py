@@ -25,7 +25,7 @@ def check_mask(be: Backend, mask: ArrayLike, shape: Shape) -> Array:
     if mask is None:
         return None
     mask = _checks.flags(be, "mask", mask)
-    return _checks.has_shape("mask", mask, shape[-1:] if mask.ndim == 1 else shape)
+    return _checks.row_or_broadcast(be, "mask", mask, shape)
 
 
 def check_logits_or_probs(be: Backend, logits: ArrayLike, probs: ArrayLike) -> tuple[str, Array]:
@@ -157,7 +157,11 @@ class Discrete(Distribution[ArrayT]):
         """Return the log-probability of the actions `x`, which may have extra leading axes."""
         be = resolve(self._table, x)
         x = self._check_actions(be, x)
-        _checks.ends_with("x", x, self._table.shape[:-1], "like a sample")
+        shape = self._table.shape[:-1]
+        if x.ndim == len(shape):
+            x = _checks.broadcast(be, "x", x, shape, " like a sample", exact=self._choice_axes)
+        else:
+            _checks.ends_with("x", x, shape, "like a sample")
         # Known actions have been checked. Others may be out of range, for which `pick` gives NaN.
         look_up = _pick if be.known(x) is None else _select
         return self._sum_choices(be, look_up(be, be.asarray(self._table), x))
@@ -198,7 +202,9 @@ class Discrete(Distribution[ArrayT]):
                 f"got {other._num_actions()}"
             )
         log_p, log_q = _checks.floats(be, self=self._table, other=other._table)
-        _checks.has_shape("other's log_probs", log_q, log_p.shape)
+        log_p, log_q = _checks.both_ways(
+            be, log_p, "other's log_probs", log_q, 1 + self._choice_axes
+        )
         return self._sum_choices(be, _tables.kl(be, log_p, log_q))
 
     def _num_actions(self) -> int | tuple[int, ...]:

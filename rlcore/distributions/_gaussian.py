@@ -49,9 +49,9 @@ def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Arra
 
 
 def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
-    """Broadcast a parameter that is a scalar, one row for all, or of the mean's shape."""
-    if x.shape == mean.shape:
-        return x
+    """Broadcast a parameter that is a scalar, one row for all, or of the mean's rank."""
+    if x.ndim == mean.ndim:
+        return _checks.broadcast(be, name, x, mean.shape, " like mean")
     if x.ndim:
         row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
         is_one_row = x.ndim == 1 or x.shape == row
@@ -75,6 +75,8 @@ class _Gaussian(Distribution[ArrayT]):
 
     def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         x = _checks.array(be, "x", x, be.asarray(self._mean).dtype)
+        if x.ndim == self._mean.ndim:
+            return _checks.broadcast(be, "x", x, self._mean.shape, " like mean", exact=1)
         return _checks.ends_with("x", x, self._mean.shape, "like mean")
 
     def _gaussian_kl(self, other: Any) -> tuple[Backend, Array]:
@@ -85,10 +87,10 @@ class _Gaussian(Distribution[ArrayT]):
                 f"{type(other).__name__}; average the difference of log_prob over samples instead"
             )
         be = resolve(self._mean, other._mean)
-        _checks.has_shape("other's mean", other._mean, self._mean.shape)
         mean, std, other_mean, other_std = _checks.floats(
             be, mean=self._mean, std=self._std, other_mean=other._mean, other_std=other._std
         )
+        mean, other_mean = _checks.both_ways(be, mean, "other's mean", other_mean)
         return be, _kl(be, mean, std, other_mean, other_std)
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:

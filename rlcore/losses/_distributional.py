@@ -53,7 +53,7 @@ def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> Arr
     be = resolve(z_p, probs, z_q)
     z_p, masses, z_q = _checks.floats(be, z_p=z_p, probs=probs, z_q=z_q)
     shape = _checks.classes("probs", masses).shape
-    _checks.has_shape("z_p", z_p, shape[-1:] if z_p.ndim == 1 else shape, " like probs")
+    z_p = _checks.row_or_broadcast(be, "z_p", z_p, shape)
     projected = _project(be, z_p, masses, _check_atoms(be, "z_q", z_q))
     return be.asarray(projected, _checks.result_dtype(be, probs))
 
@@ -93,17 +93,18 @@ def _check_c51(
     discount_t: Array,
     atoms_t: Array,
     logits_t: Array,
-) -> Array:
-    """Check the shapes of a transition against `logits_tm1`, and return `a_tm1` as indices."""
+) -> tuple[Array, ...]:
+    """Return `a_tm1` as indices, `r_t`, `discount_t` and `logits_t`, to match `logits_tm1`."""
     shape = tuple(_checks.classes("q_logits_tm1", logits_tm1, 2).shape)
     batch, num_actions = shape[:-2], shape[-2]
     _check_atoms(be, "q_atoms_tm1", atoms_tm1)
     _checks.has_shape("q_atoms_tm1", atoms_tm1, shape[-1:])
     if atoms_t is not atoms_tm1:
         _check_atoms(be, "q_atoms_t", atoms_t)
-    _checks.has_shape("q_logits_t", logits_t, (*batch, num_actions, atoms_t.shape[0]))
-    check_reward_and_discount(r_t, discount_t, batch)
-    return check_actions(be, "a_tm1", a_tm1, batch, num_actions)
+    shape_t = (*batch, num_actions, atoms_t.shape[0])
+    logits_t = _checks.broadcast(be, "q_logits_t", logits_t, shape_t, exact=2)
+    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, batch)
+    return check_actions(be, "a_tm1", a_tm1, batch, num_actions), r_t, discount_t, logits_t
 
 
 def categorical_q_learning(
@@ -160,7 +161,9 @@ def categorical_q_learning(
         q_atoms_t=q_atoms_t,
         q_logits_t=q_logits_t,
     )
-    a_tm1 = _check_c51(be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t)
+    a_tm1, r_t, discount_t, logits_t = _check_c51(
+        be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t
+    )
     mask = check_mask(be, mask, logits_t.shape[:-1])
     return _c51_loss(
         be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t, None, mask, stop=stop
@@ -207,8 +210,10 @@ def categorical_double_q_learning(
         q_logits_t=q_logits_t,
         q_t_selector=q_t_selector,
     )
-    a_tm1 = _check_c51(be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t)
-    _checks.has_shape("q_t_selector", selector, logits_t.shape[:-1])
+    a_tm1, r_t, discount_t, logits_t = _check_c51(
+        be, atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t
+    )
+    selector = _checks.broadcast(be, "q_t_selector", selector, logits_t.shape[:-1], exact=1)
     mask = check_mask(be, mask, selector.shape)
     return _c51_loss(
         be,
@@ -310,10 +315,13 @@ def quantile_q_learning(
     )
     shape = tuple(_checks.classes("dist_q_tm1", dist_tm1, 2).shape)
     batch, num_actions = shape[:-2], shape[-1]
-    for name, dist in (("dist_q_t_selector", selector), ("dist_q_t", dist_t)):
+
+    def check_next(name: str, dist: Array) -> Array:
         num_quantiles = _checks.classes(name, dist, 2).shape[-2]
-        _checks.has_shape(name, dist, (*batch, num_quantiles, num_actions))
-    check_reward_and_discount(r_t, discount_t, batch)
+        return _checks.broadcast(be, name, dist, (*batch, num_quantiles, num_actions), exact=2)
+
+    selector, dist_t = check_next("dist_q_t_selector", selector), check_next("dist_q_t", dist_t)
+    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, batch)
     a_tm1 = check_actions(be, "a_tm1", a_tm1, batch, num_actions)
     taus = check_taus(be, "tau_q_tm1", tau_q_tm1, dist_tm1, shape[:-1])
     kappa = _checks.setting(be, "huber_param", huber_param, dist_tm1.dtype)

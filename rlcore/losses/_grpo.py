@@ -91,7 +91,7 @@ def kl_estimate(
     reduction = check_reduction(reduction)
     _checks.choice("estimator", estimator, ("k1", "k2", "k3"))
     log_probs, ref_log_probs = _checks.floats(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
-    _checks.same_shape(log_probs=log_probs, ref_log_probs=ref_log_probs)
+    _, ref_log_probs = _checks.like_first(be, log_probs=log_probs, ref_log_probs=ref_log_probs)
     valid = check_valid(be, valid, ref_log_probs.shape)
     return _kl_estimate(
         be, log_probs, ref_log_probs, valid, estimator=estimator, reduction=reduction
@@ -155,7 +155,7 @@ def grpo_loss(
     log_probs, old_log_probs, valid, ref_log_probs
         Shape ``(..., T)``.
     advantages
-        One per sequence, ``(...)``, or per token.
+        One per sequence, ``(...)`` or ``(..., 1)``, or one per token.
     normalize
         "sequence" averages within each sequence and then over those with a valid token, as GRPO
         does. "token" averages over all valid tokens, as DAPO does. "fixed" divides their sum by the
@@ -200,11 +200,15 @@ def grpo_loss(
         raise ValueError("ref_log_probs must be given with a kl_coef other than 0, got None")
     valid = _checks.flags(be, "valid", valid)
     shape = _checks.classes("log_probs", log_probs).shape
-    _checks.same_shape(
-        log_probs=log_probs, old_log_probs=old_log_probs, valid=valid, ref_log_probs=ref_log_probs
+    _, old_log_probs, valid, ref_log_probs = _checks.like_first(
+        be,
+        log_probs=log_probs,
+        old_log_probs=old_log_probs,
+        valid=valid,
+        ref_log_probs=ref_log_probs,
     )
     per_token = advantages.ndim == valid.ndim
-    _checks.has_shape("advantages", advantages, shape if per_token else shape[:-1])
+    advantages = _checks.broadcast(be, "advantages", advantages, shape if per_token else shape[:-1])
     kl_coef = _checks.setting(be, "kl_coef", kl_coef, dtype)
     if denominator is not None:
         denominator = _checks.setting(be, "denominator", denominator, dtype, allow_bool=False)

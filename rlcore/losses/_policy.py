@@ -75,10 +75,10 @@ def policy_gradient_loss(
     reduction = check_reduction(reduction)
     logits, adv_t, w_t = _checks.floats(be, logits_t=logits_t, adv_t=adv_t, w_t=w_t)
     policy, valid = _check_policy(be, logits, mask, valid)
-    a_t = _checks.has_shape("a_t", _checks.integers(be, "a_t", a_t), logits.shape[:-1])
+    a_t = _checks.broadcast(be, "a_t", _checks.integers(be, "a_t", a_t), logits.shape[:-1])
     a_t = _checks.indices(be, "a_t", a_t, logits.shape[-1], valid)
-    _checks.same_shape(a_t=a_t, adv_t=adv_t)
-    _checks.scalar_or_shape("w_t", w_t, a_t.shape)
+    _, adv_t = _checks.like_first(be, a_t=a_t, adv_t=adv_t)
+    w_t = _checks.scalar_or_broadcast(be, "w_t", w_t, a_t.shape)
     adv_t = frozen(be, adv_t, _checks.switch("use_stop_gradient", use_stop_gradient))
     return _reinforce(be, policy.log_probs, a_t, adv_t, w_t, valid, reduction=reduction)
 
@@ -137,7 +137,7 @@ def entropy_loss(
     reduction = check_reduction(reduction)
     logits, w_t = _checks.floats(be, logits_t=logits_t, w_t=w_t)
     policy, valid = _check_policy(be, logits, mask, valid)
-    _checks.scalar_or_shape("w_t", w_t, logits.shape[:-1])
+    w_t = _checks.scalar_or_broadcast(be, "w_t", w_t, logits.shape[:-1])
     with be.scope():
         w_t = zero_invalid(be, valid, be.xp.broadcast_to(w_t, logits.shape[:-1]))
         return reduce(be, -w_t * policy.entropy(), valid, reduction)
@@ -223,7 +223,7 @@ def clipped_surrogate_pg_loss(
     reduction = check_reduction(reduction)
     be = resolve(prob_ratios_t, adv_t, valid, lower, upper)
     ratios, adv_t = _checks.floats(be, prob_ratios_t=prob_ratios_t, adv_t=adv_t)
-    _checks.same_shape(prob_ratios_t=ratios, adv_t=adv_t)
+    _, adv_t = _checks.like_first(be, prob_ratios_t=ratios, adv_t=adv_t)
     valid = check_valid(be, valid, ratios.shape)
     lower, upper = check_clips(be, "epsilon", lower, upper, ratios.dtype)
     adv_t = frozen(be, adv_t, _checks.switch("use_stop_gradient", use_stop_gradient))
@@ -292,7 +292,9 @@ def clipped_value_loss(
     values, old_values, targets = _checks.floats(
         be, values=values, old_values=old_values, targets=targets
     )
-    _checks.same_shape(values=values, old_values=old_values, targets=targets)
+    _, old_values, targets = _checks.like_first(
+        be, values=values, old_values=old_values, targets=targets
+    )
     epsilon = _checks.setting(be, "epsilon", epsilon, targets.dtype, allow_bool=False)
     valid = check_valid(be, valid, targets.shape)
     return _value_loss(be, values, old_values, targets, epsilon, valid, reduction=reduction)

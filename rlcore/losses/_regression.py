@@ -67,7 +67,7 @@ def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
 
 def _errors(be: Backend, predictions: ArrayLike, targets: ArrayLike) -> Array:
     predictions, targets = _checks.floats(be, predictions=predictions, targets=targets)
-    _checks.same_shape(predictions=predictions, targets=targets)
+    _, targets = _checks.like_first(be, predictions=predictions, targets=targets)
     return targets - predictions
 
 
@@ -115,7 +115,7 @@ def check_taus(
 ) -> Array:
     """Return quantile levels of `shape`, or of its last axis alone."""
     taus = _checks.setting(be, name, taus, like.dtype, 0, 1, shape=None)
-    return _checks.has_shape(name, taus, shape[-1:] if taus.ndim == 1 else shape)
+    return _checks.row_or_broadcast(be, name, taus, shape)
 
 
 def quantile_regression_loss(
@@ -157,7 +157,7 @@ def quantile_regression_loss(
     _checks.classes("dist_src", quantiles)
     taus = check_taus(be, "tau_src", tau_src, quantiles, quantiles.shape)
     num_targets = _checks.classes("dist_target", targets).shape[-1]
-    _checks.has_shape("dist_target", targets, (*quantiles.shape[:-1], num_targets))
+    targets = _checks.broadcast(be, "dist_target", targets, (*quantiles.shape[:-1], num_targets))
     kappa = _checks.setting(be, "huber_param", huber_param, quantiles.dtype)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _quantile_loss(be, quantiles, taus, frozen(be, targets, stop), kappa)

@@ -98,7 +98,9 @@ def token_log_probs(
     """
     be = resolve(logits, tokens, valid, temperature)
     scores, valid, scale = _check_logits(be, logits, valid, temperature)
-    tokens = _checks.has_shape("tokens", _checks.integers(be, "tokens", tokens), scores.shape[:-1])
+    tokens = _checks.broadcast(
+        be, "tokens", _checks.integers(be, "tokens", tokens), scores.shape[:-1]
+    )
     tokens = _checks.indices(be, "tokens", tokens, scores.shape[-1], valid)
     return _log_probs(be, scores, tokens, valid, scale)
 

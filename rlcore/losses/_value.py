@@ -13,25 +13,29 @@ from .._primitives.targets import q_error
 from ..distributions._discrete import check_mask
 
 
-def check_reward_and_discount(r_t: Array, discount_t: Array, batch: Shape) -> None:
-    _checks.scalar_or_shape("r_t", r_t, batch)
-    _checks.scalar_or_shape("discount_t", discount_t, batch)
+def check_reward_and_discount(
+    be: Backend, r_t: Array, discount_t: Array, batch: Shape
+) -> tuple[Array, Array]:
+    return (
+        _checks.scalar_or_broadcast(be, "r_t", r_t, batch),
+        _checks.scalar_or_broadcast(be, "discount_t", discount_t, batch),
+    )
 
 
 def check_actions(
     be: Backend, name: str, actions: ArrayLike, batch: Shape, num_actions: int
 ) -> Array:
-    return _checks.has_shape(name, _checks.indices(be, name, actions, num_actions), batch)
+    return _checks.broadcast(be, name, _checks.indices(be, name, actions, num_actions), batch)
 
 
 def _check_transition(
     be: Backend, q_tm1: Array, a_tm1: ArrayLike, r_t: Array, discount_t: Array, **like_q_tm1: Array
-) -> Array:
-    """Check the shapes of a transition against `q_tm1`, and return `a_tm1` as indices."""
+) -> tuple[Array, ...]:
+    """Return the arguments after `q_tm1` in the shapes it calls for, with `a_tm1` as indices."""
     shape = tuple(_checks.classes("q_tm1", q_tm1).shape)
-    _checks.same_shape(q_tm1=q_tm1, **like_q_tm1)
-    check_reward_and_discount(r_t, discount_t, shape[:-1])
-    return check_actions(be, "a_tm1", a_tm1, shape[:-1], shape[-1])
+    _, *others = _checks.like_first(be, 1, q_tm1=q_tm1, **like_q_tm1)
+    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, shape[:-1])
+    return check_actions(be, "a_tm1", a_tm1, shape[:-1], shape[-1]), r_t, discount_t, *others
 
 
 @fused
@@ -79,8 +83,8 @@ def td_learning(
     v_tm1, r_t, discount_t, v_t = _checks.floats(
         be, v_tm1=v_tm1, r_t=r_t, discount_t=discount_t, v_t=v_t
     )
-    _checks.same_shape(v_tm1=v_tm1, v_t=v_t)
-    check_reward_and_discount(r_t, discount_t, v_t.shape)
+    _, v_t = _checks.like_first(be, v_tm1=v_tm1, v_t=v_t)
+    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, v_t.shape)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     return _td_error(be, v_tm1, r_t, discount_t, v_t, stop=stop)
 
@@ -121,7 +125,7 @@ def sarsa(
     q_tm1, r_t, discount_t, q_t = _checks.floats(
         be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
     )
-    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
+    a_tm1, r_t, discount_t, q_t = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
     a_t = check_actions(be, "a_t", a_t, a_tm1.shape, q_t.shape[-1])
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
@@ -167,7 +171,9 @@ def expected_sarsa(
     q_tm1, r_t, discount_t, q_t, probs_a_t = _checks.floats(
         be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t, probs_a_t=probs_a_t
     )
-    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t, probs_a_t=probs_a_t)
+    a_tm1, r_t, discount_t, q_t, probs_a_t = _check_transition(
+        be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t, probs_a_t=probs_a_t
+    )
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     with be.scope():
         v_t = be.xp.sum(weighted(be, probs_a_t, q_t), axis=-1)
@@ -233,7 +239,7 @@ def q_learning(
     q_tm1, r_t, discount_t, q_t = _checks.floats(
         be, q_tm1=q_tm1, r_t=r_t, discount_t=discount_t, q_t=q_t
     )
-    a_tm1 = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
+    a_tm1, r_t, discount_t, q_t = _check_transition(be, q_tm1, a_tm1, r_t, discount_t, q_t=q_t)
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     mask = check_mask(be, mask, q_t.shape)
     return _q_learning_error(be, q_tm1, a_tm1, r_t, discount_t, q_t, None, mask, stop=stop)
@@ -284,7 +290,7 @@ def double_q_learning(
         q_t_value=q_t_value,
         q_t_selector=q_t_selector,
     )
-    a_tm1 = _check_transition(
+    a_tm1, r_t, discount_t, q_t_value, q_t_selector = _check_transition(
         be, q_tm1, a_tm1, r_t, discount_t, q_t_value=q_t_value, q_t_selector=q_t_selector
     )
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)

@@ -20,13 +20,20 @@ from support import (
     host,
     tree_leaves,
 )
-from table import ROWS
+from table import ROWS, pruning, transducers
 from tolerances import TOLERANCES
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 with_floats = pytest.mark.parametrize(
     "row", [r for r in ROWS if not r.name.startswith("random")], ids=lambda row: row.name
 )
+BROADCASTING = [
+    row
+    for row in ROWS
+    if row.name.startswith(("losses", "returns", "distributions"))
+    and row.batch_axis is not None
+    and row not in (*transducers.ROWS, *pruning.ROWS)
+]
 # These hold state or take no arrays, and have files of their own.
 ELSEWHERE = {"random.Generator", "mutation.skip_normalization", "trees.map"}
 
@@ -162,11 +169,23 @@ def test_further_batch_axes_need_no_vmap(lib, row):
     assert_close(row(lib(folded)), tuple(map(fold, host(row(lib(arguments))))))
 
 
+@pytest.mark.parametrize("row", BROADCASTING, ids=lambda row: row.name)
+def test_a_batch_axis_of_one_is_as_if_repeated(lib, row):
+    arguments = row.arguments()
+    for name in list(arguments)[1:]:
+        if name not in row.shared and (x := arguments[name]).ndim > row.batch_axis:
+            one = x.take([1], row.batch_axis)
+            given, repeated = (arguments | {name: y} for y in (one, np.broadcast_to(one, x.shape)))
+            assert_close(row(lib(given)), row(lib(repeated)))
+
+
 @every_row
 @pytest.mark.only("numpy", "torch", kernels=True)
 def test_a_stray_axis_is_refused_by_name(lib, row):
     arguments = row.arguments()
     for name in list(arguments)[1:]:
+        if (row.public, name) == ("losses.grpo_loss", "advantages") and arguments[name].ndim == 1:
+            continue  # (B, 1) is one advantage for all tokens
         with pytest.raises(
             (ValueError, TypeError), match="other" if name == "logits_" else naming(name)
         ):

@@ -56,7 +56,7 @@ def transducer_lattice(
         be, blank_scores=blank_scores, label_scores=label_scores
     )
     batch, max_frames, positions = checks.check_axes("blank_scores", blank_scores, "N, T, U")
-    _checks.same_shape(blank_scores=blank_scores, label_scores=label_scores)
+    _checks.has_shape("label_scores", label_scores, blank_scores.shape, " like blank_scores")
     frames_lengths, labels_lengths = checks.check_lengths(
         be,
         frames_lengths,
