@@ -18,7 +18,8 @@ def to_priorities(
     be: Backend, td_errors: Array, floor: float, epsilon: float, alpha: float
 ) -> Array:
     """Return ``(max(abs(td_errors), floor) + epsilon) ** alpha``."""
-    return (clamp(be, abs(td_errors), floor or None) + epsilon) ** alpha
+    sizes = clamp(be, abs(td_errors), floor) if floor else abs(td_errors)
+    return (sizes + epsilon if epsilon else sizes) ** alpha
 
 
 def _like_inputs(be: Backend, *inputs: Array, **options: float) -> Any:

@@ -196,17 +196,18 @@ class LocalReplay(Writer):
             return self.log.read(lambda: int(function(be, self.state)) if self.state else 0)
 
     def key(self, stream: DrawStream, index: int) -> Array:
-        be = self.placement.storage
         if not self.placement.launches_eagerly:
-            return be.operand(stream.key_of_draw(index))
+            return stream.key_of_draw(index)
+        be = self.placement.storage
         key = stream.key_on_gpu(be, index)
         self._captured = self._captured or be.is_capturing()
         return key
 
     def sample(self, key: Array, beta: float, request: Request, **settings: Any) -> Any:
-        """Draw with a key on the storage's device. The caller holds the log's lock."""
+        """Draw with what the method `key` has given. The caller holds the log's lock."""
         options, placement = self.options, self.placement
         be = placement.storage
+        key = key if placement.launches_eagerly else be.operand(key)
 
         def draw() -> Any:
             state = self.state
