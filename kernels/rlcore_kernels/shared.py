@@ -50,6 +50,9 @@ def tree_levels(capacity: int) -> tuple[int, ...]:
     return tuple(starts)
 
 
+# A bit that no replay step's id has. It marks the id of a window that runs across episodes.
+CROSSING = 1 << 30
+
 # The keyed permutation behind `perturb`: a Feistel network whose round function is two odd
 # multipliers with a shift between them.
 FEISTEL_ROUNDS = 6

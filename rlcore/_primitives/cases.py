@@ -212,7 +212,7 @@ def _discounts(rng: Any, size: int) -> Arguments:
 
 def _checked_priorities(rng: Any, size: int) -> Arguments:
     td_errors = rng.choice([1, 1, 1, 0, 1e3, np.inf, np.nan], size) * rng.normal(size=size)
-    inputs = rng.integers(-1, 99, size, np.int32), td_errors, np.array(7, np.int32)
+    inputs = rng.integers(-1, 1 << 31, size, np.int32), td_errors, np.array(7, np.int32)
     formula = {"floor": rng.choice([0, 1.0]), "epsilon": 0.01, "alpha": rng.choice([0, 0.6, 1])}
     return inputs, {**{name: float(x) for name, x in formula.items()}, "limit": 500.0}
 

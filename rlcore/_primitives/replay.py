@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import CROSSING
 
 from .._array_ops import clamp, count_true
 from .softmax import like_first
@@ -38,10 +39,10 @@ def checked_priorities(
     alpha: float,
     limit: float,
 ) -> tuple[Array, ...]:
-    """Return the ids, their priorities, and `rejected` plus the number of bad TD errors.
+    """Return the ids of steps, their priorities, and `rejected` plus the number of bad TD errors.
 
     One that is NaN or larger than `limit` is bad, and gets the id -1 and the priority 0.
     """
     xp, good = be.xp, abs(td_errors) <= limit
     priorities = xp.where(good, to_priorities(be, td_errors, floor, epsilon, alpha), 0.0)
-    return xp.where(good, ids, -1), priorities, rejected + count_true(be, ~good)
+    return xp.where(good, ids & ~CROSSING, -1), priorities, rejected + count_true(be, ~good)

@@ -7,13 +7,15 @@ largest value ever written, which new steps get as their priority. `SPARE` stays
 dropped writes go.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import FANOUT, HIGHEST, ROOT, SPARE, tree_levels
 
-from .._array_ops import select
+from .._array_ops import clamp, select
 from .threefry import to_uniform, words
 
 
@@ -99,10 +101,9 @@ def tree_update(
     )
 
 
-def _descend(be: Backend, tree: Array, start: int, nodes: Array, mass: Array) -> tuple[Array, ...]:
+def _descend(be: Backend, children: Array, nodes: Array, mass: Array) -> tuple[Array, ...]:
     """Return the children whose intervals hold `mass`, the intervals' starts, and their values."""
     xp = be.xp
-    children = _children(be, tree, start, nodes)
     running = [xp.zeros_like(mass)]
     for i in range(FANOUT - 1):  # libraries disagree on the order within a cumulative sum
         running.append(running[-1] + children[:, i])
@@ -118,7 +119,7 @@ def tree_find(be: Backend, tree: Array, masses: Array, *, capacity: int) -> tupl
     """Return the positive leaves whose intervals hold `masses`, or else the last positive leaf."""
     nodes = be.full(masses.shape, 0, be.index)
     for start in tree_levels(capacity)[1:-1]:
-        nodes, before, _ = _descend(be, tree, start, nodes, masses)
+        nodes, before, _ = _descend(be, _children(be, tree, start, nodes), nodes, masses)
         masses = masses - before
     return (nodes,)
 
@@ -147,19 +148,69 @@ def tree_draw(
     A draw carries an interval of mass, its stratum, rather than a point. At each level it takes a
     fresh uniform within the interval, so no level depends on the low bits of a float32.
     """
+    children_of, total = functools.partial(_children, be, tree), head(be, tree, ROOT)
+    least = head(be, minima, ROOT) if overall else None
+    return _draw(be, children_of, total, key, least, capacity, count, stratified)
+
+
+def tree_draw_without(
+    be: Backend,
+    excluded: Array,
+    tree: Array,
+    key: Array,
+    minima: Array,
+    *,
+    capacity: int,
+    count: int,
+    stratified: int,
+    overall: int,
+) -> tuple[Array, Array]:
+    """Like `tree_draw`, as if the leaves `excluded` were 0. There is at least one.
+
+    Their ancestors are summed again beside the tree, since subtracting would leave rounding errors.
+    """
+    xp = be.xp
+    patches: dict[int, tuple[Array, Array]] = {}  # by the start of a level: nodes, and their sums
+
+    def children_of(start: int, nodes: Array) -> Array:
+        patched, values = patches[start]
+        children = be.reshape(nodes[:, None] * FANOUT + be.arange(FANOUT, nodes.dtype), (-1,))
+        at = clamp(be, be.count_below(patched, children), None, patched.shape[0] - 1)
+        stored = be.reshape(_children(be, tree, start, nodes), (-1,))
+        sums = xp.where(be.take(patched, at) == children, be.take(values, at), stored)
+        return be.reshape(sums, (-1, FANOUT))
+
+    nodes, values = be.asarray(xp.sort(excluded), be.index), be.full(excluded.shape, 0, tree.dtype)
+    for start in tree_levels(capacity)[-2:0:-1]:
+        patches[start], nodes = (nodes, values), nodes // FANOUT
+        values = _total(children_of(start, nodes))
+    least = head(be, minima, ROOT) if overall else None
+    return _draw(be, children_of, values[0], key, least, capacity, count, stratified)
+
+
+def _draw(
+    be: Backend,
+    children_of: Callable[[int, Array], Array],
+    total: Array,
+    key: Array,
+    least: Array,
+    capacity: int,
+    count: int,
+    stratified: int,
+) -> tuple[Array, Array]:
     xp = be.xp
     starts = tree_levels(capacity)[1:-1]
     x, y = words(be, key[None, :], be.arange(len(starts) * count, xp.int32)[None, :])
     uniforms = xp.reshape(to_uniform(be, x ^ y), (len(starts), count))
-    low, high = be.full((count,), 0, tree.dtype), head(be, tree, ROOT)
+    low, high = be.full((count,), 0, total.dtype), total
     if stratified:
-        edges = be.arange(count + 1, tree.dtype) * (high / count)
+        edges = be.arange(count + 1, total.dtype) * (high / count)
         low, high = edges[:-1], edges[1:]
     nodes = be.full((count,), 0, be.index)
     for level, start in enumerate(starts):
         mass = low + uniforms[level, :] * (high - low)
-        nodes, before, values = _descend(be, tree, start, nodes, mass)
+        nodes, before, values = _descend(be, children_of(start, nodes), nodes, mass)
         low = xp.where(low > before, low - before, 0.0)
         high = xp.where(high >= before + values, values, high - before)
-    least = head(be, minima, ROOT) if overall else xp.min(values)
+    least = xp.min(values) if least is None else least
     return be.after(nodes, least), least / values

@@ -5,15 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, trees
+from rlcore_backends import Array, Backend, Shape, trees
 from rlcore_kernels.shared import tree_levels
 
 from .. import _checks
 from .._array_ops import shaped
-from .fields import check_array, check_flags, check_td_errors, columns, detach, is_value
+from .fields import (
+    check_array,
+    check_flags,
+    check_td_errors,
+    columns,
+    detach,
+    is_value,
+    without_column_axis,
+)
+from .ring.hindsight import Relabelling
 from .ring.options import Options
 from .ring.sample import Request
-from .ring.state import Field, State, Step
+from .ring.state import Field, IndexedState, State, Step
+from .schema import Schema
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
@@ -28,6 +38,32 @@ def time_axis(be: Backend, name: str, value: Any) -> int:
             f"{name} must have a leading time axis, got a scalar; use add for one step"
         )
     return value.shape[0]
+
+
+def check_ids(be: Backend, ids: Any) -> Array:
+    """Return `ids` as int32, in their own shape."""
+    ids = detach(be, ids)
+    if be.owns(ids) and ids.dtype == be.xp.int32:
+        return ids
+    ids = _checks.integers(be, "ids", ids)
+    return check_array(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
+
+
+def check_window_rewrite(
+    be: Backend, schema: Schema, shape: Shape, valid: Any, fields: dict[str, Any]
+) -> tuple[dict[str, Any], Array]:
+    """Return the keywords of `update_sequences`, given the `shape` of its ids."""
+    if len(shape) != 1:
+        raise ValueError(f"ids must have one entry for each window, got shape {shape}")
+    if valid is not None and "valid" in schema.fields.extras:
+        raise TypeError("valid is ambiguous, as an extra has that name too; use update for it")
+    given = [detach(be, x) for x in trees.leaves((valid, fields), is_value) if x is not None]
+    lengths = [_checks.array_without_moving(be, "each field", x)[1].shape[:1] for x in given]
+    if fields and not any(lengths):
+        raise ValueError("the fields must have a leading time axis, got scalars; use update")
+    lead = (*next(filter(None, lengths), ()), *shape)
+    values = schema.check_rewrite(be, fields, lead)
+    return values, check_flags(be, "valid", True if valid is None else valid, lead)
 
 
 def _is_plain_update(options: Options, ids: Any, td_errors: Any) -> bool:
@@ -47,9 +83,7 @@ def check_update(be: Backend, options: Options, ids: Any, td_errors: Any) -> tup
     if options.priority and _is_plain_update(options, ids, td_errors) and be.owns(ids):
         return ids, td_errors
     with be.scope():
-        if not be.owns(ids) or ids.dtype != be.xp.int32:
-            ids = _checks.integers(be, "ids", ids)
-            ids = check_array(be, "ids", Field((), "int32"), ids, tuple(ids.shape))
+        ids = check_ids(be, ids)
         td_errors = check_td_errors(be, options, "td_errors", td_errors, ids.shape)
         vector = (math.prod(ids.shape),)
         return shaped(be, ids, vector), shaped(be, td_errors, vector)
@@ -69,24 +103,88 @@ def check_envs(be: Backend, options: Options, envs: Any) -> Array:
     return be.xp.any(envs == be.arange(options.envs), axis=0)
 
 
-def check_request(batch_size: int, window: tuple[int, int] | None = None) -> Request:
-    """Return the sizes of a draw. `window` is the length and burn-in of sequences."""
-    steps = batch_size = _checks.count("batch_size", batch_size)
-    length, burn_in = None, 0
-    if window is not None:
-        length, burn_in = _checks.count("length", window[0]), _checks.count("burn_in", window[1], 0)
-        steps *= burn_in + length
-    if steps >= 1 << 31:
+def _check_batch_size(batch_size: int, steps_each: int) -> int:
+    batch_size = _checks.count("batch_size", batch_size)
+    if (steps := batch_size * steps_each) >= 1 << 31:
         raise ValueError(f"a batch must have under 2**31 steps, got {steps}; lower batch_size")
-    return Request(batch_size, length, burn_in)
+    return batch_size
+
+
+def _require_room(options: Options, name: str, steps: int) -> int:
+    if steps > (most := options.length - options.history):
+        raise ValueError(
+            f"{name} must be at most {most}, the steps that the buffer holds of one environment, "
+            f"got {steps}"
+        )
+    return steps
+
+
+def check_n_step(options: Options, n_step: int | None) -> int | None:
+    """Return the `n_step` of one call, or None for the buffer's."""
+    if n_step is None:
+        return None
+    return _require_room(options, "n_step", _checks.count("n_step", n_step))
+
+
+def check_request(
+    options: Options, batch_size: int, n_step: int | None, hindsight: Relabelling | None
+) -> Request:
+    """Return the request for a `Batch`."""
+    n_step = check_n_step(options, n_step)
+    return Request(_check_batch_size(batch_size, n_step or 1), None, 0, False, n_step, hindsight)
+
+
+def check_window_request(
+    options: Options, batch_size: int, length: int, burn_in: int, cross_episodes: bool
+) -> Request:
+    """Return the request for `Sequences`."""
+    length, burn_in = _checks.count("length", length), _checks.count("burn_in", burn_in, 0)
+    if cross_episodes := _checks.switch("cross_episodes", cross_episodes):
+        _require_room(options, "burn_in + length", burn_in + length)
+    return Request(_check_batch_size(batch_size, burn_in + length), length, burn_in, cross_episodes)
+
+
+def check_goals(schema: Schema, settings: Relabelling) -> None:
+    """Refuse hindsight for observations that lack its two goals."""
+    obs, keys = schema.fields.obs, [settings.goal, settings.achieved]
+    if not isinstance(obs, dict) or not all(key in obs for key in keys):
+        found = f"the keys {list(obs)}" if isinstance(obs, dict) else "no dict"
+        raise ValueError(f"obs must be a dict with the keys {keys} for hindsight, got {found}")
+    if obs[settings.goal] == obs[settings.achieved]:
+        return
+    goal, achieved = [trees.map(lambda field: field.shape, obs[key]) for key in keys]
+    if goal != achieved:
+        raise ValueError(f"the goals {keys} must have equal shapes, got {goal} and {achieved}")
+
+
+def require_stored(values: Array) -> None:
+    """Raise if a host array that was read for some ids has NaN, as for a step that is not there."""
+    if np.count_nonzero(missing := values != values):
+        place = np.argwhere(missing)[0].tolist()
+        raise ValueError(
+            f"ids must be those of stored steps, but the one{f' at {place}' if place else ''} is "
+            f"not, of {np.count_nonzero(missing)} in all; it has been overwritten, cleared or "
+            "lost, or is another buffer's"
+        )
+
+
+def nothing_to_draw(request: Request, holder: str) -> ValueError:
+    """Return the error for a draw whose weights are NaN."""
+    if request.cross_episodes:
+        steps = request.burn_in + (request.length or 1)
+        return ValueError(
+            f"{holder} must hold {steps} consecutive steps of one environment, with a positive "
+            "priority where the window starts, to sample with cross_episodes; add steps first"
+        )
+    return ValueError(f"{holder} must hold a step of positive priority to sample; add steps first")
 
 
 def check_state(options: Options, state: State) -> None:
     """Refuse a state that other options made. Kernels trust the sizes that follow from these."""
-    if not isinstance(state, State):
+    if not isinstance(state, State | IndexedState):
         raise TypeError(f"state must come from init or a writer, got a {type(state).__name__}")
     nodes = (tree_levels(options.slots)[-1],)
-    expected = {
+    expected: dict[str, Shape | None] = {
         "ids": (options.slots + 1,),
         "cursor": (options.envs,),
         "tree": nodes if options.has_tree else None,
@@ -94,23 +192,35 @@ def check_state(options: Options, state: State) -> None:
     }
     arrays = {name: getattr(state, name) for name in expected}
     found = {name: None if x is None else tuple(x.shape) for name, x in arrays.items()}
-    if found != expected or (state.steps.obs is None) != bool(options.history):
+    expected["reward"] = (options.slots + 1, *options.reward_shape)
+    found["reward"] = tuple(state.steps.reward.shape)
+    has_obs = bool(options.stacks_by_key or not options.history)
+    if found != expected or (state.steps.obs is not None) != has_obs:
         raise ValueError(
             f"state must come from init with the same options, which give the shapes {expected}, "
             f"got {found}; use vmap for a batch of states"
         )
 
 
+def episode_length(be: Backend, actions: Any) -> int:
+    return time_axis(be, "actions", next(iter(trees.leaves(columns(actions), is_value)), None))
+
+
 def episode_steps(
-    be: Backend, observations: Any, actions: Any, rewards: Any, terminated: Any, extras: Any
+    be: Backend,
+    options: Options,
+    observations: Any,
+    actions: Any,
+    rewards: Any,
+    terminated: Any,
+    extras: Any,
 ) -> Step:
     """Return the arguments of `add_episode` as those of `extend`."""
 
     def as_array(name: str, value: Any) -> tuple[Backend, Array]:
         return _checks.array_without_moving(be, name, detach(be, value))
 
-    first_action = next(iter(trees.leaves(columns(actions), is_value)), None)
-    count = time_axis(be, "actions", first_action)
+    count = episode_length(be, actions)
     _, values, rebuild = trees.flatten(columns(observations), is_value)
     arrays = [as_array("observations", value)[1] for value in values]
     lengths = {time_axis(be, "observations", x) for x in arrays}
@@ -120,10 +230,13 @@ def episode_steps(
             f"{' or '.join(map(str, sorted(lengths))) or 0} and {count}"
         )
     holder, rewards = as_array("rewards", rewards)
-    if rewards.ndim == 0:
-        on_last = holder.arange(count) == count - 1
+    if rewards.shape == options.reward_shape:
+        on_last = holder.xp.reshape(holder.arange(count) == count - 1, (-1, *[1] * rewards.ndim))
         rewards = holder.xp.where(on_last, rewards, holder.xp.zeros_like(rewards))
-    _checks.has_shape("rewards", rewards, (count,), " like actions, or be one final score")
+    elif not options.reward_shape:
+        rewards = without_column_axis(rewards, (count,))
+    shape = (count, *options.reward_shape)
+    _checks.has_shape("rewards", rewards, shape, " like actions, or be one final score")
     is_last, terminated = (
         be.arange(count) == count - 1,
         check_flags(be, "terminated", terminated, ()),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlcore_backends import Array, Backend, trees
-from rlcore_kernels.shared import HIGHEST
+from rlcore_kernels.shared import CROSSING, HIGHEST
 
 from .._primitives.tree import tree_update, tree_write
 from .log import Apply
@@ -42,8 +42,8 @@ class DirectWriter:
             for table in trees.leaves(state.steps)
         ]
 
-    def takes(self, rows: list[Row]) -> bool:
-        return len(rows) <= self._most_rows
+    def takes(self, state: State, rows: list[Row]) -> bool:
+        return len(rows) <= self._most_rows and type(state) is State
 
     def plan_rows(self, be: Backend, state: State, rows: list[Row]) -> Callable[[bool], State]:
         """Return a function that stores `rows`, or only their ids, and returns the new state."""
@@ -52,8 +52,8 @@ class DirectWriter:
         start, sizes = state.cursor.item(0), state.sizes
         end = start + len(rows)
         cursor = np.array([end if end < lap + length else end - lap] * envs, np.int32)
-        if start < length:
-            sizes = np.array([min(end, length)] * envs, np.int32)
+        if (size := sizes.item(0)) < length:
+            sizes = np.array([min(size + len(rows), length)] * envs, np.int32)
         terminated, truncated = last[self._places.terminated], last[self._places.truncated]
         if options.num_envs:
             running = ~(np.frombuffer(terminated, bool) | np.frombuffer(truncated, bool))
@@ -100,7 +100,7 @@ class DirectWriter:
     def plan_update(self, be: Backend, ids: Array, td_errors: Array) -> Apply:
         """Plan to set priorities, from TD errors that are known to be finite."""
         capacity, priorities = self._options.slots, _priorities_of(be, self._options, td_errors)
-        ids = ids.copy()  # a handler's write is replayed after the handler has returned
+        ids = ids & ~CROSSING  # a copy: a handler's write is replayed after it has returned
 
         def apply() -> None:
             for least, tree in self._trees:

@@ -9,6 +9,7 @@ from rlcore_backends import Array, Backend, Shape, is_host_data, to_host, trees
 
 from .. import _checks
 from .ring.options import Options
+from .ring.stacking import stacking_of
 from .ring.state import Field
 
 _NUMPY_DTYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
@@ -17,6 +18,31 @@ _NUMPY_DTYPES = [np.dtype(code) for code in "?bhilqBHILQefd"]
 def is_value(node: Any) -> bool:
     """Say whether a part of a step is one array, as a list is, rather than a dict or tuple."""
     return not isinstance(node, (tuple, dict, Mapping))
+
+
+def numpy_dtype(name: str) -> str:
+    """Return the name of the dtype in which NumPy holds one of that `name`."""
+    return "float32" if name == "bfloat16" else name
+
+
+def check_stacks(options: Options, obs: Any) -> None:
+    """Refuse the fields of an observation that does not hold the frames that `options` say."""
+    keys = list(options.stacks_by_key)
+    if keys and not (isinstance(obs, dict) and obs.keys() >= set(keys)):
+        found = f"the keys {list(obs)}" if isinstance(obs, dict) else "no dict"
+        raise ValueError(f"obs must be a dict with the keys of frame_stack, {keys}, got {found}")
+    for key, part in {key: obs[key] for key in keys}.items() if keys else [(None, obs)]:
+        name, stacking = f"obs[{key!r}]" if keys else "obs", stacking_of(options, key)
+        shapes = [field.shape for field in trees.leaves(part)]
+        if stacking is not None and not shapes:
+            raise ValueError(f"{name} must hold an array to share frames, got {part!r}")
+        if stacking is not None and not all(map(stacking.fits, shapes)):
+            rule = (
+                f"stack {stacking.depth} frames on its first axis, as frame_stack says"
+                if stacking.axis is None
+                else f"join {stacking.depth} equal frames along frame_axis={stacking.axis}"
+            )
+            raise ValueError(f"{name} must {rule}, got shapes {shapes}")
 
 
 def columns(tree: Any) -> Any:
@@ -45,10 +71,26 @@ def detach(be: Backend, value: Any) -> Any:
     return value if be.device is None else be.move(value)
 
 
+def without_column_axis(x: Array, lead: Shape) -> Array:
+    """Drop the trailing axis of 1 that some libraries give to rewards and flags."""
+    return x[..., 0] if x.shape == (*lead, 1) else x
+
+
 def check_flags(be: Backend, name: str, value: Any, lead: Shape) -> Array:
     """Return booleans of shape `lead`. One flag may stand for all."""
-    flags = _checks.scalar_or_shape(name, _checks.flags(be, name, detach(be, value)), lead)
+    flags = without_column_axis(_checks.flags(be, name, detach(be, value)), lead)
+    _checks.scalar_or_shape(name, flags, lead)
     return flags if flags.ndim == len(lead) else be.xp.broadcast_to(flags, lead)
+
+
+def check_rewards(be: Backend, name: str, field: Field, value: Any, lead: Shape) -> Array:
+    """Like `check_array`, for rewards."""
+    rewards = _checks.array(be, name, detach(be, value), be.dtype(field.dtype))
+    if not field.shape:
+        rewards = without_column_axis(rewards, lead)
+    is_vector = not field.shape and rewards.ndim > len(lead)
+    reason = ", or else pass reward_shape to the buffer" if is_vector else ""
+    return _checks.has_shape(name, rewards, (*lead, *field.shape), reason)
 
 
 def check_array(be: Backend, name: str, field: Field, value: Any, lead: Shape) -> Array:
@@ -57,6 +99,8 @@ def check_array(be: Backend, name: str, field: Field, value: Any, lead: Shape) -
         return check_flags(be, name, value, lead)
     if isinstance(value, Mapping):
         raise TypeError(f"{name} must be an array as in the first step, got a dict")
+    if name == "reward":
+        return check_rewards(be, name, field, value, lead)
     value, dtype, shape = detach(be, value), be.dtype(field.dtype), (*lead, *field.shape)
     if "float" in field.dtype:
         return _checks.has_shape(name, _checks.array(be, name, value, dtype), shape)

@@ -1,183 +1,28 @@
-"""A ring in this process, behind a writer."""
+"""A ring in this process, and the ways to read it."""
 
-import functools
-import weakref
+import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, Any
 
-from rlcore_backends import HOST, Array, Backend, trees
+import numpy as np
 
-from .._threads import after_fork, before_fork
+from rlcore_backends import Array, Backend
+
 from . import ring
-from .arguments import check_update
-from .direct import DirectWriter
+from .arguments import check_goals, check_ids, nothing_to_draw, require_stored
+from .episode_writer import EpisodeWriter
+from .fields import detach
 from .files import SavedBuffer, write_buffer
-from .log import Apply
-from .memory import allocate, bytes_of
-from .placement import Placement
-from .ring import Options, Request, Step, Tail
-from .ring.write import Change, apply_change, plan_checked_update
-from .schema import Row, Schema
-from .stream import DrawStream
-from .writer import Writer
-
-_MOST_BYTES_AT_ONCE = 1 << 26  # in one compiled write, whose temporaries must fit on the device
-
-#: One of the ring's ``plan_*`` functions, its operands, and the number of steps that it adds.
-_Part = tuple[Callable[..., Change], tuple[Any, ...], int]
+from .local_writes import RingWriter
+from .ring import Batch, Request
+from .stream import DrawStream, given_key
 
 
-class LocalReplay(Writer):
-    """The steps of a buffer. `state` is None until the first, and is whole only in `log.read`."""
+class LocalReplay(RingWriter):
+    """The steps of a local buffer."""
 
-    def __init__(self, options: Options, placement: Placement, directory: Path | None) -> None:
-        super().__init__(options, placement, placement.new_log())
-        self.directory = directory
-        self.state: Any = None
-        self._direct: DirectWriter | None = None
-        # The steps that each environment has added. After a load, exact until the ring is full.
-        self._added = 0
-        self._shares_files = False  # with the process that forked this one
-        if directory is not None:
-            directory.mkdir(parents=True, exist_ok=True)
-            before_fork(self, type(self)._flush_unless_busy)
-            after_fork(self, type(self)._leave_files_to_parent)
-
-    def _flush_unless_busy(self) -> None:
-        if self.log.lock.acquire(blocking=False):
-            try:
-                self.log.flush()
-            finally:
-                self.log.lock.release()
-
-    def _leave_files_to_parent(self) -> None:
-        self.log.forget_unplanned()
-        if self.state is not None or self.log.writes:
-            self._shares_files, self._most_pending = True, 0
-
-    def _before_writing(self) -> None:
-        if self._shares_files:
-            raise RuntimeError(
-                "a forked process cannot write to a buffer with a directory, as it would overwrite "
-                "its parent's steps; write in the parent, or to a copy.deepcopy of the buffer"
-            )
-        if not self.log.flushes:  # a handler's flush would make no room
-            self.log.flush()
-
-    def _plan(self, be: Backend, parts: list[_Part], schema: Any = None) -> Apply:
-        """Plan writes to the ring. Only the last of them may change ids or priorities."""
-        static, start = {"options": self.options}, self.state
-        if start is None:
-            if schema is None:
-                return lambda: None
-            if be.is_capturing():
-                raise ValueError("a CUDA graph cannot store a buffer's first step; add one before")
-            start = allocate(be, self.options, schema.fields, self.directory)
-        if be.donates:
-            return lambda: self._write_each(be, parts, start, schema)
-        changes: list[Change] = []
-        added = self._added
-        for plan, operands, count in parts:
-            state = start._replace(**changes[-1].counters) if changes else start
-            changes.append(be.run(plan, (state, *operands), static))
-            added += count
-        if self.log.flushes > 1:  # a handler's write is replayed after the handler has returned
-            changes = trees.map(lambda x: be.xp.asarray(x, copy=True), changes)
-
-        def apply() -> None:
-            state = self.state or start
-            for change in changes:
-                if self._shares_files:  # the parent writes these steps, and may since have moved on
-                    change = change._replace(steps=())
-                state = be.update(apply_change, (state, change), static)
-            self._keep(state, added, schema)
-
-        return apply
-
-    def _write_each(self, be: Backend, parts: list[_Part], start: ring.State, schema: Any) -> None:
-        """Plan and apply each part as one program. The `WorkerLog` lets nothing interrupt this."""
-        while parts:
-            plan, operands, count = parts[0]
-            state = ring.write(be, self.state or start, *operands, plan=plan, options=self.options)
-            self._keep(state, self._added + count, schema)
-            del parts[0]
-
-    def _keep(self, state: ring.State, added: int, schema: Any) -> None:
-        if self.placement.launches_eagerly and self.state is not None:
-            be = self.placement.storage
-            self._captured = self._captured or be.is_capturing()
-            if self._captured:  # a graph knows each array by its address
-                state = ring.with_counters_in_place(be, self.state, state)
-        self.state, self._added = state, added
-        if self.schema is None:
-            self._adopt(schema)
-
-    def _plan_steps(
-        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
-    ) -> Apply:
-        be, count = self.placement.storage, steps.reward.shape[0]
-        parts: list[_Part] = []
-        if new_episode and self.state is not None:
-            parts.append((ring.plan_truncation, (be.full((1,), True, be.xp.bool),), 0))
-        runs = [(steps, td_errors)]
-        if be.donates:  # lengths that are powers of two bound the number of compilations
-            most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
-            runs = [_during(span, runs[0]) for span in _powers_of_two(count, most)]
-        for run in runs:
-            operands = self.placement.to_storage(be, checker, run)
-            parts.append((ring.plan_steps, operands, run[0].reward.shape[0]))
-        return self._plan(be, parts, schema)
-
-    def _adopt(self, schema: Schema) -> None:
-        if self.placement.is_numpy(self.placement.storage):
-            self._direct = DirectWriter(schema, self.state)
-        super()._adopt(schema)
-
-    def _plan_rows(self, rows: list[Row]) -> Apply:
-        if self._direct is None or not self._direct.takes(rows):
-            return Writer._plan_rows(self, rows)  # `self` is a proxy, which `super` would refuse
-        store = self._direct.plan_rows(self.placement.storage, self.state, rows)
-        added = self._added + len(rows)
-        return lambda: self._keep(store(not self._shares_files), added, None)
-
-    def _plan_truncation(self, envs: Array) -> Apply:
-        be = self.placement.storage
-        return self._plan(be, [(ring.plan_truncation, (be.operand(envs),), 0)])
-
-    def _stored_tail(self) -> Tail | None:
-        if self.state is None:
-            return None
-        be = self.placement.storage
-        return trees.map(be.to_host, ring.tail_of(be, self.state, options=self.options))
-
-    def start(self, schema: Schema) -> None:
-        """Allocate the ring, for steps that `store` will bring."""
-        self.log.commit(lambda: self._plan(self.placement.storage, [], schema))
-
-    def store(self, steps: Step, td_errors: Array) -> None:
-        """Add steps on the host that another writer has checked."""
-        schema: Any = self.schema
-        self.log.commit(lambda: self._plan_steps(schema, HOST, steps, td_errors, False))
-
-    def update_priorities(self, ids: Any, td_errors: Any) -> None:
-        placement, options = self.placement, self.options
-        be, checker = placement.storage, placement.checker(ids, td_errors)
-        update = check_update(checker, options, ids, td_errors)
-        if update[0].shape[0] == 0:
-            return
-        if self._direct is not None:
-            with self.log.lock:
-                self.log.commit(functools.partial(self._direct.plan_update, be, *update))
-            return
-        on_host = placement.is_numpy(checker)
-        plan = plan_checked_update if on_host else ring.plan_update
-        parts: list[_Part] = [(plan, placement.to_storage(be, checker, update), 0)]
-        with self.log.lock:
-            if be.donates and on_host:  # these are copies, so they can wait for the next draw
-                self.log.defer(functools.partial(LocalReplay._plan, weakref.proxy(self), be, parts))
-            else:
-                self.log.commit(lambda: self._plan(be, parts))
+    def writer(self) -> EpisodeWriter:
+        return EpisodeWriter(self)
 
     def size(self) -> int:
         """Count the steps that can be drawn. Loops ask at each step, so this avoids a flush."""
@@ -191,66 +36,142 @@ class LocalReplay(Writer):
 
     def read_number(self, function: Callable[[Backend, ring.State], Array]) -> int:
         """Return the integer that `function` reads from the state, or 0 before the first step."""
+        return self._read(lambda be, state: int(function(be, state)) if state else 0)
+
+    def _read(self, function: Callable[[Backend, Any], Any]) -> Any:
         be = self.placement.storage
         with self.log.lock:
-            return self.log.read(lambda: int(function(be, self.state)) if self.state else 0)
+            return self.log.read(lambda: function(be, self.state))
 
     def key(self, stream: DrawStream, index: int) -> Array:
-        if not self.placement.launches_eagerly:
-            return stream.key_of_draw(index)
         be = self.placement.storage
+        if not self.placement.launches_eagerly:
+            return be.operand(stream.key_of_draw(index))
         key = stream.key_on_gpu(be, index)
         self._captured = self._captured or be.is_capturing()
         return key
 
-    def sample(self, key: Array, beta: float, request: Request, **settings: Any) -> Any:
-        """Draw with what the method `key` has given. The caller holds the log's lock."""
+    def key_from(self, rng: Any) -> Array:
+        """Like `key`, from a caller's `rng`."""
+        placement, key = self.placement, given_key(rng)
+        be, checker = placement.storage, placement.checker(key)
+        if placement.launches_eagerly and be.is_capturing():
+            if placement.is_numpy(checker):
+                raise ValueError(
+                    "rng must be a key on the GPU, or a CUDA graph would keep one draw"
+                )
+            self._captured = True
+        return placement.to_storage(be, checker, detach(checker, key))
+
+    def sample(
+        self, key: Array, beta: float, request: Request, gamma: float | None = None, **settings: Any
+    ) -> Any:
+        """Draw with what `key` or `key_from` has given. The caller holds the log's lock."""
         options, placement = self.options, self.placement
         be = placement.storage
-        key = key if placement.launches_eagerly else be.operand(key)
+        if request.hindsight is not None and self.schema is not None:
+            check_goals(self.schema, request.hindsight)
+            self.index_episodes()
 
         def draw() -> Any:
             state = self.state
-            if state is None:
+            # One step may have been added and yet left out, as a reset step.
+            in_doubt = self._added < 2 and not self._captured
+            if state is None or (in_doubt and not int(ring.size(be, state))):
                 raise ValueError("the buffer must hold a step to sample, but is empty; check len()")
             if options.priority_can_be_zero and not (placement.on_accelerator or state.tree[0] > 0):
                 raise ValueError(
                     "the buffer must hold a positive priority to sample; use epsilon > 0"
                 )
             return ring.sample(
-                be, state, key, float(beta), options=options, request=request, **settings
+                be, state, key, float(beta), gamma, options=options, request=request, **settings
             )
 
-        return placement.to_results(self.log.read(draw))
+        drawn = self.log.read(draw)
+        if request.cross_episodes and not placement.on_accelerator and math.isnan(drawn.weights[0]):
+            raise nothing_to_draw(request, "the buffer")
+        return placement.to_results(drawn)
+
+    def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
+        if request.length:
+            super().check_joins(key, request, drawn)
+        else:  # a batch does not show which steps it has joined
+            self._check_windows(lambda: self.sample(key, 0.0, Request(request.batch_size, 2)))
+
+    def stored_ids(self) -> Array:
+        return self._read(
+            lambda be, state: (
+                ring.stored_ids(be, self.options, state) if state else np.zeros(0, np.int32)
+            )
+        )
+
+    def ids(self) -> Array:
+        return self.placement.results.asarray(self.stored_ids())
+
+    def _are_stored(self, ids: Array) -> Array:
+        return self._read(lambda be, state: be.to_host(state.ids)[ids % self.options.slots] == ids)
+
+    def _read_ids(
+        self, function: Callable[..., Any], ids: Any, *operands: Any, **static: Any
+    ) -> Any:
+        """Return what a function of the ring reads for `ids`, unless it marks any as stale."""
+        placement = self.placement
+        checker = placement.checker(ids)
+        with checker.scope():
+            ids = check_ids(checker, ids)
+
+        def read(be: Backend, state: Any) -> Any:
+            if state is None:
+                raise ValueError("ids must be those of stored steps, but the buffer has had none")
+            on_storage = placement.to_storage(be, checker, ids)
+            result = function(be, state, on_storage, *operands, options=self.options, **static)
+            if placement.launches_eagerly and be.is_capturing():
+                self._captured = True
+            else:
+                require_stored(be.to_host(getattr(result, "weights", result)))
+            return result
+
+        return placement.to_results(self._read(read))
+
+    def get(self, ids: Any, n_step: int | None, gamma: float | None) -> Batch:
+        return self._read_ids(ring.get, ids, gamma, n_step=n_step)
+
+    def priorities(self, ids: Any) -> Array:
+        if ids is None and not len(ids := self.stored_ids()):
+            return self.placement.results.asarray(np.zeros(0, np.float32))
+        return self._read_ids(ring.priorities, ids)
+
+    def _epoch_reader(self) -> Callable[[Array], Batch | None]:
+        options, placement = self.options, self.placement
+        cursor = self._read(lambda be, state: state and state.cursor)
+
+        def read(ids: Array) -> Batch | None:
+            be = placement.storage
+
+            def get() -> Batch | None:
+                state = self.state
+                if state.cursor is cursor and not self._captured:  # so no step has come or gone
+                    return ring.get_stored(be, state, be.operand(ids), options=options)
+                batch = ring.get(be, state, be.operand(ids), None, options=options, n_step=None)
+                return None if np.isnan(be.to_host(batch.weights)).any() else batch
+
+            with self.log.lock:
+                return placement.to_results(self.log.read(get))
+
+        return read
 
     def save(self, file: IO[bytes], settings: dict[str, Any]) -> None:
-        be = self.placement.storage
-
-        def write() -> None:
+        def write(be: Backend, state: Any) -> None:
             file.seek(0)
             file.truncate()
-            write_buffer(file, be, self.options, settings, self.schema, self.state)
+            write_buffer(file, be, self.options, settings, self.schema, state)
 
-        with self.log.lock:
-            self.log.read(write)
+        self._read(write)
 
     def load(self, saved: SavedBuffer) -> None:
         """Take the steps of a saved buffer, before any other use."""
         if saved.has_steps:
-            be = self.placement.storage
-            schema, self.state = saved.load(be, self.placement.results, self.directory)
-            self._added = saved.steps_added
+            schema = saved.checked_schema().narrowed_for(self.placement.results)
+            self.state = saved.load(self.placement.storage, schema, self.directory)
+            self._added = saved.steps_held
             self._adopt(schema)
-
-
-def _powers_of_two(count: int, most: int) -> list[slice]:
-    """Cover ``range(count)`` with spans whose lengths are powers of two, and at most `most`."""
-    spans, start = [], 0
-    while start < count:
-        spans.append(slice(start, start + (1 << min(count - start, most).bit_length() - 1)))
-        start = spans[-1].stop
-    return spans
-
-
-def _during(span: slice, tree: Any) -> Any:
-    return trees.map(lambda x: x[span, ...], tree)

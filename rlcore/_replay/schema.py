@@ -13,9 +13,19 @@ from rlcore_backends import HOST, Array, Backend, Shape, trees
 
 from .. import _checks
 from .._array_ops import along
-from .fields import SafeInputs, check_array, check_td_errors, columns, detach, is_value
+from .fields import (
+    SafeInputs,
+    check_array,
+    check_stacks,
+    check_td_errors,
+    columns,
+    detach,
+    is_value,
+    numpy_dtype,
+)
 from .ring.frames import Breaks
 from .ring.options import Options
+from .ring.stacking import Stacking, map_shared
 from .ring.state import Field, State, Step
 
 #: A copy of one step: a number or bytes for each of the schema's leaves, and then any TD error.
@@ -37,7 +47,7 @@ def warn_of_splice() -> None:
     warn(
         "a step's obs is not the previous step's next_obs, though no flag ended that episode, so "
         "n-step returns and sequences join unrelated steps. Pass truncated=True on the last step "
-        "of each episode or fragment. Threads must each add whole episodes, in one call."
+        "of each episode or fragment, and give each thread or actor a writer() of its own."
     )
 
 
@@ -87,15 +97,9 @@ class Schema:
     """
 
     def __init__(self, options: Options, obs: Any, action: Any, extras: dict[str, Any]) -> None:
-        obs_shapes = [field.shape for field in trees.leaves(obs)]
-        if options.history and not obs_shapes:
-            raise ValueError(f"obs must hold an array to share frames, got {obs!r}")
-        if options.frame_stack and any(x[:1] != (options.frame_stack,) for x in obs_shapes):
-            raise ValueError(
-                f"obs must stack {options.frame_stack} frames on its first axis, as frame_stack "
-                f"says, got shapes {obs_shapes}"
-            )
-        reward = Field((), "float64" if options.float_dtype == "float64" else "float32")
+        check_stacks(options, obs)
+        dtype = "float64" if options.float_dtype == "float64" else "float32"
+        reward = Field(options.reward_shape, dtype)
         flag = Field((), "bool")
         self.options, self.fields = options, Step(obs, action, reward, obs, flag, flag, extras)
         self._paths, self._leaves, self._rebuild = trees.flatten(self.fields)
@@ -128,20 +132,20 @@ class Schema:
 
     @classmethod
     def of_state(cls, be: Backend, options: Options, state: State) -> Self:
-        def fields_of(tables: Any, stack: Shape = ()) -> Any:
-            return trees.map(
-                lambda x: Field((*stack, *x.shape[1:]), be.dtype_name(x.dtype)), tables
-            )
+        def whole(stacking: Stacking, frame: Field) -> Field:
+            return Field(stacking.whole_shape(frame.shape), frame.dtype)
 
-        steps, stack = state.steps, (options.frame_stack,) if options.frame_stack else ()
-        obs = fields_of(steps.next_obs, stack)
-        return cls(options, obs, fields_of(steps.action), fields_of(steps.extras))
+        tables = state.steps.next_obs, state.steps.action, state.steps.extras
+        frames, action, extras = trees.map(
+            lambda x: Field(tuple(x.shape[1:]), be.dtype_name(x.dtype)), tables
+        )
+        return cls(options, map_shared(options, whole, frames), action, extras)
 
-    def narrowed_for(self, be: Backend) -> Self:
-        """Return this schema in the dtypes that both NumPy and `be` have."""
+    def narrowed_for(self, be: Backend, *, through_numpy: bool = True) -> Self:
+        """Return this schema in the dtypes that `be` has, and by default NumPy too."""
 
         def narrowed(field: Field) -> Field:
-            name = "float32" if field.dtype == "bfloat16" else field.dtype
+            name = numpy_dtype(field.dtype) if through_numpy else field.dtype
             return Field(field.shape, be.dtype_name(be.dtype(name)))
 
         fields = trees.map(narrowed, self.fields)
@@ -237,21 +241,48 @@ class Schema:
         has_errors = len(by_leaf) > len(arrays)
         return self._rebuild(arrays), np.array(by_leaf[-1]).reshape(axes) if has_errors else None
 
-    def last_row(self, steps: Step) -> Row:
-        """Return the last of checked `steps` on the host."""
-        pairs = zip(trees.leaves(steps), self._safe_inputs, strict=True)
-        return [
-            x[-1].astype(to.stored_dtype).tobytes() if to.shape else x[-1, 0] for x, to in pairs
-        ]
+    def rows(self, steps: Step, td_errors: Array = None, start: int = 0) -> list[Row]:
+        """The inverse of `stack`, from time `start` on."""
+        by_leaf = []
+        for x, to in zip(trees.leaves(steps), self._safe_inputs, strict=True):
+            x = x[start:].astype(to.stored_dtype, copy=False)
+            by_leaf.append([step.tobytes() for step in x] if to.shape else x[:, 0].tolist())
+        if td_errors is not None:
+            by_leaf.append(list(td_errors[start:].reshape(-1, *self.options.env_shape).copy()))
+        return list(map(list, zip(*by_leaf, strict=True)))
 
-    def _check_obs(self, be: Backend, name: str, obs: Any, lead: Shape) -> Any:
-        values = iter(self._values(self.places.obs, obs, name))
+    def _check_part(
+        self, be: Backend, name: str, places: Any, given: Any, lead: Shape, depth: int = 1
+    ) -> Any:
+        """Check what a user has `given` for `places`, which lie at `depth` in a `Step`."""
+        values = iter(self._values(places, given, name))
 
         def check(place: int) -> Array:
-            path = (name, *self._paths[place][1:])
+            path = (name, *self._paths[place][depth:])
             return check_array(be, _name(path), self._leaves[place], next(values), lead)
 
-        return trees.map(check, self.places.obs)
+        return trees.map(check, places)
+
+    def _check_obs(self, be: Backend, name: str, obs: Any, lead: Shape) -> Any:
+        return self._check_part(be, name, self.places.obs, obs, lead)
+
+    def check_rewrite(self, be: Backend, fields: dict[str, Any], lead: Shape) -> dict[str, Any]:
+        """Return the keywords of `update` as parts of a `Step`. One number may stand for all."""
+        writable = {"reward": self.places.reward, **self.places.extras}
+        if not fields or fields.keys() - writable.keys():
+            raise TypeError(
+                f"only the reward and the extras can be updated, which are {list(writable)}, got "
+                f"{list(fields)}"
+            )
+        extras = {}
+        for name, given in fields.items():
+            places, depth = writable[name], 1 if name == "reward" else 2
+            if type(places) is int and isinstance(given, int | float | np.generic):
+                given = np.full((*lead, *self._leaves[places].shape), given)
+            extras[name] = self._check_part(
+                be, name if depth == 1 else f"extras[{name!r}]", places, given, lead, depth
+            )
+        return {"reward": extras.pop("reward", None), "extras": extras}
 
     def _true_next_obs(self, be: Backend, step: Step, final_obs: Any, lead: Shape) -> Any:
         """Put `final_obs` where same-step autoreset has given the next episode's first `obs`."""

@@ -1,12 +1,13 @@
 """What changes from one draw of a batch to the next: its key and its beta."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from rlcore_backends import HOST, Array, Backend
+from rlcore_backends import HOST, Array, Backend, adapter_of, resolve
 
 from .. import _checks
-from .._keys import BLOCK, Generator, block_of_keys
+from .._keys import BLOCK, Generator, block_of_keys, single_key
 
 
 class BetaSchedule(NamedTuple):
@@ -29,6 +30,11 @@ class BetaSchedule(NamedTuple):
             return self.start
         progress = min(1, draws / self.steps)
         return (1 - progress) * self.start + progress * self.end
+
+
+def given_key(rng: Any) -> Array:
+    """Return the key of a caller's `rng`, on its own device, or from a generator on the host."""
+    return single_key(HOST if adapter_of(rng) is None else resolve(rng), rng)
 
 
 class _GpuKeys:
@@ -78,7 +84,7 @@ class DrawStream:
     generator: Generator
     schedule: Any = None  # a `BetaSchedule`, for a prioritized buffer
     draws: int = 0
-    other_keys: int = 0  # of the generator's, which went to anything but a draw
+    other_keys: int = 0  # keys that went to anything but a draw, less draws that needed none
     gpu_keys: _GpuKeys | None = None
 
     @classmethod
@@ -100,10 +106,19 @@ class DrawStream:
             self.gpu_keys = _GpuKeys(be, self.generator)
         return self.gpu_keys.at(be, self.other_keys + index, capturing)
 
+    def spend_key(self, key_of: Callable[["DrawStream", int], Array]) -> Array:
+        """Return the next key, as `key_of` derives it, for something other than a draw."""
+        key, self.other_keys = key_of(self, self.draws), self.other_keys + 1
+        return key
+
     def new_seed(self) -> int:
         """Spend a key on the seed of another stream."""
-        key, self.other_keys = self.key_of_draw(self.draws), self.other_keys + 1
-        return int.from_bytes(key.tobytes(), "little")
+        return int.from_bytes(self.spend_key(DrawStream.key_of_draw).tobytes(), "little")
+
+    def advance_beta(self) -> None:
+        """Count a draw that had a key of its own."""
+        if self.schedule is not None and self.schedule.steps is not None:
+            self.draws, self.other_keys = self.draws + 1, self.other_keys - 1
 
     def to_dict(self) -> dict[str, Any]:
         used = None if self.gpu_keys is None else self.gpu_keys.counted()

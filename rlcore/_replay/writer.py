@@ -1,49 +1,51 @@
 """The way in for steps: they are checked, and then join the log."""
 
 import abc
-import dataclasses
-import functools
-import weakref
 from typing import Any
 
 import numpy as np
 
-from rlcore_backends import HOST, Array, Backend, Shape, resolve, to_host, trees
+from rlcore_backends import HOST, Array, Backend, Shape, trees
 
 from .arguments import check_envs, episode_steps, time_axis
 from .fields import is_value
-from .log import Apply, WriteLog
+from .log import Plan
 from .memory import bytes_of
 from .placement import Placement
-from .ring import Options, Sequences, Step, Tail, find_breaks
+from .ring import Options, Step, Tail, find_breaks
 from .schema import Row, Schema, warn, warn_of_splice
-from .stream import DrawStream
 
 _MOST_PENDING_STEPS, _MOST_PENDING_BYTES = 256, 1 << 20
+
+
+def tail_after(schema: Schema, row: Row) -> Tail:
+    """Return where steps leave off, given the last one, unless that is a reset step."""
+    step, _ = schema.stack([row])
+    done = (step.terminated | step.truncated)[0]
+    return Tail(trees.map(lambda x: x[0], step.next_obs), ~done, done)
 
 
 class Writer(abc.ABC):
     """The writing methods of a buffer. A subclass says where checked steps go.
 
     A single step waits in the log as a copy on the host, so that `add` costs little on any
-    backend. By default, any other write is committed at once.
+    backend. The log plans together the rows that share a plan, so `row_plans` has one for rows with
+    TD errors and one for rows without.
     """
 
-    def __init__(self, options: Options, placement: Placement, log: WriteLog) -> None:
+    def __init__(
+        self, options: Options, placement: Placement, log: Any, row_plans: list[Plan]
+    ) -> None:
         options.check_backend(placement.results)
-        self.options, self.placement, self.log = options, placement, log
+        self.options, self.placement, self.log, self._row_plans = options, placement, log, row_plans
         self.schema: Schema | None = None  # until the first step
         self._most_pending = 0
         #: Whether a CUDA graph has captured a use of the buffer. Replaying it runs no Python.
         self._captured = False
         self._watches_episodes = bool(options.history or options.n_step > 1)
-        self._has_warned, self._sequence_draws = False, 0
+        self._has_warned = False
         self._newest: Row | None = None  # the last step added, if it is at hand on the host
         self._obs_places: list[tuple[int, int]] = []  # in a row, of each array of obs and next_obs
-        # The log plans together the rows that share a plan, so rows with TD errors and rows without
-        # each get their own. The proxy avoids a cycle, which would delay freeing the storage.
-        plan = type(self)._plan_rows
-        self._row_plans = [functools.partial(plan, weakref.proxy(self)) for _ in range(2)]
         self._reused_obs: tuple[Array, bytes] = None, b""
 
     @abc.abstractmethod
@@ -51,24 +53,18 @@ class Writer(abc.ABC):
         """Make room in the log, and raise if no steps can be taken. `add` calls it now and then."""
 
     @abc.abstractmethod
-    def _plan_steps(
+    def _store_steps(
         self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
-    ) -> Apply:
-        """Plan to store checked steps, after truncating any running episode if `new_episode`."""
+    ) -> None:
+        """Store checked steps, after truncating any running episode if `new_episode`."""
 
     @abc.abstractmethod
-    def _plan_truncation(self, envs: Array) -> Apply:
-        """Plan to truncate the running episodes of the environments whose flags hold."""
+    def _truncate(self, envs: Array) -> None:
+        """Truncate the running episodes of the environments whose flags hold."""
 
     @abc.abstractmethod
     def _stored_tail(self) -> Tail | None:
-        """Return, on the host, where the steps that have left the log leave off."""
-
-    def _plan_rows(self, rows: list[Row]) -> Apply:
-        """Plan to store the steps that `add` has left in the log."""
-        schema: Any = self.schema
-        steps, td_errors = schema.stack(rows)
-        return self._plan_steps(schema, HOST, steps, td_errors, False)
+        """Return, on the host, where this writer's steps so far leave off."""
 
     def _claim(self, schema: Schema) -> bool:
         """Say whether the first step's `schema` stands. If not, adopt another writer's."""
@@ -128,15 +124,16 @@ class Writer(abc.ABC):
         checker = self.placement.checker(observations, actions, rewards, extras, td_error)
         with self.log.lock, checker.scope():
             self._before_writing()
-            step = episode_steps(checker, observations, actions, rewards, terminated, extras)
-            self._commit(checker, step, None, td_error, tuple(step.reward.shape), new_episode=True)
+            episode = observations, actions, rewards, terminated, extras
+            step = episode_steps(checker, self.options, *episode)
+            self._commit(checker, step, None, td_error, step.reward.shape[:1], new_episode=True)
 
     def end_episode(self, envs: Any) -> None:
         chosen = check_envs(HOST, self.options, envs)
         with self.log.lock:
             self._before_writing()
             self._newest = None
-            self.log.commit(lambda: self._plan_truncation(chosen))
+            self._truncate(chosen)
 
     def _commit(
         self,
@@ -160,18 +157,13 @@ class Writer(abc.ABC):
         newest = None
         if self._watches_episodes and self.placement.is_numpy(checker):
             self._check_episodes(schema, steps, new_episode)
-            newest = schema.last_row(steps)
+            (newest,) = schema.rows(steps, start=-1)
         if self.schema is None and not self._claim(schema):
             self._commit(checker, step, final_obs, td_error, lead, new_episode)
             return
         self._newest = None
         self._store_steps(schema, checker, steps, td_errors, new_episode)
         self._newest = newest
-
-    def _store_steps(
-        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
-    ) -> None:
-        self.log.commit(lambda: self._plan_steps(schema, checker, steps, td_errors, new_episode))
 
     def _plainly_continues(self, schema: Schema, row: Row) -> bool:
         """Say whether comparing bytes shows that `_check_episodes` would find nothing."""
@@ -199,36 +191,13 @@ class Writer(abc.ABC):
         if not trees.leaves(schema.fields.obs):
             return
         if newest is not None and not new_episode:
-            previous, _ = schema.stack([newest])
-            done = (previous.terminated | previous.truncated)[0]
-            tail = Tail(trees.map(lambda x: x[0], previous.next_obs), ~done, done)
+            tail = tail_after(schema, newest)
         breaks = find_breaks(HOST, tail, steps, options=options)
         in_doubt = tail is None or breaks.jumps.any() or breaks.bad_stacks.any()
         if options.history and in_doubt and not new_episode:
             # The newest row does not tell whether it was a reset step, but the storage does.
-            breaks = find_breaks(HOST, self.log.read(self._stored_tail), steps, options=options)
+            breaks = find_breaks(HOST, self._stored_tail(), steps, options=options)
         if schema.check_breaks(HOST, breaks):
-            self._warn_of_splice()
-
-    def key(self, stream: DrawStream, index: int) -> Array:
-        """Return the key of a draw, where the subclass's `sample` takes it."""
-        return stream.key_of_draw(index)
-
-    def check_sequences(self, windows: Sequences) -> None:
-        """Warn of sampled windows that join unrelated steps, where writes do not look for them."""
-        self._sequence_draws += 1
-        is_due = self._sequence_draws.bit_count() == 1  # draws 1, 2, 4, 8 and so on, to cost little
-        if not is_due or self._watches_episodes or self._has_warned:
-            return
-        if resolve(windows.valid).known(windows.valid) is None:
-            return
-        obs, next_obs, valid = trees.map(to_host, (windows.obs, windows.next_obs, windows.valid))
-        steps = Step(obs, None, None, next_obs, ~valid, ~valid, {})
-        options = dataclasses.replace(self.options, autoreset=None, num_envs=None)
-        if (
-            trees.leaves(obs)
-            and (find_breaks(HOST, None, steps, options=options).jumps & valid).any()
-        ):
             self._warn_of_splice()
 
     def _warn_of_splice(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlcore_backends import Array, trees
+from rlcore_backends import HOST, Array, trees
 from rlcore_kernels.shared import HIGHEST, ROOT
 
 from .._primitives.tree import first_leaf
@@ -17,6 +17,7 @@ from .._replay import BetaSchedule, DrawStream, LocalReplay, Placement, files, r
 from . import _records
 from ._cluster import Notes
 from ._links import LooseEnds, along_links, linked_schema, with_links, without_links
+from ._rate import Balance, RateLimit
 
 Reply = list[Any]  # a status and a result; Ray packs lists, but pickles tuples
 
@@ -29,6 +30,7 @@ class Blueprint:
     shards: int
     directory: str | None
     notes: Notes
+    limit: RateLimit
 
     @functools.cached_property
     def shard_options(self) -> ring.Options:
@@ -67,6 +69,7 @@ class Shard:
             "it was never saved, so it is empty",
         )
         self._fields: Any = None
+        self._balance = Balance(blueprint.limit)
         self._replay = self._new_replay()
         # Handles apply beta. A shard has one so that its file is an ordinary saved buffer.
         schedule = BetaSchedule(0.4, 1.0, None) if self._options.priority else None
@@ -139,19 +142,62 @@ class Shard:
         self._update(packed, highest)
         return self.reply()
 
-    def draw(self, sizes: list[Any], updates: bytes, highest: float) -> Reply:
+    def draw(self, sizes: list[Any], gamma: float | None, updates: bytes, highest: float) -> Reply:
         """Apply `updates`, which saves them a message, and draw the `Request` of `sizes`."""
         self._update(updates, highest)
         if not self._status().total > 0:
             return self.reply(b"")
         request, key = ring.Request(*sizes), self._stream.key_of_draw(self._stream.draws)
-        batch = without_links(self._replay.sample(key, 0.0, request, around=along_links))
+        batch = without_links(self._replay.sample(key, 0.0, request, gamma, around=along_links))
         self._stream.draws += 1
         if self._options.priority:
             slots = self._options.slots
             batch = batch._replace(weights=self._state.tree[first_leaf(slots) + batch.ids % slots])
         layout = _records.drawn_layout(self._known_fields(), request)
         return self.reply(layout.pack(_records.transposed(batch), request.batch_size))
+
+    def balance(self, method: str, amount: Any) -> Reply:
+        return self.reply(getattr(self._balance, method)(amount))
+
+    def _own(self, ids: Array) -> Array:
+        """Return the ids within this shard, with -1 for any from an earlier run."""
+        return np.where(ids[:, 1] == self._run, ids[:, 0], np.int32(-1))
+
+    def ids(self) -> Reply:
+        return self.reply(self._replay.stored_ids().tobytes())
+
+    def get(self, ids: Array, n_step: int | None, gamma: float | None) -> Reply:
+        """Reply with the rows of a `Batch`, whose weights are NaN where a step is not stored."""
+        if self._state is None:
+            return self.reply()
+        static: dict[str, Any] = {"options": self._options, "n_step": n_step, "around": along_links}
+        batch = without_links(ring.get(HOST, self._state, self._own(ids), gamma, **static))
+        layout = _records.drawn_layout(self._known_fields(), ring.Request(len(ids)))
+        return self.reply(layout.pack(batch, len(ids)))
+
+    def priorities(self, ids: Array) -> Reply:
+        """Reply with priorities, which are 1 in a uniform buffer and NaN for steps not stored."""
+        if self._state is None:
+            return self.reply()
+        values = ring.priorities(HOST, self._state, self._own(ids), options=self._options)
+        return self.reply(values.tobytes())
+
+    def rewrite(self, ids: Array, values: dict[str, Any], valid: Array) -> Reply:
+        """Write `values` to the steps of `ids`, or with `valid` to the windows that start there."""
+        options, state, ids = self._options, self._state, self._own(ids)
+        if state is not None:
+            if valid is not None:
+                window = along_links(HOST, options, state, ids, 0, len(valid))
+                _, inside = ring.within_episode(HOST, options, state, window, 0)
+                ids = np.where(inside & valid & (ids >= 0), window, np.int32(-1))
+            values = {**values, "extras": {"given": values["extras"]}}
+            ring.write(HOST, state, ids, values, plan=ring.plan_rewrite, options=options)
+        return self.reply()
+
+    def clear(self, balance: float) -> Reply:
+        self._replay.clear()
+        self._balance.value = balance
+        return self.reply()
 
     def save(self, path: str) -> Reply:
         with files.replacing(Path(path)) as file:

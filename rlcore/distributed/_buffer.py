@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from . import _saving
 from ._actor import Blueprint, Shard
 from ._client import Client
 from ._cluster import Notes, connect, ray
+from ._rate import RateLimit
 from ._sharded import ShardedReplay
 
 _ACTOR_DEFAULTS = {
@@ -23,6 +24,15 @@ _ACTOR_DEFAULTS = {
 }
 # A retry would hold up its caller until the restart, and a second thread would reorder blocks.
 _ACTOR_RULES = {"max_task_retries": 0, "max_concurrency": 1, "allow_out_of_order_execution": False}
+_LOAD_KEYWORDS = (
+    "prefetch",
+    "timeout",
+    "actor_options",
+    "backend",
+    "sample_device",
+    "directory",
+    *RateLimit._fields,
+)
 
 
 class ReplayBuffer(replay.ReplayBuffer):
@@ -42,7 +52,15 @@ class ReplayBuffer(replay.ReplayBuffer):
         flight. A batch then misses the steps and updates of up to twice as many calls.
     timeout
         Seconds after which a silent shard counts as down, until it answers again. It also bounds
-        `save` and `load`.
+        `save` and `load`, and a wait for the rate limit, which then raises a `TimeoutError`.
+    samples_per_insert
+        Make writers and samplers wait for each other, so that this many rows are drawn for each
+        step that is added after the first `min_size`.
+    min_size
+        Make samplers wait until the buffer holds this many steps.
+    tolerance
+        By how many rows the samplers may be ahead or behind. By default, those that are due for a
+        tenth of `min_size` or for 100 steps, whichever is more.
     actor_options
         For Ray's ``Actor.options``, such as `resources` or `memory`.
     **options
@@ -55,6 +73,9 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     prefetch = FixedOption()
     timeout = FixedOption()
+    samples_per_insert = FixedOption()
+    min_size = FixedOption()
+    tolerance = FixedOption()
 
     def __init__(
         self,
@@ -63,6 +84,9 @@ class ReplayBuffer(replay.ReplayBuffer):
         shards: int = 2,
         prefetch: int = 0,
         timeout: float = 60.0,
+        samples_per_insert: float | None = None,
+        min_size: int = 1,
+        tolerance: float | None = None,
         actor_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -77,15 +101,17 @@ class ReplayBuffer(replay.ReplayBuffer):
                 f"capacity must be at least {needed * count}, to hold n_step steps and the frames "
                 f"before them in each of {count} shards, got {capacity}"
             )
+        slots = checked.capacity // count * count
+        limit = RateLimit.check(slots, samples_per_insert, min_size, tolerance)
         connect()
-        blueprint = Blueprint(checked, count, directory, Notes())
+        blueprint = Blueprint(checked, count, directory, Notes(), limit)
         actor = ray().remote(**{**_ACTOR_DEFAULTS, **(actor_options or {}), **_ACTOR_RULES})(Shard)
         actors = [actor.remote(blueprint, i, self._draw_stream.new_seed()) for i in range(count)]
         client = Client(blueprint, actors, timeout, set())
         self._store = ShardedReplay(client, prefetch, destination, self._draw_stream.new_seed())
         try:
             ray().get([actor.reply.remote() for actor in actors], timeout=max(timeout, 60))
-            client.ask("reply")
+            client.ask("balance", "read", limit.opening_balance(0))
         except BaseException:
             self.close()
             raise
@@ -104,7 +130,25 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     def _fixed_option(self, name: str) -> Any:
         holders = {"prefetch": self._store.sampler, "timeout": self._store.client}
+        holders |= dict.fromkeys(RateLimit._fields, self._store.limiter.limit)
         return getattr(holders[name], name) if name in holders else super()._fixed_option(name)
+
+    def _draw(
+        self, request: ring.Request, rng: Any, gamma: float | None = None, hindsight: Any = None
+    ) -> Any:
+        if rng is not None:
+            raise ValueError(
+                "rng cannot fix a sharded buffer's draws, which depend on when messages arrive; "
+                "leave it out, as each handle already draws its own batches"
+            )
+        if hindsight is not None or request.cross_episodes:
+            raise ValueError(
+                f"{'hindsight' if hindsight else 'cross_episodes'} needs a local buffer: in a "
+                "shard, the steps of many writers interleave, and each knows only its neighbours "
+                "in its episode"
+            )
+        self._store.wait_to_sample(request, gamma)
+        return super()._draw(request, rng, gamma)
 
     def flush(self) -> None:
         """Wait until the shards have this handle's steps and updates.
@@ -152,10 +196,15 @@ class ReplayBuffer(replay.ReplayBuffer):
         """
         self._store.save(Path(path).absolute(), self._draw_stream.to_dict())
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **keywords: Any) -> Self:
+        """Like `rlcore.distributed.load`, but return this class. Its `__init__` is not called."""
+        return _start_saved(path, cls._of_kind, **keywords)
+
     def __getstate__(self) -> dict[str, Any]:
-        store, client = self._store, self._store.client
+        store = self._store
         return {
-            "client": (client.blueprint, client.actors, client.timeout, set(client.runs)),
+            "client": store.client.arguments(),
             "sampling": (store.sampler.prefetch, store.destination),
             "attributes": self._added_attributes() | {"_draw_stream": copy.copy(self._draw_stream)},
         }
@@ -191,30 +240,45 @@ def load(
     backend: Any = None,
     sample_device: Any = None,
     directory: str | os.PathLike[str] | None = None,
+    **rate_limit: Any,
 ) -> Any:
     """Start the shards of the buffer that `save` wrote, and return a handle.
 
-    The keywords are those of `ReplayBuffer`. A save that is incomplete, corrupt or of a newer
-    format raises a `ValueError`.
+    The keywords are those of `ReplayBuffer`. If any of `samples_per_insert`, `min_size` and
+    `tolerance` is given, the saved rate limit is dropped. A save that is incomplete, corrupt or of
+    a newer format raises a `ValueError`.
     """
+
+    def new(name: str, prioritized: bool) -> ReplayBuffer:
+        return object.__new__(PrioritizedReplayBuffer if prioritized else ReplayBuffer)
+
+    keywords = {"prefetch": prefetch, "timeout": timeout, "actor_options": actor_options}
+    where = {"backend": backend, "sample_device": sample_device, "directory": directory}
+    return _start_saved(path, new, **keywords, **where, **rate_limit)
+
+
+def _start_saved(
+    path: str | os.PathLike[str], new: Callable[[str, bool], Any], **keywords: Any
+) -> Any:
+    """Start a saved buffer in ``new(its name, whether it is prioritized)``."""
+    if unknown := keywords.keys() - _LOAD_KEYWORDS:
+        raise TypeError(f"load takes {', '.join(_LOAD_KEYWORDS)}, got {', '.join(sorted(unknown))}")
     options, paths, settings = _saving.read(Path(path).absolute())
     if missing := [file.name for file in paths if not file.is_file()]:
         raise ValueError(f"{os.fspath(path)} is incomplete: it lacks {', '.join(missing)}")
-    kind = PrioritizedReplayBuffer if options.priority else ReplayBuffer
-    buffer = kind(
-        **options.keywords(),
-        shards=len(paths),
-        prefetch=prefetch,
-        timeout=timeout,
-        actor_options=actor_options,
-        backend=backend,
-        sample_device=sample_device,
-        directory=directory,
-    )
+    with files.reading(path):
+        stream, balance = DrawStream.from_dict(settings, bool(options.priority)), None
+        if "limit" in settings and not keywords.keys() & RateLimit._fields:
+            keywords |= RateLimit.check(options.capacity, **settings["limit"])._asdict()
+            balance = _checks.number("balance", settings["balance"], -1e30, 1e30)
+    buffer = new(os.fspath(path), bool(options.priority))
+    ReplayBuffer.__init__(buffer, **options.keywords(), shards=len(paths), **keywords)
+    buffer._draw_stream, client = stream, buffer._store.client
     try:
-        with files.reading(path):
-            buffer._draw_stream = DrawStream.from_dict(settings, bool(options.priority))
-        _saving.load_shards(buffer._store.client, paths)
+        _saving.load_shards(client, paths)
+        if balance is None:
+            balance = client.blueprint.limit.opening_balance(buffer._store.size())
+        client.ask("balance", "read", balance)
     except BaseException:
         buffer.close()
         raise

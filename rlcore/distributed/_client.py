@@ -50,6 +50,10 @@ class Client:
         self._error: BaseException | None = None
         self._error_announced = False
 
+    def arguments(self) -> tuple[Any, ...]:
+        """Return the arguments for another client of the same shards."""
+        return self.blueprint, self.actors, self.timeout, set(self.runs)
+
     def check_open(self) -> None:
         # A call on an actor would start a new cluster, in which it would never be answered.
         if self.closed or not ray().is_initialized():

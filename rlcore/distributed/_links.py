@@ -25,7 +25,7 @@ def linked_schema(options: ring.Options, fields: ring.Step) -> Schema:
 
 def with_links(step: ring.Step) -> ring.Step:
     """Return steps with room for their links."""
-    links = np.full((*step.reward.shape, 2), _NO_STEP, np.int32)
+    links = np.full((*step.terminated.shape, 2), _NO_STEP, np.int32)
     return step._replace(extras={"given": step.extras, "links": links})
 
 

@@ -40,8 +40,11 @@ class Outbox:
         self.tail = ring.Tail(None, np.zeros(envs, bool), np.zeros(envs, bool))
         self.no_shard_answers = False  # so the last block was lost, and the next need not wait
 
-    def extend(self, steps: ring.Step, td_errors: Array) -> None:
-        """Take steps with the axes time and environment, and send each block that they fill."""
+    def extend(self, steps: ring.Step, td_errors: Array) -> int:
+        """Take steps with the axes time and environment, and send each block that they fill.
+
+        Return how many of them are reset steps, which are left out.
+        """
         count, done = len(steps.reward), steps.terminated | steps.truncated
         is_transition = ring.is_transition(HOST, self._options, self.tail.resetting, done)
         last_obs = trees.map(lambda x: x[-1].copy(), steps.next_obs)
@@ -58,6 +61,7 @@ class Outbox:
             self._count, start = target.stop, source.stop
             if self._count == self.block_rows:
                 self._send_block()
+        return is_transition.size - int(np.count_nonzero(is_transition))
 
     def _choose_order(self) -> None:
         """Break ties so that the first writers start on a shard each, and later ones at random."""

@@ -66,10 +66,11 @@ def sent_layout(fields: ring.Step) -> Layout:
 def drawn_layout(fields: ring.Step, request: ring.Request) -> Layout:
     """Return the rows of a batch, which has raw priorities for weights, and time second."""
     obs, action, reward, _, flag, _, extras = fields
+    discount = ring.Field((1,) * len(reward.shape), reward.dtype)
     if request.length is None:
-        return Layout(ring.Batch(obs, action, reward, obs, reward, flag, extras, _ID, _FLOAT))
+        return Layout(ring.Batch(obs, action, reward, obs, discount, flag, extras, _ID, _FLOAT))
     length = request.burn_in + request.length
-    step = obs, action, reward, obs, reward, flag, flag, flag, extras
+    step = obs, action, reward, obs, discount, flag, flag, flag, extras
     window = trees.map(lambda field: ring.Field((length, *field.shape), field.dtype), step)
     return Layout(ring.Sequences._make((*window, _ID, _FLOAT)))
 

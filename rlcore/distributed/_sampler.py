@@ -12,15 +12,16 @@ import numpy as np
 
 from rlcore_backends import HOST, Array, trees
 
-from .. import _checks
-from .._replay import check_update, detach, ring
+from .._replay import check_update, ring
 from . import _records
 from ._actor import Status
 from ._client import ATTEMPTS, Call, Client
+from ._ids import check_rows
 
 _MARGIN, _SPARE_ROWS = 1.03, 3
 WAITING_UPDATES = 16  # calls whose updates may wait for a draw to carry them
 
+Wanted = tuple[ring.Request, float | None]  # and a gamma in place of the buffer's
 Round = list[tuple[Call, int]]  # and the rows asked of each
 Replies = tuple[list[Status], Array, bytes]  # with the number of rows in each, and all the rows
 
@@ -47,13 +48,11 @@ class Fetched(NamedTuple):
         return trees.map(np.ascontiguousarray, batch._replace(weights=weights))
 
 
-def check_rows(options: ring.Options, ids: Any, td_errors: Any) -> _records.Update:
+def check_updates(options: ring.Options, ids: Any, td_errors: Any) -> _records.Update:
     """Return a copy of the arguments of `update_priorities`, as vectors."""
-    ids = _checks.integers(HOST, "ids", detach(HOST, ids))
-    if ids.shape[-1:] != (2,):
-        raise ValueError(f"ids must be rows of a batch's ids, (..., 2), got shape {ids.shape}")
-    in_shard, td_errors = check_update(HOST, options, ids[..., 0], td_errors)
-    return _records.Update(in_shard.copy(), ids[..., 1].astype(np.int32).ravel(), td_errors.copy())
+    ids, shape = check_rows(ids)
+    in_shard, td_errors = check_update(HOST, options, ids[:, 0].reshape(shape), td_errors)
+    return _records.Update(in_shard, ids[:, 1], td_errors.copy())
 
 
 class Sampler:
@@ -62,8 +61,9 @@ class Sampler:
     def __init__(self, client: Client, prefetch: int, seed: Any) -> None:
         self._client, self.prefetch, self._rng = client, prefetch, np.random.default_rng(seed)
         self._round = ring.Request(0)  # the sizes of all batches of one round together
+        self._gamma: float | None = None  # of that round
         self._in_flight: Round | None = None
-        self._fetched: dict[ring.Request, list[Fetched]] = {}  # for the last request only
+        self._fetched: dict[Wanted, list[Fetched]] = {}  # for the last request only
         self._updates: list[list[bytes]] = [[] for _ in client.actors]
 
     def _take_updates(self, shard: int) -> bytes:
@@ -77,7 +77,8 @@ class Sampler:
         for shard, total in totals.items():
             share = 1 if in_full else total / whole if whole else 1 / len(totals)
             rows = min(count, int(share * count * _MARGIN) + _SPARE_ROWS)
-            arguments = [rows, *self._round[1:]], self._take_updates(shard), client.highest
+            sizes = [rows, *self._round[1:]]
+            arguments = sizes, self._gamma, self._take_updates(shard), client.highest
             requests.append((client.call(shard, "draw", *arguments), rows))
         return requests
 
@@ -112,12 +113,13 @@ class Sampler:
             f"no shard drew a batch within timeout={self._client.timeout:g}; raise it, or draw less"
         )
 
-    def fetch(self, request: ring.Request, known_fields: Callable[[], ring.Step]) -> None:
+    def fetch(self, wanted: Wanted, known_fields: Callable[[], ring.Step]) -> None:
         """Wait for a round, and deal its rows out to batches."""
-        batches = max(1, self.prefetch)
+        (request, gamma), batches = wanted, max(1, self.prefetch)
         in_flight, self._in_flight = self._in_flight, None
-        if (sizes := request._replace(batch_size=request.batch_size * batches)) != self._round:
-            self._round, in_flight = sizes, None
+        sizes = request._replace(batch_size=request.batch_size * batches)
+        if (sizes, gamma) != (self._round, self._gamma):
+            self._round, self._gamma, in_flight = sizes, gamma, None
         statuses, rows, packed = (
             self._collect(in_flight or self._request()) or self._fresh_replies()
         )
@@ -132,14 +134,22 @@ class Sampler:
         runs = np.repeat(np.array([status.run for status in statuses], np.int32), rows)
         drawn = drawn._replace(ids=np.stack([drawn.ids, runs], axis=1))
         least = min(status.least for status in statuses)
-        self._fetched = {request: [Fetched(drawn, x, least) for x in np.split(order, batches)]}
+        self._fetched = {wanted: [Fetched(drawn, x, least) for x in np.split(order, batches)]}
 
-    def take(self, request: ring.Request) -> Fetched | None:
+    def take(self, wanted: Wanted) -> Fetched | None:
         """Return a batch that has been fetched, if there is one. This sends no message."""
         try:
-            return self._fetched[request].pop()
+            return self._fetched[wanted].pop()
         except LookupError:
             return None
+
+    def rows_to_fetch(self, wanted: Wanted) -> int:
+        """Return the size of the round that this draw will start, or 0 if its batch is here."""
+        return 0 if self._fetched.get(wanted) else wanted[0].batch_size * max(1, self.prefetch)
+
+    def forget(self) -> None:
+        """Drop the batches that were drawn ahead."""
+        self._in_flight, self._fetched = None, {}
 
     def update(self, updates: list[_records.Update]) -> None:
         """Sort updates by their shards, where the next round will carry them."""

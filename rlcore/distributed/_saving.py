@@ -13,7 +13,7 @@ from typing import Any
 from .._replay import files, ring
 from ._client import Client
 
-FORMAT, VERSION = "rlcore.distributed", 1
+FORMAT, VERSION = "rlcore.distributed", 2
 _MANIFEST = "manifest.json"
 _SHARD_FILE = re.compile(r"shard-\d+-[0-9a-f]{8}\.zip")
 

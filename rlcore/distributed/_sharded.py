@@ -1,31 +1,22 @@
-"""The engine behind a handle: a writer whose rings are in the shards."""
+"""The engine behind a handle, and the ways in which it reads the shards."""
 
-import contextlib
-import functools
-import threading
-import time
-import weakref
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, trees
+from rlcore_backends import Array, Shape, trees
 
-from .._replay import Apply, Placement, Schema, WorkerLog, Writer, once, ring
-from . import _saving
+from .._replay import Placement, require_stored, ring
+from . import _ids, _records, _saving
 from ._client import Client
-from ._cluster import ray
-from ._outbox import Outbox
-from ._sampler import WAITING_UPDATES, Sampler, check_rows
-
-_LINGER_SECONDS = 0.25  # the longest that a step or an update waits to be sent with others
-_PENDING_WRITES = 16  # small writes that go to the worker thread together
+from ._sending import Sender
 
 
-class ShardedReplay(Writer):
-    """One handle's steps and draws. All messages are sent and read within `log.read`.
+class ShardedReplay(Sender):
+    """One handle's steps and draws.
 
     `destination` is the `Placement.to_dict` of batches, or None for the current backend.
     """
@@ -33,174 +24,24 @@ class ShardedReplay(Writer):
     def __init__(
         self, client: Client, prefetch: int, destination: dict[str, Any] | None, seed: Any = None
     ) -> None:
-        super().__init__(client.blueprint.options, Placement("numpy", None), WorkerLog())
-        self.client, self.destination = client, destination
-        self.sampler = Sampler(client, prefetch, seed)
-        self._plan_updates = functools.partial(once, self.sampler.update)
-        self._outbox: Any = None  # until the schema is known
-        self._courier: threading.Thread | None = None
-        self._pinned: list[ShardedReplay] = []  # this object, while it has unconfirmed writes
+        super().__init__(client, prefetch, seed)
+        self.destination = destination
 
-    def _call(self, function: Callable[[], Any]) -> Any:
-        with self.log.lock:
-            self.client.check_open()
-            return self.log.read(function)
-
-    # Writing
-
-    def _adopt(self, schema: Schema) -> None:
-        self._outbox = Outbox(self.client, schema.fields)
-        super()._adopt(schema)
-
-    def _known_fields(self) -> Any:
-        """Return the fields of the first step, which another handle may have written."""
-        if self.schema is None and (fields := self.client.blueprint.notes.get("fields")):
-            self._adopt(Schema(self.options, fields.obs, fields.action, fields.extras))
-        return self.schema and self.schema.fields
-
-    def _claim(self, schema: Schema) -> bool:
-        def claim() -> bool:
-            first = self.client.blueprint.notes.put("fields", schema.fields, overwrite=False)
-            self._known_fields()
-            return first
-
-        return self._call(claim)
-
-    def _before_writing(self) -> None:
-        def check() -> None:
-            self.client.report()
-            self.client.require()
-            if self._known_fields():
-                self._outbox.no_shard_answers = False
-            self._start_courier()
-
-        ready = self._courier and self._outbox and not self._outbox.no_shard_answers
-        has_room = len(self.log.writes) < min(_PENDING_WRITES, self._most_pending)
-        if ready and has_room and self.client.all_is_well():
-            self.client.check_open()  # which needs no hand-over to the worker
-            self._start_courier()
-        else:
-            self._call(check)
-
-    def _store_steps(
-        self,
-        schema: Schema,
-        checker: Backend,
-        steps: ring.Step,
-        td_errors: Array,
-        new_episode: bool,
-    ) -> None:
-        # A small write waits as a copy, which costs less than a hand-over to the worker thread.
-        if steps.reward.shape[0] * _PENDING_WRITES <= self._outbox.block_rows:
-            steps, td_errors = trees.map(np.copy, (steps, td_errors))
-            send = self._plan_steps(schema, checker, steps, td_errors, new_episode)
-            self.log.append(lambda _: send, None)
-        else:
-            super()._store_steps(schema, checker, steps, td_errors, new_episode)
-        if self._outbox.no_shard_answers:
-            raise self._call(self.client.failure)
-
-    def _plan_steps(
-        self,
-        schema: Schema,
-        checker: Backend,
-        steps: ring.Step,
-        td_errors: Array,
-        new_episode: bool,
-    ) -> Apply:
-        def send() -> None:
-            if new_episode:
-                self._outbox.truncate(self._outbox.tail.running)
-            self._outbox.extend(steps, td_errors)
-
-        return once(send)  # after an error, some of its messages have been sent
-
-    def _plan_truncation(self, envs: Array) -> Apply:
-        return once(self._outbox.truncate, envs) if self._outbox else lambda: None
-
-    def _stored_tail(self) -> ring.Tail | None:
-        """A handle continues only its own steps."""
-        return self._outbox.tail if self._outbox and self._outbox.tail.obs is not None else None
-
-    def update_priorities(self, ids: Any, td_errors: Any) -> None:
-        update = check_rows(self.options, ids, td_errors)
-        with self.log.lock:
-            self.client.check_open()
-            if self._courier is None or len(self.log.writes) >= WAITING_UPDATES:
-                self.log.read(self._start_courier)
-            self._pinned[:] = [self]
-            self.log.append(self._plan_updates, update)
-
-    # Sending
-
-    def _send_steps(self) -> None:
-        if self._outbox:
-            self._outbox.send()
-
-    def _send(self, *, wait: bool) -> bool:
-        """Send all steps and updates, and say whether the shards have confirmed them."""
+    def writer(self) -> "ShardedWriter":
         self.client.check_open()
-        self._send_steps()
-        self.sampler.send()
-        return self.client.settle(wait=wait)
+        return ShardedWriter(*self.client.arguments())
 
-    def _settle(self) -> None:
-        self._send(wait=True)
-        self.client.report()
+    def _to_results(self, tree: Any) -> Any:
+        where = Placement.keywords(self.destination) if self.destination else {}
+        placement = Placement(where.get("backend"), None, where.get("sample_device"), on_host=True)
+        return placement.to_results(tree)
 
-    def _start_courier(self) -> None:
-        """See that writes get sent even if no call follows. Python waits for the thread at exit."""
-        self._pinned[:] = [self]
-        if self._courier is None:
-            arguments = weakref.ref(self), self._pinned
-            self._courier = threading.Thread(None, _run_courier, "rlcore", arguments, daemon=False)
-            self._courier.start()
+    def _after_own_writes(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        def read() -> Any:
+            self._send(wait=False)
+            return function(self.client, *arguments)
 
-    def _deliver(self) -> bool:
-        """Send what waits, and say whether the courier's work is done."""
-        with self.log.lock:
-            self._courier = None
-            self._pinned.clear()
-            if self.client.closed:  # unsent steps end with the buffer, as the stored ones do
-                return True
-            try:
-                settled = self.log.read(lambda: self._send(wait=False))
-            except (ConnectionError, SystemExit):  # the latter if Ray ends during a wait
-                self.client.abandon(self._outbox.clear() if self._outbox else 0)
-                settled = True
-            self.client.announce()
-            if not settled:
-                self._courier, self._pinned[:] = threading.current_thread(), [self]
-            return settled
-
-    def flush(self) -> None:
-        with self.log.lock:
-            try:
-                self._call(self._settle)
-            except Exception:  # this error reports the lost steps; Ctrl-C would not
-                self.client.lost_steps = 0
-                raise
-            if not self.log.writes:  # or a signal handler has added some meanwhile
-                self._pinned.clear()
-            lost, self.client.lost_steps = self.client.lost_steps, 0
-        if lost:
-            raise ConnectionError(f"{lost} steps since the last flush may not have reached a shard")
-
-    def close(self) -> None:
-        """End the shards. This does not queue behind a call that is waiting for one of them."""
-        client = self.client
-        with self.log.lock:
-            if not client.closed and ray().is_initialized():
-                for actor in client.actors:
-                    with contextlib.suppress(ray().exceptions.ActorHandleNotFoundError):
-                        ray().kill(actor)
-                client.blueprint.notes.clear()
-            client.closed, self._most_pending = True, 0
-            self.log.forget_unplanned()
-            self._pinned.clear()
-            client.announce()
-
-    # Reading
+        return self._call(read)
 
     def size(self) -> int:
         def ask() -> int:
@@ -212,37 +53,99 @@ class ShardedReplay(Writer):
 
         return self._call(ask)
 
-    def sample(self, key: Array, beta: float, request: ring.Request) -> Any:
+    def wait_to_sample(self, request: ring.Request, gamma: float | None) -> None:
+        """Return once the rate limit allows a draw."""
+        rate, min_size, _ = self.limiter.limit
+        if (rate or min_size > 1) and (rows := self.sampler.rows_to_fetch((request, gamma))):
+            self._wait_until(lambda: self.limiter.may_draw(rows), writing=False)
+
+    def sample(self, key: Array, beta: float, request: ring.Request, gamma: float | None) -> Any:
         """Draw a batch. The shards have keys of their own."""
-        where = Placement.keywords(self.destination) if self.destination else {}
-        placement = Placement(where.get("backend"), None, where.get("sample_device"), on_host=True)
+        wanted = request, gamma
 
         def fetch() -> Any:
             self._send_steps()
-            self.sampler.fetch(request, self._known_fields)
+            self.sampler.fetch(wanted, self._known_fields)
             self.client.report()
-            return self.sampler.take(request)
+            return self.sampler.take(wanted)
 
         self.client.check_open()
-        fetched = self.sampler.take(request) or self._call(fetch)
-        return placement.to_results(fetched.finish(self.options, beta))
+        fetched = self.sampler.take(wanted) or self._call(fetch)
+        return self._to_results(fetched.finish(self.options, beta))
+
+    def stored_ids(self) -> Array:
+        return self._after_own_writes(_ids.all_ids)
+
+    def ids(self) -> Array:
+        return self._to_results(self.stored_ids())
+
+    def _priorities(self, ids: Array) -> Array:
+        values = np.full(len(ids), math.nan, np.float32)
+        self._after_own_writes(_ids.gather, values, "priorities", ids)
+        return values
+
+    def _are_stored(self, ids: Array) -> Array:
+        return ~np.isnan(self._priorities(ids))
+
+    def priorities(self, ids: Any) -> Array:
+        if ids is None:  # other writers may overwrite some between the two messages
+            return self._to_results(self._priorities(self.stored_ids()))
+        ids, shape = _ids.check_rows(ids)
+        require_stored(values := self._priorities(ids).reshape(shape))
+        return self._to_results(values)
+
+    def _batch(
+        self, ids: Array, shape: Shape, n_step: int | None, gamma: float | None
+    ) -> ring.Batch:
+        """Return the steps of `ids` on the host, with NaN weights for those not stored."""
+        if not (fields := self.schema.fields if self.schema else self._call(self._known_fields)):
+            raise ValueError("ids must be those of stored steps, but the buffer has had none")
+        layout = _records.drawn_layout(fields, ring.Request(len(ids)))
+        rows = np.zeros(len(ids), layout.dtype)
+        batch = layout.columns(rows)._replace(ids=ids)
+        batch.weights[:] = math.nan
+        self._after_own_writes(_ids.gather, rows, "get", ids, n_step, gamma)
+        return trees.map(lambda x: x.reshape((*shape, *x.shape[1:])).copy(), batch)
+
+    def get(self, ids: Any, n_step: int | None, gamma: float | None) -> ring.Batch:
+        batch = self._batch(*_ids.check_rows(ids), n_step, gamma)
+        require_stored(batch.weights)
+        return self._to_results(batch)
+
+    def _epoch_reader(self) -> Callable[[Array], ring.Batch | None]:
+        def read(ids: Array) -> ring.Batch | None:
+            batch = self._batch(ids, (len(ids),), None, None)
+            return None if np.isnan(batch.weights).any() else self._to_results(batch)
+
+        return read
 
     def save(self, folder: Path, settings: dict[str, Any]) -> None:
         def save() -> None:
             self._settle()
-            _saving.write(folder, self.client, settings)
+            rate = {
+                "limit": self.limiter.limit._asdict(),
+                "balance": self.limiter.ask("read", None),
+            }
+            _saving.write(folder, self.client, settings | rate)
 
         self._call(save)
 
 
-def _run_courier(store: "weakref.ref[ShardedReplay]", pinned: list[ShardedReplay]) -> None:
-    """Deliver until all is confirmed. Only `pinned` keeps the store alive for that.
+class ShardedWriter(ShardedReplay):
+    """The stream behind `writer()`. It takes the `Client.arguments`, and so does a copy."""
 
-    So a handle that is flushed or closed is freed by the thread that drops it. If this thread freed
-    its actor handles during `ray.shutdown`, Ray would end the process.
-    """
-    while True:
-        time.sleep(_LINGER_SECONDS)
-        if (alive := store()) is None or alive._deliver():
-            return
-        del alive
+    def __init__(self, *client: Any) -> None:
+        super().__init__(Client(*client), 0, None)
+
+    def __reduce__(self) -> Any:
+        return ShardedWriter, self.client.arguments()
+
+    def flush(self) -> None:
+        def truncate() -> None:
+            if self._outbox:
+                self._outbox.truncate(self._outbox.tail.running)
+
+        with self.log.lock:
+            self._newest = None
+            self._call(truncate)
+            super().flush()

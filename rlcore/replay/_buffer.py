@@ -4,17 +4,51 @@ import copy
 import io
 import os
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from rlcore_backends import is_tracing
+from rlcore_backends import Shape, is_tracing, to_host
 
 from .. import _checks
 from .._array_ops import ArrayLike
-from .._replay import DrawStream, FixedOption, LocalReplay, Placement, check_request, files, ring
+from .._replay import (
+    DrawStream,
+    FixedOption,
+    LocalReplay,
+    Placement,
+    check_n_step,
+    check_request,
+    check_window_request,
+    files,
+    given_key,
+    ring,
+)
+from ._hindsight import Hindsight, settings_of, with_new_rewards
+from ._writer import Writer, WritingMethods
 
 
-class ReplayBuffer:
+def _refuse_tracing() -> None:
+    if is_tracing():
+        raise TypeError("a buffer cannot be sampled under a compiler or vmap; use replay.pure")
+
+
+def _check_gamma(gamma: float | None) -> float | None:
+    return None if gamma is None else _checks.number("gamma", gamma, 0, 1)
+
+
+def open_saved(
+    path: str | os.PathLike[str], new: Callable[[str, bool], Any], **location: Any
+) -> Any:
+    """Restore a file into ``new(its name, whether it is prioritized)``."""
+    with open(path, "rb") as file:
+        saved = files.SavedBuffer(file, os.fspath(path))
+        buffer = new(saved.name, bool(saved.options.priority))
+        buffer._restore(saved, **location)
+    return buffer
+
+
+class ReplayBuffer(WritingMethods):
     """A ring of transitions, drawn uniformly and with replacement. Threads may share one.
 
     The first step sets the shapes and dtypes. Writers detach and copy from any library and device,
@@ -39,7 +73,13 @@ class ReplayBuffer:
     dedup
         Store each observation once. Within an episode, `obs` must equal the previous `next_obs`.
     frame_stack
-        Observations are stacks of this many frames, oldest first. Store each frame once.
+        Observations are stacks of this many frames, oldest first. Store each frame once. For a dict
+        observation it may map some keys to counts, and the other keys are then stored plainly.
+    frame_axis
+        The frames are joined along this axis of an observation, as in ``(H, W, 4)`` or
+        ``(3 * 3, H, W)``. By default they have a first axis of their own.
+    reward_shape
+        The shape of one step's reward, such as ``(K,)`` for `K` objectives.
     float_dtype
         The storage of Python floats and float64. Rewards have at least float32.
     directory
@@ -62,10 +102,13 @@ class ReplayBuffer:
     """
 
     _OWN_ATTRIBUTES: tuple[str, ...] = ("_store", "_draw_stream")
+    _PRIORITIZED = False
 
     autoreset = FixedOption()
     dedup = FixedOption()
     frame_stack = FixedOption()
+    frame_axis = FixedOption()
+    reward_shape = FixedOption()
     float_dtype = FixedOption()
 
     def __init__(
@@ -77,7 +120,9 @@ class ReplayBuffer:
         num_envs: int | None = None,
         autoreset: Any = None,
         dedup: bool = False,
-        frame_stack: int | None = None,
+        frame_stack: int | Mapping[Any, int] | None = None,
+        frame_axis: int | None = None,
+        reward_shape: int | Shape = (),
         float_dtype: Any = "float32",
         directory: str | os.PathLike[str] | None = None,
         backend: Any = None,
@@ -86,7 +131,16 @@ class ReplayBuffer:
         rng: Any = None,
     ) -> None:
         options = ring.Options.check(
-            capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype
+            capacity,
+            n_step,
+            gamma,
+            num_envs,
+            autoreset,
+            dedup,
+            frame_stack,
+            float_dtype,
+            reward_shape,
+            frame_axis,
         )
         self._open(options, directory, backend, device, sample_device)
         self._draw_stream = DrawStream.from_seed(rng)
@@ -99,7 +153,8 @@ class ReplayBuffer:
         self._store: Any = LocalReplay(options, placement, directory)
 
     def _fixed_option(self, name: str) -> Any:
-        return getattr(self._store.options, name)
+        options = self._store.options
+        return options.keywords()[name] if name == "frame_stack" else getattr(options, name)
 
     @property
     def capacity(self) -> int:
@@ -133,104 +188,161 @@ class ReplayBuffer:
         """How many bad values were dropped because they could not be checked, as on a GPU."""
         return self._store.read_number(lambda be, state: be.to_host(state.rejected))
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: ArrayLike,
-        next_obs: Any,
-        terminated: ArrayLike,
-        truncated: ArrayLike = False,
-        *,
-        final_obs: Any = None,
-        td_error: ArrayLike = None,
-        **extras: Any,
-    ) -> None:
-        """Add one step, of every environment if there are several.
+    def writer(self) -> Writer:
+        """Return a `Writer`. Give one to each thread or actor, to keep its episodes whole."""
+        return Writer(self._store.writer())
 
-        `obs`, `action` and each of `extras` may be a dict or tuple of arrays. Consecutive steps
-        form one episode until one is terminated or truncated, so add unrelated steps as truncated.
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        rng: Any = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> ring.Batch:
+        """Draw a `Batch` of transitions.
 
         Parameters
         ----------
-        final_obs
-            With "same_step" autoreset, ``info.get("final_obs")``: an object array or a dense batch.
-        td_error
-            For a prioritized buffer. Without it, the step gets the largest priority seen so far.
+        rng
+            A key or a generator to draw with. The buffer's own stream stays where it was.
+        n_step, gamma
+            In place of the buffer's, for this call.
+        hindsight
+            Give a share of the rows a goal that their episode reached.
         """
-        step = (obs, action, reward, next_obs, terminated, truncated, extras)
-        self._store.add(step, final_obs, td_error)
+        request = check_request(self._store.options, batch_size, n_step, settings_of(hindsight))
+        return self._draw(request, rng, _check_gamma(gamma), hindsight)
 
-    def extend(
+    def sample_sequences(
         self,
-        obs: Any,
-        action: Any,
-        reward: ArrayLike,
-        next_obs: Any,
-        terminated: ArrayLike,
-        truncated: ArrayLike = False,
+        batch_size: int,
+        length: int,
         *,
-        final_obs: Any = None,
-        td_error: ArrayLike = None,
-        **extras: Any,
-    ) -> None:
-        """Like `add`, for consecutive steps along a leading time axis. There may be any number."""
-        step = ring.Step(obs, action, reward, next_obs, terminated, truncated, extras)
-        self._store.extend(step, final_obs, td_error)
+        burn_in: int = 0,
+        rng: Any = None,
+        cross_episodes: bool = False,
+    ) -> ring.Sequences:
+        """Draw `Sequences`: `length` steps from any step on, and the `burn_in` before it.
 
-    def add_episode(
-        self,
-        observations: Any,
-        actions: Any,
-        rewards: ArrayLike,
-        *,
-        terminated: ArrayLike,
-        td_error: ArrayLike = None,
-        **extras: Any,
-    ) -> None:
-        """Add an episode: `T` actions and ``T + 1`` observations, truncating any unfinished one.
-
-        `rewards` has one entry per step, or is one number: a final score, placed on the last step.
-        ``terminated=False`` records a truncation.
+        Parameters
+        ----------
+        cross_episodes
+            Run on over the ends of episodes, within one environment, and draw only whole windows.
         """
-        self._store.add_episode(observations, actions, rewards, terminated, td_error, extras)
+        sizes = batch_size, length, burn_in
+        return self._draw(check_window_request(self._store.options, *sizes, cross_episodes), rng)
 
-    def end_episode(self, envs: ArrayLike = None) -> None:
-        """After a manual reset, truncate the episodes of `envs`: indices, bools, or all."""
-        self._store.end_episode(envs)
-
-    def sample(self, batch_size: int) -> ring.Batch:
-        """Draw a `Batch` of transitions."""
-        return self._draw(check_request(batch_size))
-
-    def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0) -> ring.Sequences:
-        """Draw `Sequences`: `length` steps from any step on, and the `burn_in` before it."""
-        return self._draw(check_request(batch_size, (length, burn_in)))
-
-    def _draw(self, request: ring.Request) -> Any:
-        if is_tracing():
-            raise TypeError("a buffer cannot be sampled under a compiler or vmap; use replay.pure")
-        stream = self._draw_stream
-        with self._store.log.lock:
+    def _draw(
+        self,
+        request: ring.Request,
+        rng: Any,
+        gamma: float | None = None,
+        hindsight: Hindsight | None = None,
+    ) -> Any:
+        _refuse_tracing()
+        store, stream = self._store, self._draw_stream
+        with store.log.lock:
             beta = self._next_beta()
-            index, stream.draws = stream.draws, stream.draws + 1  # a handler's draw gets the next
+            # In one line, so that a handler's draw gets the next key.
+            index, stream.draws = stream.draws, stream.draws + (rng is None)
             try:
-                batch = self._store.sample(self._store.key(stream, index), beta, request)
-                if request.length:
-                    self._store.check_sequences(batch)
+                key = store.key(stream, index) if rng is None else store.key_from(rng)
+                batch = store.sample(key, beta, request, gamma)
+                if hindsight is not None:
+                    batch = with_new_rewards(store.placement.results, hindsight, batch)
+                if request.length or request.hindsight or (request.n_step or 1) > 1:
+                    store.check_joins(key, request, batch)
             except BaseException:
-                if stream.draws == index + 1:  # a refused draw leaves the stream where it was
+                if rng is None and stream.draws == index + 1:  # a refused draw spends no key
                     stream.draws = index
                 raise
+            if rng is not None:
+                stream.advance_beta()
         return batch
 
     def _next_beta(self) -> float:
         return 0.0
 
+    def ids(self) -> Any:
+        """Return the ids of all steps that can be drawn, oldest first."""
+        _refuse_tracing()
+        return self._store.ids()
+
+    def get(
+        self, ids: ArrayLike, *, n_step: int | None = None, gamma: float | None = None
+    ) -> ring.Batch:
+        """Return the `Batch` of `ids`, in their shape and with weights of 1.
+
+        A step that has since been overwritten raises a `ValueError`. `n_step` and `gamma` are as in
+        `sample`, so ``n_step=1`` gives the steps as they were stored.
+        """
+        _refuse_tracing()
+        return self._store.get(ids, check_n_step(self._store.options, n_step), _check_gamma(gamma))
+
+    def epoch(
+        self, batch_size: int, *, rng: Any = None, drop_last: bool = False
+    ) -> Iterator[ring.Batch]:
+        """Return an iterator of batches that has each step once, in random order.
+
+        It covers the steps that are stored now, less any that are overwritten before their turn.
+        The last batch may be smaller, unless `drop_last`. Priorities play no part.
+        """
+        _refuse_tracing()
+        batch_size = _checks.count("batch_size", batch_size)
+        drop_last, store = _checks.switch("drop_last", drop_last), self._store
+        with store.log.lock:
+            key = self._draw_stream.spend_key(store.key) if rng is None else given_key(rng)
+        return store.epoch(to_host(key), batch_size, drop_last)
+
+    def update(self, ids: ArrayLike, **fields: Any) -> None:
+        """Overwrite the `reward` or some extras of the steps of `ids`.
+
+        Each field has the axes of `ids` and then its own, or is one number. An update for a step
+        since overwritten is dropped. Of duplicate ids, the last wins.
+        """
+        self._store.update(ids, fields)
+
+    def update_sequences(self, ids: ArrayLike, *, valid: ArrayLike = None, **fields: Any) -> None:
+        """Like `update`, for the steps of windows from their `ids` on, so without the burn-in.
+
+        Fields are time first. Writing stops where a window's episode ends, unless it was drawn with
+        `cross_episodes`. Pass the windows' `valid` too if steps were added since the draw: they
+        may lie where a window had only padding.
+        """
+        self._store.update_sequences(ids, valid, fields)
+
+    def clear(self) -> None:
+        """Forget all steps and priorities. The shapes, the memory and the random stream stay."""
+        self._store.clear()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything to one file for `load`. An old file stays until the new is whole."""
         with self._store.log.lock, files.replacing(Path(path)) as file:
             self._store.save(file, self._draw_stream.to_dict())
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        backend: Any = None,
+        device: Any = None,
+        sample_device: Any = None,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Like `rlcore.replay.load`, but return this class. Its `__init__` is not called."""
+        where = {"backend": backend, "device": device, "sample_device": sample_device}
+        return open_saved(path, cls._of_kind, **where, directory=directory)
+
+    @classmethod
+    def _of_kind(cls, name: str, prioritized: bool) -> Self:
+        """Return an instance to restore a saved buffer into, unless that is of the other kind."""
+        if prioritized != cls._PRIORITIZED:
+            kind, other = ("prioritized", "Prioritized") if prioritized else ("uniform", "")
+            raise ValueError(f"{name} holds a {kind} buffer; load it with {other}ReplayBuffer.load")
+        return object.__new__(cls)
 
     def _restore(self, saved: files.SavedBuffer, **location: Any) -> None:
         self._open(saved.options, **location)

@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from .._replay import files
-from ._buffer import ReplayBuffer
+from ._buffer import ReplayBuffer, open_saved
 from ._prioritized import PrioritizedReplayBuffer
 
 
@@ -21,14 +20,9 @@ def load(
     The keywords are those of `ReplayBuffer`. A file that is cut, corrupt or of a newer format
     raises a `ValueError`. Nothing in a file is executed.
     """
-    with open(path, "rb") as file:
-        saved = files.SavedBuffer(file, os.fspath(path))
-        buffer = object.__new__(PrioritizedReplayBuffer if saved.options.priority else ReplayBuffer)
-        buffer._restore(
-            saved,
-            backend=backend,
-            device=device,
-            sample_device=sample_device,
-            directory=directory,
-        )
-    return buffer
+
+    def new(name: str, prioritized: bool) -> ReplayBuffer:
+        return object.__new__(PrioritizedReplayBuffer if prioritized else ReplayBuffer)
+
+    where = {"backend": backend, "device": device, "sample_device": sample_device}
+    return open_saved(path, new, **where, directory=directory)

@@ -1,7 +1,10 @@
 """The prioritized buffer."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
+
+from rlcore_backends import Shape
 
 from .._array_ops import ArrayLike
 from .._replay import BetaSchedule, DrawStream, FixedOption, ring
@@ -38,6 +41,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     array([1, 1, 1, 1])
     """
 
+    _PRIORITIZED = True
+
     priority = FixedOption()
     alpha = FixedOption()
     epsilon = FixedOption()
@@ -61,7 +66,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         num_envs: int | None = None,
         autoreset: Any = None,
         dedup: bool = False,
-        frame_stack: int | None = None,
+        frame_stack: int | Mapping[Any, int] | None = None,
+        frame_axis: int | None = None,
+        reward_shape: int | Shape = (),
         float_dtype: Any = "float32",
         directory: str | os.PathLike[str] | None = None,
         backend: Any = None,
@@ -70,7 +77,16 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         rng: Any = None,
     ) -> None:
         options = ring.Options.check(
-            capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype
+            capacity,
+            n_step,
+            gamma,
+            num_envs,
+            autoreset,
+            dedup,
+            frame_stack,
+            float_dtype,
+            reward_shape,
+            frame_axis,
         ).with_priorities(priority, alpha, epsilon, normalize)
         schedule = BetaSchedule.check(beta, beta_end, beta_steps)
         self._open(options, directory, backend, device, sample_device)
@@ -92,6 +108,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _next_beta(self) -> float:
         return self.beta  # which a subclass may override
+
+    def priorities(self, ids: ArrayLike = None) -> Any:
+        """Return the priorities of `ids`, or of all steps in the order of `ids()`.
+
+        A step is drawn in proportion to this value, which already has `alpha` and `epsilon` in it.
+        """
+        return self._store.priorities(ids)
 
     def update_priorities(self, ids: ArrayLike, td_errors: ArrayLike) -> None:
         """Set priorities from the TD errors of a batch's `ids`, which have the same shape.

@@ -30,11 +30,19 @@ def _find(be: Backend, tree: Array, masses: Array, *, capacity: int) -> Array:
     return be.xp.where((masses >= 0) & (tree[0] > 0), be.xp.reshape(found, masses.shape), -1)
 
 
+@fused
+def _get(be: Backend, tree: Array, indices: Array, *, capacity: int) -> Array:
+    inside = (indices >= 0) & (indices < capacity)
+    leaves = be.take(tree, first_leaf(capacity) + be.xp.where(inside, indices, 0))
+    return be.xp.where(inside, leaves, math.nan)
+
+
 class SumTree:
     """Non-negative float32 leaves, all 0 at first, that can be searched by cumulative mass.
 
     Nodes are recomputed from their children, so the total never drifts. Threads may share a tree.
-    Where values cannot be checked, a bad write is dropped and a bad search gives -1.
+    Where values cannot be checked, a bad write is dropped, a bad index reads NaN and a bad search
+    gives -1.
 
     Examples
     --------
@@ -86,6 +94,18 @@ class SumTree:
 
         with self._log.lock:
             self._log.commit(lambda: apply)
+
+    def get(self, indices: ArrayLike) -> Any:
+        """Return the leaves at `indices`."""
+        placement = self._placement
+        checker = placement.checker(indices)
+        indices = _checks.indices(checker, "indices", detach(checker, indices), self._capacity)
+
+        def read(be: Backend) -> Array:
+            operand = placement.to_storage(be, checker, indices)
+            return be.asarray(_get(be, self._tree, operand, capacity=self._capacity))
+
+        return placement.to_results(self._read(read))
 
     def find(self, masses: ArrayLike) -> Any:
         """Return the leaves whose half-open intervals, in index order, hold `masses`.

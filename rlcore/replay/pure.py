@@ -6,21 +6,24 @@ in the order add, sample, update. Reading an old state after a write makes the c
 
 Where values cannot be checked, a TD error that is not finite is dropped, as is a step whose stack
 of frames did not move on by one; both count in ``state.rejected``. An `obs` that does not continue
-shared frames starts a new episode. Sampling an empty buffer gives NaN weights.
+shared frames starts a new episode. Sampling an empty buffer gives NaN weights, and reading a step
+that is no longer stored gives a NaN weight or priority.
 """
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, resolve, trees
+from rlcore_backends import Array, Backend, Shape, choose, is_tracing, resolve, trees
 
 from .. import _checks, _replay
 from .._array_ops import ArrayLike
 from .._keys import single_key
-from .._replay import Schema, ring
+from .._replay import BetaSchedule, DrawStream, Schema, files, ring
+from ._hindsight import Hindsight, settings_of, with_new_rewards
 
 __all__ = ["Replay", "State", "make"]
 
@@ -40,15 +43,34 @@ def _resolve(
     return be, state
 
 
+def _check_gamma(be: Backend, state: State, gamma: ArrayLike) -> Array:
+    if gamma is None:
+        return None
+    return _checks.setting(be, "gamma", gamma, state.steps.reward.dtype, 0, 1)
+
+
+def _require_stored(be: Backend, values: Array) -> Array:
+    if (known := be.known(values)) is not None:
+        _replay.require_stored(known)
+    return values
+
+
+def _refuse_tracing(name: str, reason: str) -> None:
+    if is_tracing():
+        raise TypeError(f"{name} cannot run under a compiler or vmap, {reason}; call it outside")
+
+
 @dataclasses.dataclass(frozen=True)
 class Replay:
     """The functions that `make` returns. They work as `ReplayBuffer`'s methods do."""
 
     _options: ring.Options
     _beta: float
+    _indexed: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_options=state.get("_options") or state["_spec"], _beta=state["_beta"])
+        options, indexed = state.get("_options") or state["_spec"], state.get("_indexed", False)
+        vars(self).update(_options=options, _beta=state["_beta"], _indexed=indexed)
 
     def init(self, example: Mapping[str, Any]) -> State:
         """Return an empty state on the backend of `example`.
@@ -64,7 +86,12 @@ class Replay:
         be, options = resolve(*trees.leaves(step, _replay.is_value)), self._options
         options.check_backend(be)
         schema = Schema.of_step(be, options, step, options.env_shape)
-        return _replay.allocate(be, options, schema.fields)
+        return self._with_index(be, _replay.allocate(be, options, schema.fields))
+
+    def _with_index(self, be: Backend, state: State) -> State:
+        if not self._indexed:
+            return state
+        return ring.with_index(state, ring.build_index(be, state, options=self._options))
 
     def add(
         self,
@@ -134,10 +161,19 @@ class Replay:
         return ring.size(*_resolve(self._options, state))
 
     def sample(
-        self, state: State, rng: Any, batch_size: int, *, beta: ArrayLike = None
+        self,
+        state: State,
+        rng: Any,
+        batch_size: int,
+        *,
+        beta: ArrayLike = None,
+        n_step: int | None = None,
+        gamma: ArrayLike = None,
+        hindsight: Hindsight | None = None,
     ) -> ring.Batch:
-        """Draw a `Batch`. `beta` may be traced, and defaults to that of `make`."""
-        return self._draw(state, rng, beta, _replay.check_request(batch_size))
+        """Draw a `Batch`. `beta` and `gamma` may be traced, and default to those of `make`."""
+        request = _replay.check_request(self._options, batch_size, n_step, settings_of(hindsight))
+        return self._draw(state, rng, beta, request, gamma, hindsight)
 
     def sample_sequences(
         self,
@@ -148,23 +184,124 @@ class Replay:
         *,
         burn_in: int = 0,
         beta: ArrayLike = None,
+        cross_episodes: bool = False,
     ) -> ring.Sequences:
         """Draw `Sequences`."""
-        return self._draw(state, rng, beta, _replay.check_request(batch_size, (length, burn_in)))
+        sizes = batch_size, length, burn_in
+        request = _replay.check_window_request(self._options, *sizes, cross_episodes)
+        return self._draw(state, rng, beta, request)
 
-    def _draw(self, state: State, rng: Any, beta: ArrayLike, request: ring.Request) -> Any:
-        be, state = _resolve(self._options, state, rng, beta)
+    def _draw(
+        self,
+        state: State,
+        rng: Any,
+        beta: ArrayLike,
+        request: ring.Request,
+        gamma: ArrayLike = None,
+        hindsight: Hindsight | None = None,
+    ) -> Any:
+        options = self._options
+        be, state = _resolve(options, state, rng, beta, gamma)
         beta = (
             self._beta if beta is None else _checks.setting(be, "beta", beta, be.xp.float32, 0, 1)
         )
+        gamma = _check_gamma(be, state, gamma)
+        if request.hindsight is not None:
+            _replay.check_goals(Schema.of_state(be, options, state), request.hindsight)
         key = single_key(be, rng)
-        batch = ring.sample(be, state, key, beta, options=self._options, request=request)
-        weights: Array = be.known(batch.weights)
+        drawn = ring.sample(be, state, key, beta, gamma, options=options, request=request)
+        weights: Array = be.known(drawn.weights if hindsight is None else drawn.batch.weights)
         if weights is not None and np.isnan(weights[0]):
-            raise ValueError(
-                "state must hold a step of positive priority to sample; add steps first"
-            )
+            raise _replay.nothing_to_draw(request, "state")
+        return drawn if hindsight is None else with_new_rewards(be, hindsight, drawn)
+
+    def ids(self, state: State) -> Any:
+        """Return the ids of all steps that can be drawn, oldest first. This cannot be compiled."""
+        _refuse_tracing("ids", "as their number depends on the state")
+        be, state = _resolve(self._options, state)
+        return be.asarray(ring.stored_ids(be, self._options, state))
+
+    def get(
+        self, state: State, ids: ArrayLike, *, n_step: int | None = None, gamma: ArrayLike = None
+    ) -> ring.Batch:
+        """Return the `Batch` of `ids`."""
+        options = self._options
+        be, state = _resolve(options, state, ids, gamma)
+        with be.scope():
+            ids, gamma = _replay.check_ids(be, ids), _check_gamma(be, state, gamma)
+        n_step = _replay.check_n_step(options, n_step)
+        batch = ring.get(be, state, ids, gamma, options=options, n_step=n_step)
+        _require_stored(be, batch.weights)
         return batch
+
+    def priorities(self, state: State, ids: ArrayLike = None) -> Any:
+        """Return the priorities of `ids`, or of all steps in the order of `ids`."""
+        if not self._options.priority:
+            raise TypeError("priorities needs priorities; pass prioritized=True to make")
+        be, state = _resolve(self._options, state, ids)
+        with be.scope():
+            ids = self.ids(state) if ids is None else _replay.check_ids(be, ids)
+        return _require_stored(be, ring.priorities(be, state, ids, options=self._options))
+
+    def update(self, state: State, /, ids: ArrayLike, **fields: Any) -> State:
+        """Return the state with a new `reward` or extras for the steps of `ids` still there."""
+        options = self._options
+        be, state = _resolve(options, state, ids, fields, writes=True)
+        with be.scope():
+            ids, schema = _replay.check_ids(be, ids), Schema.of_state(be, options, state)
+            values = schema.check_rewrite(be, fields, tuple(ids.shape))
+        if 0 in ids.shape:
+            return state
+        return ring.write(be, state, ids, values, plan=ring.plan_rewrite, options=options)
+
+    def update_sequences(
+        self, state: State, /, ids: ArrayLike, *, valid: ArrayLike = None, **fields: Any
+    ) -> State:
+        """Like `update`, for the steps of windows from their `ids` on, time first."""
+        options = self._options
+        be, state = _resolve(options, state, ids, valid, fields, writes=True)
+        with be.scope():
+            ids, schema = _replay.check_ids(be, ids), Schema.of_state(be, options, state)
+            values, valid = _replay.check_window_rewrite(
+                be, schema, tuple(ids.shape), valid, fields
+            )
+        if 0 in valid.shape:
+            return state
+        plan = ring.plan_window_rewrite
+        return ring.write(be, state, ids, values, valid, plan=plan, options=options)
+
+    def clear(self, state: State) -> State:
+        """Return the state without its steps."""
+        be, state = _resolve(self._options, state, writes=True)
+        return ring.write(be, state, plan=ring.plan_clear, options=self._options)
+
+    def save(self, state: State, path: str | os.PathLike[str]) -> None:
+        """Write the file that a buffer's `save` would, which `rlcore.replay.load` opens too."""
+        _refuse_tracing("save", "as it writes a file")
+        options = self._options
+        be, state = _resolve(options, state)
+        schedule = BetaSchedule(self._beta, 1.0, None) if options.priority else None
+        settings = DrawStream.from_seed(0, schedule).to_dict()
+        with files.replacing(_checks.path("path", path)) as file:
+            files.write_buffer(
+                file, be, options, settings, Schema.of_state(be, options, state), state
+            )
+
+    def load(
+        self, path: str | os.PathLike[str], *, backend: Any = None, device: Any = None
+    ) -> State:
+        """Return the state in a file of `save` or of a buffer, whose options must be these."""
+        be, name = choose(backend, device), os.fspath(path)
+        self._options.check_backend(be)
+        with open(path, "rb") as file:
+            saved = files.SavedBuffer(file, name)
+            ours, theirs = self._options.to_dict(), saved.options.to_dict()
+            if differing := [f"{key}={x!r}" for key, x in theirs.items() if x != ours[key]]:
+                raise ValueError(f"{name} was saved with other options: {', '.join(differing)}")
+            if not saved.has_steps:
+                raise ValueError(f"{name} was saved before any step set the shapes; use init")
+            schema = saved.checked_schema().narrowed_for(be, through_numpy=False)
+            return self._with_index(be, saved.load(be, schema, None))
 
     def update_priorities(self, state: State, ids: ArrayLike, td_errors: ArrayLike) -> State:
         """Return the state with new priorities for the steps of `ids` that are still there."""
@@ -185,8 +322,11 @@ def make(
     num_envs: int | None = None,
     autoreset: Any = None,
     dedup: bool = False,
-    frame_stack: int | None = None,
+    frame_stack: int | Mapping[Any, int] | None = None,
+    frame_axis: int | None = None,
+    reward_shape: int | Shape = (),
     float_dtype: Any = "float32",
+    hindsight: bool = False,
     prioritized: bool = False,
     priority: str = "proportional",
     alpha: float = 0.6,
@@ -195,6 +335,12 @@ def make(
     normalize: str = "batch",
 ) -> Replay:
     """Return the functions of a `ReplayBuffer`, or if `prioritized` of a `PrioritizedReplayBuffer`.
+
+    Parameters
+    ----------
+    hindsight
+        Keep an index of the episodes in the state, at 12 bytes a slot. Without it, each `sample`
+        with a `Hindsight` builds that index anew, in a pass over the whole buffer.
 
     Examples
     --------
@@ -207,7 +353,16 @@ def make(
     1
     """
     options = ring.Options.check(
-        capacity, n_step, gamma, num_envs, autoreset, dedup, frame_stack, float_dtype
+        capacity,
+        n_step,
+        gamma,
+        num_envs,
+        autoreset,
+        dedup,
+        frame_stack,
+        float_dtype,
+        reward_shape,
+        frame_axis,
     )
     if _checks.switch("prioritized", prioritized):
         options = options.with_priorities(priority, alpha, epsilon, normalize)
@@ -215,4 +370,6 @@ def make(
         raise ValueError(
             "prioritized must be True to use priority, alpha, beta, epsilon or normalize"
         )
-    return Replay(options, _checks.number("beta", beta, 0, 1))
+    return Replay(
+        options, _checks.number("beta", beta, 0, 1), _checks.switch("hindsight", hindsight)
+    )

@@ -8,7 +8,16 @@ from pathlib import Path
 import rlcore
 
 _SOURCE = str(Path(rlcore.__file__).parent)
-_CHANGES_STATE = {"_threads", "direct", "local", "log", "tree", "write"}
+_CHANGES_STATE = {
+    "_threads",
+    "direct",
+    "episode_writer",
+    "local",
+    "local_writes",
+    "log",
+    "tree",
+    "write",
+}
 
 
 def _traced(call, at_line):

@@ -15,13 +15,14 @@ class Record:
     truncated: bool
     slot: int = 0  # counted from the environment's first
     priority: float = 1.0
+    mark: float = 0.0  # the second number of its note, which is at first its environment
 
 
 class Environments:
     """Each frame is a new number. Stacks start padded with zeros, and are kept as frames lists."""
 
-    def __init__(self, count, stack, autoreset):
-        self.stack, self.autoreset, self.counter = stack, autoreset, 0
+    def __init__(self, count, stack, autoreset, first_number=0):
+        self.stack, self.autoreset, self.counter = stack, autoreset, first_number
         self.obs, self.resetting = [self.fresh() for _ in range(count)], [False] * count
 
     def number(self):
@@ -53,6 +54,7 @@ class Environments:
                 number % 7 - 3.0,
                 ending == "terminated",
                 ending == "truncated",
+                mark=env,
             )
             self.obs[env], shown = record.next_obs, dataclasses.replace(record)
             if ending and self.autoreset == "next_step":
@@ -99,6 +101,9 @@ class Model:
         if self.records[env] and not self.records[env][-1].terminated:
             self.records[env][-1].truncated = True
 
+    def clear(self):
+        self.records, self.highest = [[] for _ in self.records], 1.0
+
     def stored(self, env):
         return [
             r for r in self.records[env] if r.slot - self.history >= self.used[env] - self.length
@@ -107,8 +112,8 @@ class Model:
     def steps(self):
         return {r.number: r for env in range(len(self.used)) for r in self.stored(env)}
 
-    def window(self, number, before, length):
-        """Return the records around one, with None outside its episode."""
+    def episode(self, number):
+        """Return the stored records of a step's episode, and its place among them."""
         episodes = [[]]
         for env in range(len(self.used)):
             for record in self.stored(env):
@@ -116,7 +121,16 @@ class Model:
                 if record.terminated or record.truncated:
                     episodes.append([])
             episodes.append([])
-        episode, at = next((e, i) for e in episodes for i, r in enumerate(e) if r.number == number)
+        return next((e, i) for e in episodes for i, r in enumerate(e) if r.number == number)
+
+    def whole_ring(self, number):
+        """Like `episode`, for all records of the step's environment."""
+        rings = map(self.stored, range(len(self.used)))
+        return next((e, i) for e in rings for i, r in enumerate(e) if r.number == number)
+
+    def window(self, number, before, length, cross_episodes=False):
+        """Return the records around one, with None outside its episode or what is stored."""
+        episode, at = (self.whole_ring if cross_episodes else self.episode)(number)
         return [
             episode[i] if 0 <= i < len(episode) else None for i in range(at - before, at + length)
         ]
@@ -132,4 +146,6 @@ def truncated_where_cut(window):
 
 def stack(steps):
     """Return the keywords of several `add` calls along a new leading axis."""
-    return {name: np.array([step[name] for step in steps]) for name in steps[0]}
+    if not isinstance(steps[0], dict):
+        return np.array(steps)
+    return {name: stack([step[name] for step in steps]) for name in steps[0]}

@@ -221,7 +221,7 @@ TWO = {name: np.array([STEP[name], NEXT[name]]) for name in STEP}
 REFUSED = [
     (lambda b: b.add(**{**NEXT, "obs": np.uint8([2])}), r"obs must have shape \(2,\), got \(1,\)"),
     (lambda b: b.add(**{**NEXT, "obs": {"x": 1}}), "obs must be an array as in the first step"),
-    (lambda b: b.add(**{**NEXT, "reward": np.zeros(1)}), r"reward must have shape \(\)"),
+    (lambda b: b.add(**{**NEXT, "reward": np.zeros(2)}), r"shape \(\), or else pass reward_shape"),
     (lambda b: b.add(**{**NEXT, "reward": None}), "reward must be an array of numbers"),
     (lambda b: b.add(**{**NEXT, "action": 0.5}), r"action must hold int\d+ as in the first step"),
     (lambda b: b.add(**{**NEXT, "action": 2**63}), "action must be within"),

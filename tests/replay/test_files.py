@@ -108,8 +108,8 @@ def test_any_damage_is_noticed_or_harmless(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     with zipfile.ZipFile(tmp_path / "new", "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"format": "rlcore.replay", "version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade rlcore"):
+        archive.writestr("manifest.json", json.dumps({"format": "rlcore.replay", "version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade rlcore"):
         load(tmp_path / "new")
 
 

@@ -59,7 +59,7 @@ def test_spliced_rows_are_harmless_until_they_are_drawn_as_sequences():
 def test_two_threads_that_add_their_own_episodes_draw_a_warning():
     buffer = replay.ReplayBuffer(16, n_step=3)
     buffer.add(0, 0, 0.0, 1, False)
-    with pytest.warns(UserWarning, match="Threads must each add whole episodes"):  # noqa: PT031
+    with pytest.warns(UserWarning, match=r"truncated=True.*writer\(\)"):  # noqa: PT031
         thread = threading.Thread(target=buffer.add, args=(50, 0, 0.0, 51, False))
         thread.start()
         thread.join()

@@ -115,7 +115,7 @@ def test_a_child_forked_at_any_line_of_another_threads_write_can_go_on():
 
         buffer, _, write = start()
         write(), buffer.sample(3)  # compile before forking
-        files, statuses = ("log.py", "_keys.py", "local.py"), []
+        files, statuses = ("log.py", "_keys.py", "local_writes.py", "store.py"), []
         chosen = [x for x in moments(start()[2]) if x[0][0].endswith(files) and not x[1]]
         for moment in chosen:
             buffer, rng, write = start()

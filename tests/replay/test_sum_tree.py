@@ -69,7 +69,7 @@ def test_bad_input_changes_nothing_and_a_tree_can_be_pickled(lib):
         ([0, 1], [5, -1]),
         ([0], [np.nan]),
         ([0], [np.inf]),
-        ([0, 1], [5]),
+        ([0, 1], [5, 5, 5]),
         ([0.5], 5),
     ):
         with pytest.raises((TypeError, ValueError), match=r"(indices|values) must"):

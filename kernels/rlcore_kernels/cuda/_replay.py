@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..interface import Plan, View
+from ..shared import CROSSING
 from ._groups import count_in_block, thread_number
 from ._jit import cuda, launch
 from ._math import ONE, ZERO, maximum, power
@@ -37,7 +38,8 @@ def _checked_priorities(
             is_bad = not abs(td_errors[i]) <= limit
             size = maximum(abs(td_errors[i]), floor) + epsilon
             priority = size if alpha == ONE else power(size, alpha)
-            good_ids[i], priorities[i] = -1 if is_bad else ids[i], ZERO if is_bad else priority
+            good_ids[i] = -1 if is_bad else ids[i] & ~CROSSING
+            priorities[i] = ZERO if is_bad else priority
         bad += count_in_block(is_bad)
     if cuda.threadIdx.x == 0:
         now_rejected[0] = rejected[0] + bad

@@ -21,18 +21,19 @@ from rlcore_backends import Array, Backend, trees
 from rlcore_kernels.shared import HIGHEST
 
 from ... import _checks
+from ..._array_ops import cast_to
 from ..._compile import consuming
 from ..._primitives.tree import first_leaf, with_highest
+from ..fields import numpy_dtype
 from ..memory import allocate, bytes_of
 from ..ring import Field, Options, State, Step, write
-from ..ring.state import slot_fields
+from ..ring.state import COUNTERS, slot_fields
 from ..ring.write import Change
 from ..schema import Schema
 from . import validation
 
-_FORMAT, _VERSION = "rlcore.replay", 1
+_FORMAT, _VERSION = "rlcore.replay", 2
 _CHUNK_BYTES = 1 << 22
-_COUNTERS = ("cursor", "sizes", "running", "resetting", "rejected")
 # What zipfile raises on reading damaged bytes, depending on where they are.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -77,7 +78,7 @@ def _decode(node: Any) -> Any:
     if "tuple" in node:
         values = tuple(_decode(value) for value in node["tuple"])
         return _named_tuple(node["name"], *node["names"])(*values) if "name" in node else values
-    dtype = np.dtype(_checks.dtype_name(node["dtype"])).name
+    dtype = _checks.dtype_name(node["dtype"])
     return Field(_checks.dimensions("a field's shape", list(node["shape"])), dtype)
 
 
@@ -97,13 +98,23 @@ def _tables(schema: Schema, state: State) -> Iterator[tuple[str, Array]]:
 def _write_array(
     archive: zipfile.ZipFile, name: str, be: Backend, x: Array, rows: int, first: int = 0
 ) -> None:
-    dtype, shape = np.dtype(be.dtype_name(x.dtype)).newbyteorder("<"), tuple(x.shape[1:])
+    dtype, shape = (
+        np.dtype(numpy_dtype(be.dtype_name(x.dtype))).newbyteorder("<"),
+        tuple(x.shape[1:]),
+    )
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         header = {"descr": dtype.str, "fortran_order": False, "shape": (rows, *shape)}
         np.lib.format.write_array_header_1_0(member, header)
         for span in _spans(rows, dtype, shape):
             chunk = be.to_host(x[first + span.start : first + span.stop, ...])
             member.write(np.ascontiguousarray(chunk, dtype).reshape(-1).view(np.uint8).data)
+
+
+def _rows_in_use(options: Options, cursor: list[int], ids: Array) -> int:
+    """Count the slots up to the cursors, or all if steps or their frames lie beyond those."""
+    reached = max(1, *[position % options.length for position in cursor]) * options.envs
+    has_wrapped = (ids[reached:-1] >= 0).any() or (ids[: options.history * options.envs] >= 0).any()
+    return options.slots if has_wrapped else reached
 
 
 def write_buffer(
@@ -122,10 +133,10 @@ def write_buffer(
         "settings": settings,
     }
     if schema is not None:
-        counters = {name: be.to_host(getattr(state, name)).tolist() for name in _COUNTERS}
+        counters = {name: be.to_host(getattr(state, name)).tolist() for name in COUNTERS}
         if options.has_tree:
             counters["max_priority"] = float(state.tree[HIGHEST])
-        rows = min(max(counters["cursor"]), options.length) * options.envs
+        rows = _rows_in_use(options, counters["cursor"], be.to_host(state.ids))
         manifest |= {"state": counters, "rows": rows, "fields": _encode(schema.fields)}
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo("manifest.json"), json.dumps(manifest, indent=1))
@@ -150,12 +161,12 @@ def reading(name: object) -> Iterator[None]:
 
 
 def read_manifest(name: object, text: bytes, format: str, version: int) -> dict[str, Any]:
-    """Return a manifest of this format, with its "options" checked and as `Options`."""
+    """Return a manifest of this format, up to `version`, with its "options" as `Options`."""
     with reading(name):
         manifest = json.loads(text)
         if manifest["format"] != format:
             raise ValueError(f"its format is {manifest['format']!r}, not {format!r}")
-        if manifest["version"] == version:
+        if manifest["version"] in range(1, version + 1):
             options = Options.from_dict(manifest["options"])
             return {**manifest, "options": options, "settings": manifest["settings"]}
     raise ValueError(
@@ -192,7 +203,7 @@ class SavedBuffer:
             if member.read(1):  # reaching the end also checks the CRC
                 raise ValueError(f"{name} is longer than the manifest says")
 
-    def _checked_schema(self) -> Schema:
+    def checked_schema(self) -> Schema:
         """Check all that can be checked before any memory is allocated."""
         options, manifest = self.options, self._manifest
         with reading(self.name):
@@ -209,33 +220,33 @@ class SavedBuffer:
             validation.check_slots(options, manifest["state"], chunks)
         return schema
 
-    def load(self, be: Backend, results: Backend, directory: Path | None) -> tuple[Schema, State]:
-        """Return the steps on `be`, in dtypes that `results` has too."""
-        options, saved = self.options, self._checked_schema()
-        schema, counters = saved.narrowed_for(results), self._manifest["state"]
+    def load(self, be: Backend, schema: Schema, directory: Path | None) -> State:
+        """Return the steps on `be`. `schema` is `checked_schema`, perhaps in narrower dtypes."""
+        options, counters = self.options, self._manifest["state"]
+        saved = Step(*_decode(self._manifest["fields"]))
         state = allocate(be, options, schema.fields, directory)
-        _, fields, rebuild = trees.flatten(slot_fields(options, saved.fields))
-        dtypes = [field.dtype for field in fields] + ["int32"]
+        _, fields, rebuild = trees.flatten(slot_fields(options, saved))
+        dtypes = [numpy_dtype(field.dtype) for field in fields] + ["int32"]
         *steps, ids = [
             self._load_table(be, name, dtype, table)
             for (name, table), dtype in zip(_tables(schema, state), dtypes, strict=True)
         ]
-        arrays = {k: be.asarray(counters[k], getattr(state, k).dtype) for k in _COUNTERS}
+        arrays = {k: be.asarray(counters[k], getattr(state, k).dtype) for k in COUNTERS}
         state = state._replace(steps=rebuild(steps), ids=ids, **arrays)
         if options.has_tree:
             state = state._replace(tree=with_highest(be, state.tree, counters["max_priority"]))
             for slots, values in self._chunks("priorities", "float32"):
                 leaves = be.operand(slots), be.operand(values.astype("float32"))
                 state = write(be, state, leaves, plan=_plan_priorities, options=options)
-        return schema, state
+        return state
 
     @property
-    def steps_added(self) -> int:
-        """The steps that each environment has added. It is exact until the ring is full."""
-        return max(self._manifest["state"]["cursor"])
+    def steps_held(self) -> int:
+        """The most steps of any one environment."""
+        return max(self._manifest["state"]["sizes"])
 
     def _load_table(self, be: Backend, name: str, dtype: str, table: Array) -> Array:
-        narrow, fits = be.dtype_name(table.dtype), True
+        narrow, fits = numpy_dtype(be.dtype_name(table.dtype)), True
         for slots, chunk in self._chunks(name, dtype, tuple(table.shape[1:])):
             values = chunk.astype(narrow)
             fits = fits and (narrow == dtype or "float" in dtype or np.array_equal(values, chunk))
@@ -247,7 +258,7 @@ class SavedBuffer:
 
 @consuming
 def _set_rows(be: Backend, table: Array, rows: Array, values: Array) -> Array:
-    return be.put(table, rows, values)
+    return be.put(table, rows, cast_to(be, values, table.dtype))
 
 
 def _plan_priorities(be: Backend, state: State, leaves: Any, *, options: Options) -> Change:

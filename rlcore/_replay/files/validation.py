@@ -37,10 +37,12 @@ def check_counters(options: Options, counters: dict[str, Any], rows: int) -> Non
         _require(values.shape == (options.envs,) and values.dtype.kind in "bi", name)
         _require(((values >= 0) & (values <= most.get(name, 1))).all(), name)
     _require(not options.shares_cursor or len(set(counters["cursor"])) == 1, "cursor")
-    filled = [min(position, length) for position in counters["cursor"]]
-    _require(_checks.count("rows", rows, 0) == max(filled) * options.envs, "rows")
+    reached = [position % length for position in counters["cursor"]]
+    allowed = [n * options.envs for n in (max(reached), max(1, *reached), length)]
+    _require(_checks.count("rows", rows, 0) in allowed, "rows")
     _require(_checks.count("rejected", counters["rejected"], -(2**31)) < 2**31, "rejected")
-    _require(options.history or counters["sizes"] == filled, "sizes")
+    for size, position, cursor in zip(counters["sizes"], reached, counters["cursor"], strict=True):
+        _require(size <= cursor and (options.history or size in (position, length)), "sizes")
     if options.has_tree:
         _checks.number("max_priority", counters["max_priority"], 1, options.max_priority)
 

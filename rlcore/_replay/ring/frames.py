@@ -8,6 +8,7 @@ observation.
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, trees
@@ -15,7 +16,8 @@ from rlcore_backends import Array, Backend, trees
 from ..._array_ops import delayed
 from ..._compile import fused
 from .options import Options
-from .state import State, Step, take
+from .stacking import Stacking, map_parts
+from .state import State, Step, ids_at, take
 
 
 class Tail(NamedTuple):
@@ -35,20 +37,33 @@ class Breaks(NamedTuple):
     bad_stacks: Array  # its `next_obs` is not its `obs` moved on by one frame
 
 
+def observed(
+    be: Backend, options: Options, stacking: Stacking | None, tables: Any, slots: Array, before: int
+) -> Any:
+    """Return one part of the `next_obs` at `slots`, or if `before` is 1 of the `obs`."""
+    if stacking is None:
+        return take(be, slots, tables)[0]
+    if stacking.depth is None:
+        return take(be, (slots - before * options.envs) % options.slots, tables)[0]
+    offsets = be.arange(stacking.depth, slots.dtype) - (stacking.depth - 1 + before)
+    (frames,) = take(be, (slots[..., None] + offsets * options.envs) % options.slots, tables)
+    return trees.map(lambda x: stacking.join(be, x, slots.ndim), frames)
+
+
 def observations(be: Backend, options: Options, state: State, slots: Array, before: int) -> Any:
-    """Return the observations whose newest frames lie `before` positions before `slots`."""
-    if options.frame_stack is None:
-        rows = (slots - before * options.envs) % options.slots
-    else:
-        offsets = be.arange(options.history, slots.dtype) - (options.history - 1 + before)
-        rows = (slots[..., None] + offsets * options.envs) % options.slots
-    return take(be, rows, state.steps.next_obs)[0]
+    """Like `observed`, for whole observations. `before` is only for those that share frames."""
+    steps, tables = state.steps, state.steps.next_obs
+    if before and options.stacks_by_key:
+        tables = {**tables, **steps.obs}
+    return map_parts(
+        options, lambda stacking, x: observed(be, options, stacking, x, slots, before), tables
+    )
 
 
 @fused
 def tail_of(be: Backend, state: State, *, options: Options) -> Tail:
-    slots = state.cursor % options.length * options.envs + be.arange(options.envs, be.xp.int32)
-    return Tail(observations(be, options, state, slots, 1), state.running, state.resetting)
+    newest = ids_at(be, options, state, -1) % options.slots
+    return Tail(observations(be, options, state, newest, 0), state.running, state.resetting)
 
 
 def is_transition(be: Backend, options: Options, resetting: Array, done: Array) -> Array:
@@ -58,24 +73,43 @@ def is_transition(be: Backend, options: Options, resetting: Array, done: Array) 
     return ~delayed(be, done, resetting)
 
 
-def _equal(be: Backend, first: Any, first_part: Any, second: Any, second_part: Any) -> Array:
-    """Compare parts of two observations at each time and environment. NaN equals NaN."""
+def _equal(be: Backend, a: Array, b: Array) -> Array:
+    """Compare two arrays at each time and environment. NaN equals NaN."""
+    xp, same = be.xp, a == b
+    if "float" in be.dtype_name(a.dtype):
+        same = same | (xp.isnan(a) & xp.isnan(b))
+    return xp.all(same, axis=tuple(range(2, same.ndim))) if same.ndim > 2 else same
 
-    def equal(a: Array, b: Array) -> Array:
-        xp, a, b = be.xp, a[*first_part, ...], b[*second_part, ...]
-        same = a == b
-        if "float" in be.dtype_name(a.dtype):
-            same = same | (xp.isnan(a) & xp.isnan(b))
-        return xp.all(same, axis=tuple(range(2, same.ndim))) if same.ndim > 2 else same
 
-    return functools.reduce(operator.and_, trees.leaves(trees.map(equal, first, second)))
+def _holds(options: Options, test: Callable[..., Array], first: Any, second: Any) -> Array:
+    """Flag where ``test(stacking, a, b)`` holds for all arrays of two observations.
+
+    If some arrays share frames, only those count. `test` may return None to leave one out.
+    """
+
+    def of_part(stacking: Stacking | None, a: Any, b: Any) -> Any:
+        if stacking is None and options.history:
+            return None
+        return trees.map(functools.partial(test, stacking), a, b)
+
+    return functools.reduce(operator.and_, trees.leaves(map_parts(options, of_part, first, second)))
 
 
 @fused
 def find_breaks(be: Backend, tail: Tail | None, steps: Step, *, options: Options) -> Breaks:
     """Compare each of `steps` with the one before it. Without a `tail`, they start an episode."""
     xp, obs, next_obs = be.xp, steps.obs, steps.next_obs
-    every, later, earlier = slice(None), slice(1, None), slice(-1)
+
+    def moves_on(stacking: Stacking, a: Array, b: Array) -> Array:
+        if (count := stacking.depth or 1) == 1:
+            return None
+        return _equal(be, stacking.frames(a, 1, count), stacking.frames(b, 0, count - 1))
+
+    def matches(times: slice, other: Any, other_times: slice | None) -> Array:
+        return _holds(
+            options, lambda _, a, b: _equal(be, a[times, ...], b[other_times, ...]), obs, other
+        )
+
     done = steps.terminated | steps.truncated
     if tail is None:
         idle = xp.zeros_like(done[0, :])
@@ -83,15 +117,14 @@ def find_breaks(be: Backend, tail: Tail | None, steps: Step, *, options: Options
     transition = is_transition(be, options, tail.resetting, done)
     bad_stacks = xp.zeros_like(done)
     if options.history > 1:
-        moved_on = _equal(be, obs, (every, every, later), next_obs, (every, every, earlier))
-        bad_stacks = transition & ~moved_on
+        bad_stacks = transition & ~_holds(options, moves_on, obs, next_obs)
         if options.autoreset == "same_step":  # a termination needs no final_obs: nothing bootstraps
             bad_stacks = bad_stacks & ~steps.terminated
     stored = transition & ~bad_stacks
-    running, follows = tail.running[None, :], _equal(be, obs, (slice(1),), tail.obs, (None,))
+    running, follows = tail.running[None, :], matches(slice(1), tail.obs, None)
     if done.shape[0] > 1:
         running = xp.concat([running, (stored & ~done)[:-1, :]])
-        follows = xp.concat([follows, _equal(be, obs, (later,), next_obs, (earlier,))])
+        follows = xp.concat([follows, matches(slice(1, None), next_obs, slice(-1))])
     return Breaks(
         stored=stored,
         starts=stored & ~(running & follows),

@@ -9,15 +9,17 @@ is still there.
 
 import dataclasses
 import enum
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from rlcore_backends import Backend
+from rlcore_backends import Backend, Shape
 
 from ... import _checks
 
 _MAX_CAPACITY = 1 << 29  # ids are int32, and go round the ring at least twice before they repeat
+_MOST_AXES = 64
 _PRIORITY_OPTIONS = ("priority", "alpha", "epsilon", "normalize")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -37,6 +39,20 @@ def _check_autoreset(mode: Any, num_envs: int | None) -> str | None:
     return _checks.choice("autoreset", mode, _GYMNASIUM_MODES.values())
 
 
+def _check_frame_stack(counts: Any) -> int | tuple[tuple[Any, int], ...] | None:
+    if not isinstance(counts, Mapping):
+        return None if counts is None else _checks.count("frame_stack", counts)
+    if not counts or not all(isinstance(key, str | int) for key in counts):
+        raise ValueError(f"frame_stack must name some keys of obs, got {counts!r:.60}")
+    return tuple([(key, _checks.count(f"frame_stack[{key!r}]", n)) for key, n in counts.items()])
+
+
+def _check_frame_axis(axis: Any, frame_stack: Any) -> int | None:
+    if axis is not None and frame_stack is None:
+        raise ValueError("frame_axis needs frame_stack, the number of frames along that axis")
+    return None if axis is None else _checks.count("frame_axis", axis, -_MOST_AXES)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Checked options, as `ReplayBuffer` describes them. `priority` is None for uniform replay."""
@@ -47,12 +63,14 @@ class Options:
     num_envs: int | None
     autoreset: str | None
     dedup: bool
-    frame_stack: int | None
+    frame_stack: Any  # None, a count, or pairs of a key of `obs` and a count
     float_dtype: str
     priority: str | None = None
     alpha: float = 0.6
     epsilon: float = 1e-6
     normalize: str = "batch"
+    reward_shape: Shape = ()
+    frame_axis: int | None = None
 
     # What follows from the options is worked out once, since every call reads it.
     envs: int = _derived()
@@ -60,6 +78,7 @@ class Options:
     length: int = _derived()
     slots: int = _derived()
     id_period: int = _derived()
+    stacks_by_key: Mapping[Any, int] = _derived()  # empty unless `frame_stack` names keys
     history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
     shares_cursor: bool = _derived()  # among all environments, as each step takes one slot
     has_tree: bool = _derived()  # a sum-tree, for priorities or to skip slots that hold no step
@@ -71,7 +90,8 @@ class Options:
 
     def __post_init__(self) -> None:
         envs = self.num_envs or 1
-        history = self.frame_stack or int(self.dedup)
+        by_key = dict(self.frame_stack) if isinstance(self.frame_stack, tuple) else {}
+        history = max(by_key.values()) if by_key else self.frame_stack or int(self.dedup)
         if self.capacity < (needed := (history + self.n_step) * envs):
             raise ValueError(
                 f"capacity must be at least {needed}, to hold n_step steps and the frames before "
@@ -86,6 +106,7 @@ class Options:
             "length": slots // envs,
             "slots": slots,
             "id_period": 2 * _MAX_CAPACITY // slots * slots,
+            "stacks_by_key": by_key,
             "history": history,
             "shares_cursor": not history and self.autoreset != "next_step",
             "has_tree": bool(self.priority or history or self.autoreset == "next_step"),
@@ -113,8 +134,10 @@ class Options:
         num_envs: int | None,
         autoreset: Any,
         dedup: bool,
-        frame_stack: int | None,
+        frame_stack: Any,
         float_dtype: Any,
+        reward_shape: Any = (),
+        frame_axis: int | None = None,
     ) -> Self:
         """Return the options of a uniform buffer, given what a user passed."""
         num_envs = None if num_envs is None else _checks.count("num_envs", num_envs)
@@ -126,10 +149,12 @@ class Options:
             num_envs=num_envs,
             autoreset=_check_autoreset(autoreset, num_envs),
             dedup=_checks.switch("dedup", dedup),
-            frame_stack=None if frame_stack is None else _checks.count("frame_stack", frame_stack),
+            frame_stack=_check_frame_stack(frame_stack),
             float_dtype=_checks.choice(
                 "float_dtype", dtype_name, ("float16", "float32", "float64")
             ),
+            reward_shape=_checks.dimensions("reward_shape", reward_shape),
+            frame_axis=_check_frame_axis(frame_axis, frame_stack),
         )
 
     def with_priorities(self, priority: str, alpha: float, epsilon: float, normalize: str) -> Self:
@@ -152,15 +177,20 @@ class Options:
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         """The inverse of `to_dict`, with every check."""
         saved = dict(saved)
+        if isinstance(saved["frame_stack"], list | tuple):
+            saved["frame_stack"] = dict(saved["frame_stack"])
         priorities = {name: saved.pop(name) for name in _PRIORITY_OPTIONS}
         options = cls.check(**saved)
         return options if priorities["priority"] is None else options.with_priorities(**priorities)
 
     def keywords(self) -> dict[str, Any]:
         """Return the options that the class of this kind of buffer takes."""
-        options = self.to_dict().items()
+        frame_stack = dict(self.stacks_by_key) or self.frame_stack
+        options = {**self.to_dict(), "frame_stack": frame_stack}.items()
         return {name: x for name, x in options if self.priority or name not in _PRIORITY_OPTIONS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({f.name: state[f.name] for f in dataclasses.fields(self) if f.init})
-        self.__post_init__()  # an older pickle has other derived fields
+        # An older pickle lacks the newer options, and has other derived fields.
+        options = [f for f in dataclasses.fields(self) if f.init]
+        vars(self).update({f.name: state.get(f.name, f.default) for f in options})
+        self.__post_init__()

@@ -1,29 +1,40 @@
-"""Drawing steps. n-step returns and sequences are both windows of an episode's ids."""
+"""Drawing steps, and reading given ones."""
 
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, trees
+from rlcore_kernels.shared import CROSSING
 
 from ..._array_ops import along, clamp, count_true
 from ..._compile import fused
 from ..._primitives.replay import discounts
 from ..._primitives.threefry import uniform_draw
-from ..._primitives.tree import tree_draw
+from ..._primitives.tree import first_leaf, tree_draw, tree_draw_without
 from .frames import observations
+from .hindsight import Relabelling, relabel
 from .options import Options
-from .state import Batch, Sequences, State, Step, take
-
-#: Called as `in_ring_order` is, to find the steps before and after given ones.
-Neighbours = Callable[[Backend, Options, State, Array, int, int], Array]
+from .state import Batch, Sequences, State, Step, is_stored, take
+from .windows import (
+    Neighbours,
+    across_episodes,
+    draw_whole_windows,
+    in_ring_order,
+    is_before_gap,
+    too_near_the_ends,
+    within_episode,
+)
 
 
 class Request(NamedTuple):
-    """The sizes of `Sequences` to draw, or without a `length` of a `Batch`."""
+    """What to draw: `Sequences`, or without a `length` a `Batch`."""
 
     batch_size: int
     length: int | None = None
     burn_in: int = 0
+    cross_episodes: bool = False
+    n_step: int | None = None  # in place of the buffer's
+    hindsight: Relabelling | None = None
 
 
 @fused
@@ -41,86 +52,123 @@ def importance_weights(options: Options, ratios: Array, beta: Any) -> Array:
 
 
 def _draw_slots(
-    be: Backend, options: Options, state: State, key: Array, beta: Any, count: int
+    be: Backend, options: Options, state: State, key: Array, beta: Any, request: Request
 ) -> tuple[Array, Array]:
     """Return slots and their weights, which are NaN if there is nothing to draw."""
+    count, length, before = request[:3]
+    needs_room = request.cross_episodes and before + (length or 1) > 1
+    if needs_room and not (options.priority or options.history):
+        return draw_whole_windows(be, options, state, key, count, before, length or 1)
     if not options.has_tree:
         slots, weights = uniform_draw(be, key, state.sizes, count=count)
         return slots, weights
-    slots, ratios = tree_draw(
-        be,
-        state.tree,
-        key,
-        state.least if options.has_minima else state.tree,
-        capacity=options.slots,
-        count=count,
-        stratified=int(options.priority is not None),
-        overall=int(options.has_minima),
-    )
-    return slots, importance_weights(options, ratios, beta)
+    arrays = state.tree, key, state.least if options.has_minima else state.tree
+    settings = {
+        "capacity": options.slots,
+        "count": count,
+        "stratified": int(options.priority is not None),
+        "overall": int(options.has_minima),
+    }
+    if not needs_room:
+        slots, ratios = tree_draw(be, *arrays, **settings)
+        return slots, importance_weights(options, ratios, beta)
+    excluded = too_near_the_ends(be, options, state, before, length or 1)
+    slots, ratios = tree_draw_without(be, excluded, *arrays, **settings)
+    # With a beta of 0, the power would turn NaN into 1.
+    return slots, be.xp.where(ratios <= 1, importance_weights(options, ratios, beta), math.nan)
 
 
-def in_ring_order(
-    be: Backend, options: Options, state: State, ids: Array, before: int, length: int
-) -> Array:
-    """Return, time first, the ids of `before` earlier steps and of `length` from `ids` on."""
-    offsets = be.arange(before + length, be.xp.int32)[:, None] - before
-    return (ids + offsets * options.envs) % options.id_period
-
-
-def _until_first(be: Backend, flags: Array) -> Array:
-    """Flag the times before the first at which `flags` holds."""
-    return be.cumsum(be.xp.astype(flags, be.xp.int32), 0) == 0
-
-
-def _window(
-    be: Backend, options: Options, state: State, ids: Array, before: int
-) -> tuple[Array, Array, Array]:
-    """Return the slots of a window of `ids`, which of its steps are valid, and their rewards.
-
-    A step is valid if it is stored, and in the episode of the one at time `before`.
-    """
-    xp, steps, slots = be.xp, state.steps, ids % options.slots
-    stored_ids, terminated, truncated, reward = take(
-        be, slots, state.ids, steps.terminated, steps.truncated, steps.reward
-    )
-    missing, done = stored_ids != ids, terminated | truncated
-    after_done = xp.concat([xp.zeros_like(done[:1, :]), done[before:-1, :]])
-    valid = _until_first(be, missing[before:, :] | after_done)
-    if before:
-        earlier = _until_first(be, xp.flip((missing | done)[:before, :], axis=0))
-        valid = xp.concat([xp.flip(earlier, axis=0), valid])
-    return slots, valid, xp.where(valid, reward, 0.0)
+def _like_rewards(be: Backend, options: Options, x: Array) -> Array:
+    """Give `x` a 1 for each axis of `reward_shape`."""
+    if not options.reward_shape:
+        return x
+    return be.reshape(x, (*x.shape, *[1] * len(options.reward_shape)))
 
 
 def _transitions(
-    be: Backend, options: Options, state: State, slots: Array, weights: Array, around: Neighbours
+    be: Backend,
+    options: Options,
+    state: State,
+    slots: Array,
+    weights: Array,
+    n_step: int | None,
+    gamma: Any,
+    around: Neighbours,
 ) -> Batch:
-    xp, steps = be.xp, state.steps
-    from_first_step = state.ids, steps.obs, steps.action, steps.extras
-    from_last_step = steps.terminated, None if options.history else steps.next_obs
-    if options.n_step == 1:
+    xp, steps, n_step = be.xp, state.steps, n_step or options.n_step
+    plain_obs, plain_next_obs = (None, None) if options.history else (steps.obs, steps.next_obs)
+    from_first_step = state.ids, plain_obs, steps.action, steps.extras
+    from_last_step = steps.terminated, plain_next_obs
+    if n_step == 1:
         last_slots = slots
         ids, obs, action, extras, reward, terminated, next_obs = take(
             be, slots, *from_first_step, steps.reward, *from_last_step
         )
-        (discount,) = discounts(be, reward, terminated, gamma=options.gamma)
+        if gamma is None and not options.reward_shape:
+            (discount,) = discounts(be, reward, terminated, gamma=options.gamma)
+        else:
+            gamma = options.gamma if gamma is None else gamma
+            discount = be.asarray(~terminated, reward.dtype) * gamma
     else:
         ids, obs, action, extras = take(be, slots, *from_first_step)
-        window_ids = around(be, options, state, ids, 0, options.n_step)
-        window_slots, valid, rewards = _window(be, options, state, window_ids, 0)
-        powers = options.gamma ** be.arange(options.n_step + 1, rewards.dtype)
+        window = around(be, options, state, ids, 0, n_step)
+        window_slots, valid, rewards = within_episode(be, options, state, window, 0, steps.reward)
+        rewards = xp.where(_like_rewards(be, options, valid), rewards, 0.0)
+        powers = (options.gamma if gamma is None else gamma) ** be.arange(n_step + 1, rewards.dtype)
         taken = clamp(be, count_true(be, valid, 0), 1)
-        reward = xp.sum(rewards * powers[:-1, None], axis=0)
+        reward = xp.sum(rewards * _like_rewards(be, options, powers[:-1, None]), axis=0)
         # A reduction, because with a gather here XLA copies the flags.
-        is_last = be.arange(options.n_step, xp.int32)[:, None] == taken - 1
+        is_last = be.arange(n_step, xp.int32)[:, None] == taken - 1
         last_slots = xp.max(xp.where(is_last, window_slots, 0), axis=0)
         terminated, next_obs = take(be, last_slots, *from_last_step)
         discount = be.asarray(~terminated, reward.dtype) * be.take(powers, taken)
     if options.history:
         obs = observations(be, options, state, slots, 1)
         next_obs = observations(be, options, state, last_slots, 0)
+    discount = _like_rewards(be, options, discount)
     return Batch(obs, action, reward, next_obs, discount, terminated, extras, ids, weights)
+
+
+def _steps_at(be: Backend, options: Options, state: State, slots: Array) -> Step:
+    if not options.history:
+        return Step(*take(be, slots, *state.steps))
+    return Step(*take(be, slots, *state.steps._replace(obs=None, next_obs=None)))._replace(
+        obs=observations(be, options, state, slots, 1),
+        next_obs=observations(be, options, state, slots, 0),
+    )
+
+
+def _sequences(
+    be: Backend,
+    options: Options,
+    state: State,
+    slots: Array,
+    weights: Array,
+    request: Any,
+    around: Neighbours,
+) -> Sequences:
+    xp, (ids,) = be.xp, take(be, slots, state.ids)
+    if request.cross_episodes:
+        window = across_episodes(be, options, state, ids, request.burn_in, request.length)
+        steps = _steps_at(be, options, state, window % options.slots)
+        ids, valid = ids | CROSSING, xp.ones_like(steps.terminated)
+        is_cut = is_before_gap(be, options, window)
+    else:
+        window = around(be, options, state, ids, request.burn_in, request.length)
+        slots, valid = within_episode(be, options, state, window, request.burn_in)
+        steps = trees.map(
+            lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)),
+            _steps_at(be, options, state, slots),
+        )
+        # Where the stored steps run out, a return must bootstrap rather than run on into the zeros.
+        is_cut = ~xp.concat([valid[1:, :], valid[-1:, :]])
+    obs, action, reward, next_obs, terminated, truncated, extras = steps
+    bootstraps = valid & ~terminated
+    truncated = truncated | (bootstraps & is_cut)
+    discount = _like_rewards(be, options, xp.astype(bootstraps, reward.dtype) * options.gamma)
+    return Sequences(
+        obs, action, reward, next_obs, discount, terminated, truncated, valid, extras, ids, weights
+    )
 
 
 @fused
@@ -129,35 +177,57 @@ def sample(
     state: State,
     key: Array,
     beta: Any,
+    gamma: Any,
     *,
     options: Options,
     request: Request,
     around: Neighbours = in_ring_order,
 ) -> Any:
-    """Draw the `Batch` or `Sequences` of `request`."""
-    xp, (batch_size, length, burn_in) = be.xp, request
-    first_slots, weights = _draw_slots(be, options, state, key, beta, batch_size)
-    if length is None:
-        return _transitions(be, options, state, first_slots, weights, around)
+    """Draw the `Batch`, `Sequences` or `Relabelled` of `request`. `gamma` may be None."""
+    slots, weights = _draw_slots(be, options, state, key, beta, request)
+    if request.length is not None:
+        return _sequences(be, options, state, slots, weights, request, around)
+    batch = _transitions(be, options, state, slots, weights, request.n_step, gamma, around)
+    if request.hindsight is None:
+        return batch
+    n_step, gamma = request.n_step or options.n_step, options.gamma if gamma is None else gamma
+    return relabel(be, options, state, key, batch, request.hindsight, n_step, gamma)
 
-    (ids,) = take(be, first_slots, state.ids)
-    window_ids = around(be, options, state, ids, burn_in, length)
-    slots, valid, reward = _window(be, options, state, window_ids, burn_in)
-    tables = state.steps._replace(reward=None)
-    if options.history:
-        steps = Step(*take(be, slots, *tables._replace(next_obs=None)))._replace(
-            obs=observations(be, options, state, slots, 1),
-            next_obs=observations(be, options, state, slots, 0),
-        )
+
+@fused
+def get(
+    be: Backend,
+    state: State,
+    ids: Array,
+    gamma: Any,
+    *,
+    options: Options,
+    n_step: int | None,
+    around: Neighbours = in_ring_order,
+) -> Batch:
+    """Return the steps of `ids`, of any shape. The weight is 1, or NaN if a step is not stored."""
+    xp, flat = be.xp, be.reshape(ids & ~CROSSING, (math.prod(ids.shape),))
+    weights = be.full(flat.shape, 1, xp.float32)
+    batch = _transitions(be, options, state, flat % options.slots, weights, n_step, gamma, around)
+    batch = Batch(*batch[:-1], xp.where((batch.ids == flat) & (flat >= 0), weights, math.nan))
+    if ids.ndim == 1:
+        return batch
+    return trees.map(lambda x: be.reshape(x, (*ids.shape, *x.shape[1:])), batch)
+
+
+@fused
+def get_stored(be: Backend, state: State, ids: Array, *, options: Options) -> Batch:
+    """Like `get`, for a vector of ids that are known to be stored."""
+    slots, weights = ids % options.slots, be.full(ids.shape, 1, be.xp.float32)
+    return _transitions(be, options, state, slots, weights, None, None, in_ring_order)
+
+
+@fused
+def priorities(be: Backend, state: State, ids: Array, *, options: Options) -> Array:
+    """Return the priorities of `ids`, which are 1 in a uniform buffer, or NaN if not stored."""
+    ids = ids & ~CROSSING
+    if options.priority:
+        leaves = be.take(state.tree, first_leaf(options.slots) + ids % options.slots)
     else:
-        steps = Step(*take(be, slots, *tables))
-    obs, action, _, next_obs, terminated, truncated, extras = trees.map(
-        lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)), steps
-    )
-    bootstraps = valid & ~terminated
-    # Where the stored steps run out, a return must bootstrap rather than run on into the zeros.
-    truncated = truncated | (bootstraps & ~xp.concat([valid[1:, :], valid[-1:, :]]))
-    discount = xp.astype(bootstraps, reward.dtype) * options.gamma
-    return Sequences(
-        obs, action, reward, next_obs, discount, terminated, truncated, valid, extras, ids, weights
-    )
+        leaves = be.full(ids.shape, 1, be.xp.float32)
+    return be.xp.where(is_stored(be, options, state, ids), leaves, math.nan)

@@ -1,14 +1,19 @@
 """The trees of arrays that replay works on."""
 
+import collections
 import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
 
-from rlcore_backends import Array, Backend, Shape, trees
+import numpy as np
 
+from rlcore_backends import Array, Backend, Shape, resolve, trees
+
+from ..._array_ops import delayed
 from ..._primitives.take import take_rows
 from .options import Options
+from .stacking import Stacking, map_shared, plain_part
 
 _MANY_ROWS = 512  # fewer do not repay an eager kernel launch on the host
 
@@ -36,8 +41,8 @@ class Step(NamedTuple):
 class State(NamedTuple):
     """All that a buffer holds. Treat it as opaque, apart from `rejected`."""
 
-    # Arrays over slots have one more row, which takes the writes that are masked out. With shared
-    # frames `obs` is None, and `next_obs` holds only its newest frame.
+    # Arrays over slots have one more row, which takes the writes that are masked out. Where frames
+    # are shared `obs` holds nothing, and `next_obs` only the newest frame.
     steps: Step
     ids: Array  # -1 where no step can be drawn
     cursor: Array  # each environment's next position; it stays >= `length` once the ring is full
@@ -47,6 +52,17 @@ class State(NamedTuple):
     tree: Array  # the sum-tree of priorities, which also keeps the largest so far; or None
     least: Array  # the tree of minima of priorities, or None
     rejected: Array  # bad values that were dropped where they could not be checked
+
+
+COUNTERS = ("cursor", "sizes", "running", "resetting", "rejected")
+
+#: A `State` that also keeps an index of its episodes, for hindsight. It is a class of its own, as a
+#: checkpoint of a `State` can be restored only into a tree of the same fields.
+IndexedState: Any = collections.namedtuple("IndexedState", [*State._fields, "episodes"])  # type: ignore[misc]
+
+
+def with_index(state: State, episodes: Any) -> Any:
+    return IndexedState._make((*state[: len(State._fields)], episodes))
 
 
 class Batch(NamedTuple):
@@ -61,9 +77,9 @@ class Batch(NamedTuple):
     next_obs, terminated
         Those of the last of these steps.
     discount
-        ``gamma**m``, or 0 after a termination.
+        ``gamma**m``, or 0 after a termination. It has a 1 for each axis of `reward_shape`.
     ids
-        For `update_priorities`. Opaque, but may be sliced.
+        For `get`, `update` and `update_priorities`. Opaque, but may be sliced.
     weights
         Importance weights, at most 1. All 1 for uniform and LAP replay.
     """
@@ -83,8 +99,8 @@ class Sequences(NamedTuple):
     """Sampled windows of single steps, time first: ``(burn_in + length, batch_size, ...)``.
 
     Steps outside the episode, or outside what is stored, are zero and not `valid`. A window that
-    runs out of stored steps has `truncated` on its last valid one. `ids` and `weights` are per
-    window, and belong to the first step after the burn-in.
+    runs out of stored steps has `truncated` on its last valid one. With `cross_episodes` all steps
+    are valid. `ids` and `weights` are per window, and belong to the first step after the burn-in.
     """
 
     obs: Any
@@ -99,14 +115,23 @@ class Sequences(NamedTuple):
     ids: Any
     weights: Any
 
+    @property
+    def is_first(self) -> Any:
+        """True at a window's first valid step, and after each episode's end."""
+        be = resolve(self.valid)
+        with be.scope():
+            goes_on = self.valid & ~(self.terminated | self.truncated)
+            return self.valid & ~delayed(be, goes_on, be.full((), False, be.xp.bool))
+
 
 def slot_fields(options: Options, fields: Step) -> Step:
     """Return what one slot holds, given what one step has."""
-    if not options.history:
-        return fields
-    stack_axes = int(options.frame_stack is not None)
-    frames = trees.map(lambda field: Field(field.shape[stack_axes:], field.dtype), fields.next_obs)
-    return fields._replace(obs=None, next_obs=frames)
+
+    def frame(stacking: Stacking, field: Field) -> Field:
+        return Field(stacking.frame_shape(field.shape), field.dtype)
+
+    frames = map_shared(options, frame, fields.next_obs)
+    return fields._replace(obs=plain_part(options, fields.obs), next_obs=frames)
 
 
 def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
@@ -122,3 +147,31 @@ def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
     return tuple(
         [next(taken) if be.owns(x) else trees.map(lambda _: next(taken), x) for x in tables]
     )
+
+
+def ids_at(be: Backend, options: Options, state: State, offsets: Any) -> Array:
+    """Return the ids at `offsets` from each environment's cursor, which is the last axis."""
+    positions = (state.cursor + offsets) % (options.id_period // options.envs)
+    if options.envs == 1:
+        return positions
+    return positions * options.envs + be.arange(options.envs, be.xp.int32)
+
+
+def is_stored(be: Backend, options: Options, state: State, ids: Array) -> Array:
+    """Flag the `ids` whose steps are still there."""
+    return (ids >= 0) & (be.take(state.ids, ids % options.slots) == ids)
+
+
+def rows_of(be: Backend, options: Options, ids: Array, wanted: Array) -> Array:
+    """Return the flat slots of `ids`, with the spare row wherever they are not `wanted`."""
+    slots = ids % options.slots
+    rows = slots if wanted is None else be.xp.where(wanted, slots, options.slots)
+    return be.xp.reshape(rows, (-1,))
+
+
+def stored_ids(be: Backend, options: Options, state: State) -> Array:
+    """Return, on the host, the ids of all steps that can be drawn, oldest first."""
+    by_position = be.to_host(state.ids)[:-1].reshape(options.length, options.envs)
+    columns = zip(by_position.T, be.to_host(state.cursor) % options.length, strict=True)
+    ids = np.stack([np.roll(column, -cursor) for column, cursor in columns], axis=1)
+    return ids[ids >= 0]

@@ -9,15 +9,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, trees
-from rlcore_kernels.shared import HIGHEST
+from rlcore_kernels.shared import CROSSING, HIGHEST
 
-from ..._array_ops import count_true
+from ..._array_ops import count_true, delayed
 from ..._compile import consuming
 from ..._primitives.replay import checked_priorities, to_priorities
 from ..._primitives.tree import head, tree_update, tree_write
+from .episodes import plan_index, with_changes
 from .frames import find_breaks, is_transition, tail_of
 from .options import Options
-from .state import State, Step
+from .stacking import map_shared, plain_part
+from .state import COUNTERS, State, Step, ids_at, rows_of
 
 _LEAVES_AT_ONCE = 1 << 16  # bounds the temporaries of an eager tree write, which has no kernel
 
@@ -30,21 +32,8 @@ class Change(NamedTuple):
     ids: tuple[tuple[Array, Array], ...] = ()  # rows, and their ids
     priorities: tuple[Array, Array] | None = None  # slots, and their priorities
     updates: tuple[Array, Array] | None = None  # ids, and priorities for those still stored
-
-
-def _ids_at(be: Backend, options: Options, state: State, offsets: Any) -> Array:
-    """Return the ids at `offsets` from each environment's cursor, which is the last axis."""
-    positions = (state.cursor + offsets) % (options.id_period // options.envs)
-    if options.envs == 1:
-        return positions
-    return positions * options.envs + be.arange(options.envs, be.xp.int32)
-
-
-def _rows_of(be: Backend, options: Options, ids: Array, wanted: Array) -> Array:
-    """Return the flat slots of `ids`, with the spare row wherever they are not `wanted`."""
-    slots = ids % options.slots
-    rows = slots if wanted is None else be.xp.where(wanted, slots, options.slots)
-    return be.xp.reshape(rows, (-1,))
+    episodes: Any = None  # rows and values for each array of an `IndexedState`'s index
+    whole_tree: Array = None  # all cells of the sum-tree, and of the tree of minima
 
 
 def _as_rows(be: Backend, tree: Any) -> Any:
@@ -84,20 +73,21 @@ def plan_steps(
         advance = offsets[-1, :] + 1
         oldest = advance - options.length
         written = stored & (offsets >= oldest)
-    ids = _ids_at(be, options, state, offsets)
-    rows = id_rows = _rows_of(be, options, ids, written)
+    ids = ids_at(be, options, state, offsets)
+    rows = id_rows = rows_of(be, options, ids, written)
 
     values, first_frames, evictions = steps._asdict(), [], []
     if history:
         for i in range(history):
             at = offsets - (history - i)
-            frame_ids = _ids_at(be, options, state, at)
-            frame_rows = _rows_of(be, options, frame_ids, breaks.starts & (at >= oldest))
-            frames = _as_rows(be, _frame(options, steps.obs, i))
+            frame_ids = ids_at(be, options, state, at)
+            frame_rows = rows_of(be, options, frame_ids, breaks.starts & (at >= oldest))
+            frames = _as_rows(be, _frames(options, steps.obs, history - 1 - i))
             first_frames.append((frame_rows, {"next_obs": frames}))
-        values = {**values, "obs": None, "next_obs": _frame(options, steps.next_obs, -1)}
+        newest = _frames(options, steps.next_obs, 0)
+        values = {**values, "obs": plain_part(options, steps.obs), "next_obs": newest}
         drawable = stored & (offsets - history >= oldest)
-        id_rows = _rows_of(be, options, ids, drawable)
+        id_rows = rows_of(be, options, ids, drawable)
         evicted, lost = _evicted(be, options, state, advance, count * (history + 1))
         evictions = [(evicted, xp.full_like(evicted, -1))]
         sizes = state.sizes - lost + count_true(be, drawable, 0)
@@ -120,6 +110,15 @@ def plan_steps(
             zeros = be.full(evicted.shape, 0, xp.float32)
             leaves = xp.concat([evicted, leaves[0]]), xp.concat([zeros, leaves[1]])
 
+    episodes = None
+    if (index := getattr(state, "episodes", None)) is not None:
+        if stored is None:
+            written = xp.ones_like(done)
+        goes_on = ~done if stored is None else stored & ~done
+        begins = breaks.starts if history else written & ~delayed(be, goes_on, state.running)
+        row = be.take(index.row, ids_at(be, options, state, -1) % options.slots)
+        episodes = plan_index(be, options, row, ids, written, begins)
+
     cursor, lap, ended = state.cursor + advance, options.id_period // options.envs, done[-1, :]
     counters = {
         "cursor": xp.where(cursor < lap + options.length, cursor, cursor - lap),
@@ -133,11 +132,12 @@ def plan_steps(
         steps=(*first_frames, (rows, _as_rows(be, values))),
         ids=(*evictions, (id_rows, xp.reshape(ids, (-1,)))),
         priorities=leaves,
+        episodes=episodes,
     )
 
 
-def _frame(options: Options, obs: Any, index: int) -> Any:
-    return obs if options.frame_stack is None else trees.map(lambda x: x[:, :, index, ...], obs)
+def _frames(options: Options, obs: Any, age: int) -> Any:
+    return map_shared(options, lambda stacking, x: stacking.frame(x, age), obs)
 
 
 def _evicted(
@@ -149,7 +149,7 @@ def _evicted(
     """
     offsets = be.arange(min(most + options.history, options.length), be.xp.int32)[:, None]
     overwritten = offsets < advance + options.history
-    rows = _rows_of(be, options, _ids_at(be, options, state, offsets), overwritten)
+    rows = rows_of(be, options, ids_at(be, options, state, offsets), overwritten)
     held_steps = be.xp.reshape(be.take(state.ids, rows), overwritten.shape) >= 0
     lost = count_true(be, overwritten & held_steps, 0)
     return be.after(rows, be.xp.max(lost)), lost
@@ -157,7 +157,7 @@ def _evicted(
 
 def plan_truncation(be: Backend, state: State, envs: Array, *, options: Options) -> Change:
     """Mark the last step of each running episode as truncated, where the flags `envs` hold."""
-    rows = _rows_of(be, options, _ids_at(be, options, state, -1), envs & state.running)
+    rows = rows_of(be, options, ids_at(be, options, state, -1), envs & state.running)
     counters = {"running": state.running & ~envs, "resetting": state.resetting & ~envs}
     return Change(counters, steps=((rows, {"truncated": be.xp.ones_like(envs)}),))
 
@@ -166,7 +166,7 @@ def plan_checked_update(
     be: Backend, state: State, ids: Array, td_errors: Array, *, options: Options
 ) -> Change:
     """Set the priorities of steps, from TD errors that are known to be finite."""
-    return Change({}, (), (), None, (ids, priorities_of(be, options, td_errors)))
+    return Change({}, (), (), None, (ids & ~CROSSING, priorities_of(be, options, td_errors)))
 
 
 def plan_update(
@@ -188,6 +188,8 @@ def _set_leaves(
         return tree_update(
             be, tree, *change.updates, state.ids, capacity=options.slots, least=least
         )[0]
+    if change.whole_tree is not None:
+        return be.put(tree, be.arange(tree.shape[0], be.xp.int32), change.whole_tree)
     if change.priorities is not None:
         slots, values = change.priorities
         count = slots.shape[0]
@@ -200,21 +202,20 @@ def _set_leaves(
     return tree
 
 
-def _with_rows(be: Backend, steps: Step, rows: Array, values: dict[str, Any]) -> Step:
-    def put(table: Array, new: Array) -> Array:
-        return be.put(table, rows, new)
-
-    parts = zip(Step._fields, steps, strict=True)
-    return Step(
-        *[trees.map(put, x, values[k]) if values.get(k) is not None else x for k, x in parts]
-    )
+def _with_rows(be: Backend, tables: Any, rows: Array, values: Any) -> Any:
+    """Write `values` into a tree of tables. Their dicts may leave out keys."""
+    if type(values) is dict:
+        return {k: _with_rows(be, x, rows, values.get(k)) for k, x in tables.items()}
+    if values is None:
+        return tables
+    return trees.map(lambda table, new: be.put(table, rows, new), tables, values)
 
 
 def apply_change(be: Backend, state: State, change: Change, *, options: Options) -> State:
     """Consume `state`. Applying a change again, after any part of it, gives the same result."""
     steps, ids, tree, least = state.steps, state.ids, state.tree, state.least
     for rows, values in change.steps:
-        steps = _with_rows(be, steps, rows, values)
+        steps = Step(**_with_rows(be, steps._asdict(), rows, values))
     for rows, new_ids in change.ids:
         ids = be.put(ids, rows, new_ids)
     if tree is not None:
@@ -226,8 +227,10 @@ def apply_change(be: Backend, state: State, change: Change, *, options: Options)
     # Not `_replace`, whose result Torch 2.11 returns from a compiled function as an empty tuple.
     arrays: dict[str, Any] = {"steps": steps, "ids": ids, "tree": tree, "least": least}
     arrays.update(change.counters)
-    parts: list[Any] = [arrays.get(k, old) for k, old in zip(State._fields, state, strict=True)]
-    return State(*parts)
+    if change.episodes is not None:
+        arrays["episodes"] = with_changes(be, state[-1], change.episodes)
+    parts: list[Any] = [arrays.get(k, old) for k, old in zip(state._fields, state, strict=True)]
+    return type(state)(*parts)
 
 
 @consuming
@@ -246,7 +249,8 @@ def write(
 def with_counters_in_place(be: Backend, old: State, new: State) -> State:
     """Copy the counters of `new` into those of `old`, with which it shares all other arrays."""
     with be.scope():
-        for target, values in zip(old[2:], new[2:], strict=True):
+        for name in COUNTERS:
+            target, values = getattr(old, name), getattr(new, name)
             if values is not target:
                 target, values = be.reshape(target, (-1,)), be.reshape(values, (-1,))
                 be.put(target, be.arange(target.shape[0]), values)

@@ -1,0 +1,123 @@
+"""One actor's stream of steps, which joins a local ring an episode at a time."""
+
+import collections
+import itertools
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from rlcore_backends import Array, Backend
+
+from .local_writes import RingWriter
+from .log import Plan, Write
+from .memory import bytes_of
+from .placement import Placement
+from .ring import Step, Tail
+from .schema import Row, Schema
+from .writer import Writer, tail_after
+
+_MOST_HELD_STEPS, _MOST_HELD_BYTES = 1 << 14, 1 << 26
+
+
+class _HeldWrites:
+    """The part of a log that a `Writer` uses. These writes are applied by the ring's own log."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.writes: collections.deque[Write] = collections.deque()
+
+    def append(self, plan: Plan, item: Any) -> None:
+        self.writes.append((plan, item, []))
+
+
+def _warn_of_unflushed(writes: collections.deque[Write]) -> None:
+    if writes:
+        message = f"a writer was dropped with {len(writes)} steps that it never stored; call flush"
+        warnings.warn(message, ResourceWarning, stacklevel=1)
+
+
+class EpisodeWriter(Writer):
+    """Holds rows on the host until their episode ends, and then moves them to the ring's log."""
+
+    def __init__(self, ring: RingWriter) -> None:
+        options = ring.options
+        if options.num_envs:
+            raise ValueError(
+                "writer() needs a buffer without num_envs, where each environment has a ring of "
+                "its own that all of them write in step; give each environment a writer instead"
+            )
+        if options.autoreset == "next_step":
+            raise ValueError(
+                "writer() needs a buffer without autoreset='next_step', which takes whatever "
+                "follows an episode for a reset; leave the reset steps out yourself"
+            )
+        super().__init__(options, Placement("numpy", None), _HeldWrites(), ring._row_plans)
+        self._ring, self._most_held = ring, 0
+        weakref.finalize(self, _warn_of_unflushed, self.log.writes).atexit = False
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a local buffer's writer cannot be copied or pickled; call writer() again for another "
+            "thread, and use rlcore.distributed for other processes"
+        )
+
+    def _before_writing(self) -> None:
+        if self.schema is None and self._ring.schema is not None:
+            self._adopt(self._ring.schema)
+
+    def _claim(self, schema: Schema) -> bool:
+        self._ring.start(schema.narrowed_for(self._ring.placement.results))
+        self._before_writing()
+        return False
+
+    def _adopt(self, schema: Schema) -> None:
+        room = self.options.slots - self.options.history
+        fitting = _MOST_HELD_BYTES // bytes_of(schema.fields)
+        self._most_held = max(1, min(room, fitting, _MOST_HELD_STEPS))
+        self._flags = schema.places.terminated, schema.places.truncated
+        super()._adopt(schema)
+
+    def _stored_tail(self) -> Tail | None:
+        schema: Any = self.schema
+        return tail_after(schema, self.log.writes[-1][1]) if self.log.writes else None
+
+    def _ends_episode(self, row: Row) -> bool:
+        return row[self._flags[0]] or row[self._flags[1]]
+
+    def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:
+        held = self.log.writes
+        with self.log.lock:
+            Writer.add(self, step, final_obs, td_error)
+            if held and (len(held) >= self._most_held or self._ends_episode(held[-1][1])):
+                self.flush()
+
+    def _store_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> None:
+        held, plan = self.log.writes, self._row_plans[td_errors is None]
+        rows = schema.rows(steps, td_errors)
+        if new_episode:
+            self.flush()
+        held.extend([(plan, row, []) for row in rows])
+        unfinished = sum(1 for _ in itertools.takewhile(self._goes_on, reversed(held)))
+        if unfinished >= self._most_held:
+            self.flush()
+        elif unfinished < len(held):
+            self._ring.take_episodes(held, len(held) - unfinished)
+
+    def _goes_on(self, write: Write) -> bool:
+        return not self._ends_episode(write[1])
+
+    def _truncate(self, envs: Array) -> None:
+        if envs[0]:
+            self.flush()
+
+    def flush(self) -> None:
+        """Store all rows that are held. An unfinished episode counts as truncated."""
+        held = self.log.writes
+        with self.log.lock:
+            if held:
+                if self._goes_on(held[-1]):
+                    held[-1][1][self._flags[1]] = True
+                self._ring.take_episodes(held, len(held))

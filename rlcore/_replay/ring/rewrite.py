@@ -1,0 +1,53 @@
+"""Changing steps that are already stored, and forgetting them. These are plans, as in `write`."""
+
+from typing import Any
+
+from rlcore_backends import Array, Backend, trees
+from rlcore_kernels.shared import CROSSING
+
+from ..._primitives.tree import new_tree, with_highest
+from .options import Options
+from .state import State, is_stored, rows_of
+from .windows import steps_of_windows
+from .write import Change
+
+
+def _without_duplicates(be: Backend, rows: Array, spare: int) -> Array:
+    """Keep the last of equal `rows`, and put `spare` for the others."""
+    xp = be.xp
+    order = xp.argsort(rows, stable=True)
+    rows = be.take(rows, order)
+    is_last = xp.concat([rows[:-1] != rows[1:], be.full((1,), True, xp.bool)])
+    return be.put(xp.zeros_like(rows), order, xp.where(is_last, rows, spare))
+
+
+def plan_rewrite(
+    be: Backend, state: State, ids: Array, values: dict[str, Any], *, options: Options
+) -> Change:
+    """Give the steps of `ids` that are still stored new `values`, by their names in `Step`."""
+    ids = ids & ~CROSSING
+    rows = rows_of(be, options, ids, is_stored(be, options, state, ids))
+    values = trees.map(lambda x: be.reshape(x, (rows.shape[0], *x.shape[ids.ndim :])), values)
+    return Change({}, steps=((_without_duplicates(be, rows, options.slots), values),))
+
+
+def plan_window_rewrite(
+    be: Backend, state: State, ids: Array, values: dict[str, Any], valid: Array, *, options: Options
+) -> Change:
+    """Like `plan_rewrite`, for the `valid` steps of the windows that start at `ids`."""
+    step_ids = steps_of_windows(be, options, state, ids, valid)
+    return plan_rewrite(be, state, step_ids, values, options=options)
+
+
+def plan_clear(be: Backend, state: State, *, options: Options) -> Change:
+    """Forget all steps. The next take the first slots, in a new lap, so that old ids stay stale."""
+    xp, lap = be.xp, options.id_period // options.envs
+    cursor = state.cursor + -state.cursor % options.length
+    counters = {
+        "cursor": xp.where(cursor < lap + options.length, cursor, cursor - lap),
+        "sizes": xp.zeros_like(state.sizes),
+        "running": xp.zeros_like(state.running),
+    }
+    slots = be.arange(options.slots, xp.int32)
+    tree = with_highest(be, new_tree(be, options.slots), 1.0) if options.has_tree else None
+    return Change(counters, ids=((slots, xp.full_like(slots, -1)),), whole_tree=tree)

@@ -1,0 +1,118 @@
+"""What the engines of local and distributed buffers share, beside being writers."""
+
+import abc
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import HOST, Array, Backend, to_host, trees
+
+from .._keys import permutations
+from .log import Apply, WriteLog
+from .placement import Placement
+from .ring import Batch, Options, Request, Sequences, Step, find_breaks
+from .schema import Row, Schema
+from .stream import DrawStream
+from .writer import Writer
+
+_BATCHES_AHEAD = 64  # in which an epoch looks for overwritten steps, once it has met one
+
+
+class Store(Writer):
+    """A writer that applies its own log, and reads the steps back.
+
+    By default, any write but that of a single step is committed at once.
+    """
+
+    def __init__(self, options: Options, placement: Placement, log: WriteLog) -> None:
+        # The proxy avoids a cycle, which would delay freeing the storage.
+        plan, proxy = type(self)._plan_rows, weakref.proxy(self)
+        super().__init__(
+            options, placement, log, [functools.partial(plan, proxy) for _ in range(2)]
+        )
+        self._window_draws = 0
+
+    @abc.abstractmethod
+    def _plan_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> Apply:
+        """Plan `_store_steps`."""
+
+    @abc.abstractmethod
+    def _plan_truncation(self, envs: Array) -> Apply:
+        """Plan `_truncate`."""
+
+    @abc.abstractmethod
+    def stored_ids(self) -> Array:
+        """Return, on the host, the ids of all steps that can be drawn."""
+
+    @abc.abstractmethod
+    def _are_stored(self, ids: Array) -> Array:
+        """Flag the `ids` whose steps are still there. Both are on the host."""
+
+    @abc.abstractmethod
+    def _epoch_reader(self) -> Callable[[Array], Batch | None]:
+        """Return a function of stored ids that gives their batch, or None once any is not there."""
+
+    def _plan_rows(self, rows: list[Row]) -> Apply:
+        """Plan to store the steps that `add` has left in the log."""
+        schema: Any = self.schema
+        steps, td_errors = schema.stack(rows)
+        return self._plan_steps(schema, HOST, steps, td_errors, False)
+
+    def _store_steps(
+        self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
+    ) -> None:
+        self.log.commit(lambda: self._plan_steps(schema, checker, steps, td_errors, new_episode))
+
+    def _truncate(self, envs: Array) -> None:
+        self.log.commit(lambda: self._plan_truncation(envs))
+
+    def key(self, stream: DrawStream, index: int) -> Array:
+        """Return the key of a draw, where the subclass's `sample` takes it."""
+        return stream.key_of_draw(index)
+
+    def epoch(self, key: Array, batch_size: int, drop_last: bool) -> Iterator[Batch]:
+        """Return the batches of the steps that are stored now, in the order that `key` gives."""
+        with self.log.lock:
+            read, ids = self._epoch_reader(), self.stored_ids()
+        order = permutations(HOST, key, shape=(len(ids),)) if len(ids) else slice(0)
+        return self._batches(read, ids[order], batch_size, batch_size if drop_last else 1)
+
+    def _batches(
+        self, read: Callable[[Array], Batch | None], ids: Array, size: int, least: int
+    ) -> Iterator[Batch]:
+        while len(ids) >= least:
+            if (batch := read(ids[:size])) is not None:
+                ids = ids[size:]
+                yield batch
+            else:
+                ahead = ids[: size * _BATCHES_AHEAD]
+                kept = ahead[self._are_stored(ahead)]
+                ids = ids[len(ahead) - len(kept) :]
+                ids[: len(kept)] = kept
+
+    def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
+        """Warn if what was `drawn` with `key` may have joined unrelated steps."""
+        if request.length:
+            self._check_windows(lambda: drawn)
+
+    def _check_windows(self, windows_of: Callable[[], Sequences]) -> None:
+        """Warn of windows that join unrelated steps, where writes do not look for them."""
+        self._window_draws += 1
+        is_due = self._window_draws.bit_count() == 1  # draws 1, 2, 4, 8 and so on, to cost little
+        if not is_due or self._watches_episodes or self._has_warned:
+            return
+        if self.placement.results.platform not in ("cpu", None):  # reading them would wait for it
+            return
+        obs, _, _, next_obs, _, terminated, truncated, valid, *_ = trees.map(to_host, windows_of())
+        steps = Step(obs, None, None, next_obs, terminated | ~valid, truncated, {})
+        options = dataclasses.replace(self.options, autoreset=None, num_envs=None)
+        if trees.leaves(obs) and np.any(
+            find_breaks(HOST, None, steps, options=options).jumps & valid
+        ):
+            self._warn_of_splice()
