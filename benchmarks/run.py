@@ -18,6 +18,7 @@ TOPICS = (
     "transducer",
     "joiner",
     "replay",
+    "research_replay",
     "distributed",
     "distributions",
     "returns",
@@ -27,7 +28,10 @@ TOPICS = (
 )
 #: These run only when they are named. `tests/gpu.py` runs those on a GPU.
 OTHER_TOPICS = "launch", "gpu_logits", "gpu_replay", "gpu_training"
-PACKAGES = "numpy numba torch jax torchaudio torchrl cpprb flashbax rlax distrax warprnnt_numba ray"
+PACKAGES = (
+    "numpy numba torch jax torchaudio torchrl cpprb flashbax rlax distrax warprnnt_numba ray "
+    "stable_baselines3"
+)
 
 
 def main():

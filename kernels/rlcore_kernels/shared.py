@@ -7,6 +7,8 @@ KEY_PARITY = 0x1BD11BDA
 
 # What `threefry` makes of each pair of words.
 WORDS, BITS, UNIFORM, NORMAL = range(4)
+# A uniform is a whole number of these parts of 1.
+UNIFORM_STEPS = 1 << 23
 
 # sqrt(2) * erfinv(x) / x as polynomials, highest power first, fitted to 2e-7. With
 # w = -log(1 - x^2), the first is in w - 2.5 and serves w < 5; the second is in sqrt(w) - 3.
@@ -52,6 +54,10 @@ def tree_levels(capacity: int) -> tuple[int, ...]:
 
 # A bit that no replay step's id has. It marks the id of a window that runs across episodes.
 CROSSING = 1 << 30
+# Which step of its episode gives a step its goal, in hindsight.
+FUTURE, FINAL, EPISODE = range(3)
+# Goals are drawn with the key that has drawn the steps, from counters that are far from theirs.
+FIRST_GOAL_COUNTER = -(1 << 31)
 
 # The keyed permutation behind `perturb`: a Feistel network whose round function is two odd
 # multipliers with a shift between them.

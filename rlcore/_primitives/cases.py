@@ -31,6 +31,7 @@ from . import (
     targets,
     threefry,
     tree,
+    windows,
 )  # fmt: skip
 from .loss_cases import Arguments
 
@@ -217,6 +218,36 @@ def _checked_priorities(rng: Any, size: int) -> Arguments:
     return inputs, {**{name: float(x) for name, x in formula.items()}, "limit": 500.0}
 
 
+def _stored_ids(rng: Any, slots: int) -> Any:
+    """A ring in its second lap, with some empty slots."""
+    ids = np.arange(slots + 1, dtype=np.int32) + slots * (np.arange(slots + 1) < slots // 2)
+    return np.where(rng.random(slots + 1) < 0.1, -1, ids).astype(np.int32)
+
+
+def _valid_steps(rng: Any, size: int) -> Arguments:
+    ids = (rng.integers(-3, 60, size) + np.arange(7)[:, None]).astype(np.int32)
+    flags = rng.random(size) < 0.3, _stored_ids(rng, 40), *(rng.random((2, 41)) < 0.1)
+    return (ids, *flags), {"before": int(rng.integers(4))}
+
+
+def _zero_invalid(rng: Any, size: int) -> Arguments:
+    return (rng.choice([1, np.nan], (3, size, 2)), rng.random((3, size)) < 0.7), {}
+
+
+def _rows_to_write(rng: Any, size: int) -> Arguments:
+    return (rng.integers(-2, 60, size, np.int32), _stored_ids(rng, 40)), {}
+
+
+def _draw_goals(rng: Any, size: int) -> Arguments:
+    ids, oldest = rng.integers(60, size=size, dtype=np.int32), np.array([20, 21], np.int32)
+    index = (
+        rng.integers(40, size=41, dtype=np.int32),
+        *rng.integers(60, size=(2, 41), dtype=np.int32),
+    )
+    inputs = ids, _words(rng, 2), _stored_ids(rng, 40), oldest, *index
+    return inputs, {"strategy": int(rng.integers(3)), "ratio": rng.random(), "period": 80}
+
+
 def _threefry(rng: Any, count: int) -> Arguments:
     inputs = _words(rng, 3, 2), _words(rng, 3).view(np.int32)
     return inputs, {"count": count, "form": int(rng.integers(4))}
@@ -265,6 +296,10 @@ CASES = {
         Case(take.take_rows, _take, exact=True),
         Case(replay.discounts, _discounts, FULL, exact=True),
         Case(replay.checked_priorities, _checked_priorities),
+        Case(windows.valid_steps, _valid_steps, exact=True),
+        Case(windows.zero_invalid, _zero_invalid, FULL + HALF, exact=True),
+        Case(windows.rows_to_write, _rows_to_write, exact=True),
+        Case(windows.draw_goals, _draw_goals, exact=True),
         Case(tree.tree_write, _write, exact=True),
         Case(tree.tree_update, _update, exact=True),
         Case(tree.tree_find, _find, exact=True),

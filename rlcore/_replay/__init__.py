@@ -20,20 +20,22 @@ from .arguments import (
     require_stored,
     time_axis,
 )
-from .fields import check_rewards, detach, is_value
+from .fields import detach, is_value
 from .fixed_option import FixedOption
 from .local import LocalReplay
 from .log import Apply, WorkerLog, once
 from .memory import allocate
 from .placement import Placement
+from .rewards import with_new_rewards
 from .schema import Schema, warn_of_splice
-from .store import Store
+from .store import EpochReader, Store
 from .stream import BetaSchedule, DrawStream, given_key
 
 __all__ = [
     "Apply",
     "BetaSchedule",
     "DrawStream",
+    "EpochReader",
     "FixedOption",
     "LocalReplay",
     "Placement",
@@ -46,7 +48,6 @@ __all__ = [
     "check_ids",
     "check_n_step",
     "check_request",
-    "check_rewards",
     "check_state",
     "check_update",
     "check_window_request",
@@ -62,4 +63,5 @@ __all__ = [
     "ring",
     "time_axis",
     "warn_of_splice",
+    "with_new_rewards",
 ]

@@ -57,13 +57,13 @@ def check_window_rewrite(
         raise ValueError(f"ids must have one entry for each window, got shape {shape}")
     if valid is not None and "valid" in schema.fields.extras:
         raise TypeError("valid is ambiguous, as an extra has that name too; use update for it")
-    given = [detach(be, x) for x in trees.leaves((valid, fields), is_value) if x is not None]
-    lengths = [_checks.array_without_moving(be, "each field", x)[1].shape[:1] for x in given]
+    given = trees.leaves((fields, valid), is_value)
+    lengths = [(len(x),) if type(x) is list else getattr(x, "shape", ())[:1] for x in given]
     if fields and not any(lengths):
         raise ValueError("the fields must have a leading time axis, got scalars; use update")
     lead = (*next(filter(None, lengths), ()), *shape)
     values = schema.check_rewrite(be, fields, lead)
-    return values, check_flags(be, "valid", True if valid is None else valid, lead)
+    return values, None if valid is None else check_flags(be, "valid", valid, lead)
 
 
 def _is_plain_update(options: Options, ids: Any, td_errors: Any) -> bool:

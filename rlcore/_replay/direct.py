@@ -43,7 +43,7 @@ class DirectWriter:
         ]
 
     def takes(self, state: State, rows: list[Row]) -> bool:
-        return len(rows) <= self._most_rows and type(state) is State
+        return len(rows) <= self._most_rows and (type(state) is State or not self._options.num_envs)
 
     def plan_rows(self, be: Backend, state: State, rows: list[Row]) -> Callable[[bool], State]:
         """Return a function that stores `rows`, or only their ids, and returns the new state."""
@@ -59,9 +59,25 @@ class DirectWriter:
             running = ~(np.frombuffer(terminated, bool) | np.frombuffer(truncated, bool))
         else:
             running = np.array([not (terminated or truncated)])
-        state = State(state.steps, state.ids, cursor, sizes, running, *state[5:])
+        entries = () if type(state) is State else self._index_entries(state, rows, start)
+        state = type(state)(state.steps, state.ids, cursor, sizes, running, *state[5:])
         leaves = self._leaves(be, state, rows, start) if self._trees else ()
-        return functools.partial(self._store, be, state, rows, start, leaves)
+        return functools.partial(self._store, be, state, rows, start, leaves, entries)
+
+    def _index_entries(
+        self, state: Any, rows: list[Row], start: int
+    ) -> list[tuple[Array, int, int]]:
+        """Return what `rows` assign in the index of episodes: arrays, places and values."""
+        options, index, entries = self._options, state.episodes, []
+        episode, running = index.row.item((start - 1) % options.slots), state.running.item(0)
+        for position, row in enumerate(rows, start):
+            id = position % options.id_period
+            if not running:
+                episode = (episode + 1) % options.slots
+                entries.append((index.first, episode, id))
+            entries += (index.row, id % options.slots, episode), (index.last, episode, id)
+            running = not (row[self._places.terminated] or row[self._places.truncated])
+        return entries
 
     def _leaves(
         self, be: Backend, state: State, rows: list[Row], start: int
@@ -79,7 +95,14 @@ class DirectWriter:
 
     @np.errstate(all="ignore")  # a number may overflow the dtype of its table
     def _store(
-        self, be: Backend, state: State, rows: list[Row], start: int, leaves: Any, with_steps: bool
+        self,
+        be: Backend,
+        state: State,
+        rows: list[Row],
+        start: int,
+        leaves: Any,
+        entries: Any,
+        with_steps: bool,
     ) -> State:
         options, envs = self._options, self._options.envs
         for position, row in enumerate(rows, start):
@@ -93,6 +116,8 @@ class DirectWriter:
                 self._ids[at] = first_id
             else:
                 self._ids[at * envs : (at + 1) * envs] = np.arange(first_id, first_id + envs)
+        for array, place, value in entries:
+            array[place] = value
         for least, tree in self._trees:
             tree_write(be, tree, *leaves, capacity=options.slots, least=least)
         return state

@@ -14,7 +14,7 @@ from .log import Plan, Write
 from .memory import bytes_of
 from .placement import Placement
 from .ring import Step, Tail
-from .schema import Row, Schema
+from .schema import Schema
 from .writer import Writer, tail_after
 
 _MOST_HELD_STEPS, _MOST_HELD_BYTES = 1 << 14, 1 << 26
@@ -53,7 +53,7 @@ class EpisodeWriter(Writer):
                 "follows an episode for a reset; leave the reset steps out yourself"
             )
         super().__init__(options, Placement("numpy", None), _HeldWrites(), ring._row_plans)
-        self._ring, self._most_held = ring, 0
+        self._ring = ring
         weakref.finalize(self, _warn_of_unflushed, self.log.writes).atexit = False
 
     def __reduce__(self) -> Any:
@@ -72,24 +72,21 @@ class EpisodeWriter(Writer):
         return False
 
     def _adopt(self, schema: Schema) -> None:
-        room = self.options.slots - self.options.history
-        fitting = _MOST_HELD_BYTES // bytes_of(schema.fields)
-        self._most_held = max(1, min(room, fitting, _MOST_HELD_STEPS))
         self._flags = schema.places.terminated, schema.places.truncated
         super()._adopt(schema)
+        room = self.options.slots - self.options.history
+        fitting = _MOST_HELD_BYTES // bytes_of(schema.fields)
+        self._most_pending = max(1, min(room, fitting, _MOST_HELD_STEPS))
 
     def _stored_tail(self) -> Tail | None:
         schema: Any = self.schema
         return tail_after(schema, self.log.writes[-1][1]) if self.log.writes else None
 
-    def _ends_episode(self, row: Row) -> bool:
-        return row[self._flags[0]] or row[self._flags[1]]
-
     def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:
-        held = self.log.writes
-        with self.log.lock:
-            Writer.add(self, step, final_obs, td_error)
-            if held and (len(held) >= self._most_held or self._ends_episode(held[-1][1])):
+        Writer.add(self, step, final_obs, td_error)
+        if held := self.log.writes:  # or this was the first step, and ended its episode
+            (terminated, truncated), row = self._flags, held[-1][1]
+            if row[terminated] or row[truncated] or len(held) >= self._most_pending:
                 self.flush()
 
     def _store_steps(
@@ -101,13 +98,13 @@ class EpisodeWriter(Writer):
             self.flush()
         held.extend([(plan, row, []) for row in rows])
         unfinished = sum(1 for _ in itertools.takewhile(self._goes_on, reversed(held)))
-        if unfinished >= self._most_held:
+        if unfinished >= self._most_pending:
             self.flush()
         elif unfinished < len(held):
             self._ring.take_episodes(held, len(held) - unfinished)
 
     def _goes_on(self, write: Write) -> bool:
-        return not self._ends_episode(write[1])
+        return not (write[1][self._flags[0]] or write[1][self._flags[1]])
 
     def _truncate(self, envs: Array) -> None:
         if envs[0]:

@@ -1,12 +1,13 @@
 """A ring in this process, and the ways to read it."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from rlcore_backends import Array, Backend
+from rlcore_backends import Array, Backend, trees
 
 from . import ring
 from .arguments import check_goals, check_ids, nothing_to_draw, require_stored
@@ -14,8 +15,13 @@ from .episode_writer import EpisodeWriter
 from .fields import detach
 from .files import SavedBuffer, write_buffer
 from .local_writes import RingWriter
+from .memory import bytes_of
+from .rewards import with_new_rewards
 from .ring import Batch, Request
+from .store import EpochReader
 from .stream import DrawStream, given_key
+
+_EPOCH_BYTES = 1 << 19  # gathered at once, on the host: enough to repay the calls, and in cache
 
 
 class LocalReplay(RingWriter):
@@ -64,7 +70,13 @@ class LocalReplay(RingWriter):
         return placement.to_storage(be, checker, detach(checker, key))
 
     def sample(
-        self, key: Array, beta: float, request: Request, gamma: float | None = None, **settings: Any
+        self,
+        key: Array,
+        beta: float,
+        request: Request,
+        gamma: float | None = None,
+        compute_reward: Any = None,
+        **settings: Any,
     ) -> Any:
         """Draw with what `key` or `key_from` has given. The caller holds the log's lock."""
         options, placement = self.options, self.placement
@@ -90,6 +102,8 @@ class LocalReplay(RingWriter):
         drawn = self.log.read(draw)
         if request.cross_episodes and not placement.on_accelerator and math.isnan(drawn.weights[0]):
             raise nothing_to_draw(request, "the buffer")
+        if request.hindsight is not None:
+            drawn = with_new_rewards(be, drawn, lambda *x: compute_reward(*placement.to_results(x)))
         return placement.to_results(drawn)
 
     def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
@@ -141,22 +155,33 @@ class LocalReplay(RingWriter):
             return self.placement.results.asarray(np.zeros(0, np.float32))
         return self._read_ids(ring.priorities, ids)
 
-    def _epoch_reader(self) -> Callable[[Array], Batch | None]:
-        options, placement = self.options, self.placement
+    def _epoch_reader(self) -> EpochReader:
+        options, placement, log = self.options, self.placement, self.log
         cursor = self._read(lambda be, state: state and state.cursor)
+        last_version = log.version
 
-        def read(ids: Array) -> Batch | None:
-            be = placement.storage
+        def get(ids: Array, be: Backend, state: Any) -> tuple[Batch | None, int]:
+            if state.cursor is cursor and not self._captured:  # so no step has come or gone
+                return ring.get_stored(be, state, be.operand(ids), options=options), log.version
+            batch = ring.get(be, state, be.operand(ids), None, options=options, n_step=None)
+            return None if np.isnan(be.to_host(batch.weights)).any() else batch, log.version
 
-            def get() -> Batch | None:
-                state = self.state
-                if state.cursor is cursor and not self._captured:  # so no step has come or gone
-                    return ring.get_stored(be, state, be.operand(ids), options=options)
-                batch = ring.get(be, state, be.operand(ids), None, options=options, n_step=None)
-                return None if np.isnan(be.to_host(batch.weights)).any() else batch
-
-            with self.log.lock:
-                return placement.to_results(self.log.read(get))
+        def read(ids: Array, size: int) -> Iterator[Batch]:
+            """While nothing is being written, gather several batches at once on the host."""
+            nonlocal last_version
+            schema: Any = self.schema
+            is_quiet = log.version == last_version and not log.writes
+            gathers_ahead = is_quiet and placement.is_numpy(placement.storage)
+            count = max(1, _EPOCH_BYTES // (bytes_of(schema.fields) * size)) if gathers_ahead else 1
+            ids = ids[: count * size]
+            batches, last_version = self._read(functools.partial(get, ids))
+            if batches is not None and count == 1:
+                yield placement.to_results(batches)
+            elif batches is not None:
+                for batch in _split(batches, len(ids), size):
+                    yield placement.to_results(batch)
+                    if log.version != last_version or log.writes:
+                        return
 
         return read
 
@@ -175,3 +200,15 @@ class LocalReplay(RingWriter):
             self.state = saved.load(self.placement.storage, schema, self.directory)
             self._added = saved.steps_held
             self._adopt(schema)
+
+
+def _split(tree: Any, length: int, size: int) -> Iterator[Any]:
+    """Yield a tree of arrays on the host in parts of `size` rows."""
+    _, leaves, rebuild = trees.flatten(tree)
+    whole = length // size * size
+    yield from map(
+        rebuild,
+        zip(*[x[:whole].reshape(whole // size, size, *x.shape[1:]) for x in leaves], strict=True),
+    )
+    if whole < length:
+        yield rebuild([x[whole:] for x in leaves])

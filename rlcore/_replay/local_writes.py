@@ -201,7 +201,7 @@ class RingWriter(Store):
             if self.schema is None:
                 raise ValueError("the buffer must hold a step to update, but has never had one")
             operands = check(checker, self.schema, check_ids(checker, ids))
-            if 0 not in operands[0].shape:
+            if any(0 not in x.shape for x in trees.leaves(operands[1])):
                 parts: list[_Part] = [(plan, self.placement.to_storage(be, checker, operands), 0)]
                 self.log.commit(lambda: self._plan(be, parts))
 

@@ -36,7 +36,7 @@ class WriteLog:
 
     def __init__(self) -> None:
         self.writes: list[Write] = []
-        self._version = 0  # counts the changes to the storage
+        self.version = 0  # counts the changes to the storage
         self._unlock()
         after_fork(self, type(self)._unlock)
 
@@ -101,7 +101,7 @@ class WriteLog:
             self.flushes = interrupted + 1
             while start < len(self.writes):
                 count, apply = self._plan(start)
-                self._version += 1
+                self.version += 1
                 apply()
                 if interrupted:
                     start += count
@@ -116,9 +116,9 @@ class WriteLog:
         """Return ``function()`` after all writes. It starts again if a handler writes meanwhile."""
         while True:
             self.flush()
-            version = self._version
+            version = self.version
             result = function()
-            if version == self._version:
+            if version == self.version:
                 return result
 
 

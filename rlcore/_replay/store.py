@@ -19,7 +19,11 @@ from .schema import Row, Schema
 from .stream import DrawStream
 from .writer import Writer
 
-_BATCHES_AHEAD = 64  # in which an epoch looks for overwritten steps, once it has met one
+#: Takes ids and a batch size. Yields one or more of their first batches, or none if it meets a step
+#: that is no longer stored.
+EpochReader = Callable[[Array, int], Iterator[Batch]]
+
+_BATCHES_AHEAD = 256  # in which an epoch looks for overwritten steps, once it has met one
 
 
 class Store(Writer):
@@ -55,8 +59,8 @@ class Store(Writer):
         """Flag the `ids` whose steps are still there. Both are on the host."""
 
     @abc.abstractmethod
-    def _epoch_reader(self) -> Callable[[Array], Batch | None]:
-        """Return a function of stored ids that gives their batch, or None once any is not there."""
+    def _epoch_reader(self) -> EpochReader:
+        """Return a reader for an epoch of the steps that are stored now."""
 
     def _plan_rows(self, rows: list[Row]) -> Apply:
         """Plan to store the steps that `add` has left in the log."""
@@ -81,20 +85,22 @@ class Store(Writer):
         with self.log.lock:
             read, ids = self._epoch_reader(), self.stored_ids()
         order = permutations(HOST, key, shape=(len(ids),)) if len(ids) else slice(0)
-        return self._batches(read, ids[order], batch_size, batch_size if drop_last else 1)
+        return self._batches(read, ids[order], batch_size, drop_last)
 
     def _batches(
-        self, read: Callable[[Array], Batch | None], ids: Array, size: int, least: int
+        self, read: EpochReader, ids: Array, size: int, drop_last: bool
     ) -> Iterator[Batch]:
-        while len(ids) >= least:
-            if (batch := read(ids[:size])) is not None:
-                ids = ids[size:]
+        while wanted := len(ids) // size * size if drop_last else len(ids):
+            taken = 0
+            for batch in read(ids[:wanted], size):
+                taken += size
                 yield batch
-            else:
+            if not taken:
                 ahead = ids[: size * _BATCHES_AHEAD]
                 kept = ahead[self._are_stored(ahead)]
-                ids = ids[len(ahead) - len(kept) :]
-                ids[: len(kept)] = kept
+                taken = len(ahead) - len(kept)
+                ids[taken : len(ahead)] = kept
+            ids = ids[taken:]
 
     def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
         """Warn if what was `drawn` with `key` may have joined unrelated steps."""

@@ -188,7 +188,7 @@ class Shard:
         if state is not None:
             if valid is not None:
                 window = along_links(HOST, options, state, ids, 0, len(valid))
-                _, inside = ring.within_episode(HOST, options, state, window, 0)
+                _, inside = ring.within_episode(HOST, state, window, 0)
                 ids = np.where(inside & valid & (ids >= 0), window, np.int32(-1))
             values = {**values, "extras": {"given": values["extras"]}}
             ring.write(HOST, state, ids, values, plan=ring.plan_rewrite, options=options)

@@ -188,8 +188,12 @@ class Sender(Store):
 
     def update_sequences(self, ids: Any, valid: Any, fields: dict[str, Any]) -> None:
         ids, shape = check_rows(ids)
-        checked = check_window_rewrite(HOST, self._schema_to_update(), shape, valid, fields)
-        if len(checked[1]):
+        values, valid = check_window_rewrite(HOST, self._schema_to_update(), shape, valid, fields)
+        if any(x.size for x in trees.leaves(values)):
+            checked = (
+                values,
+                np.ones(trees.leaves(values)[0].shape[:2], bool) if valid is None else valid,
+            )
             self._rewrite(ids, lambda places: trees.map(lambda x: x[:, places], checked))
 
     def _rewrite(self, ids: Array, arguments_for: Callable[[Array], Any]) -> None:

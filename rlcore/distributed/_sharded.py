@@ -1,7 +1,7 @@
 """The engine behind a handle, and the ways in which it reads the shards."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from rlcore_backends import Array, Shape, trees
 
-from .._replay import Placement, require_stored, ring
+from .._replay import EpochReader, Placement, require_stored, ring
 from . import _ids, _records, _saving
 from ._client import Client
 from ._sending import Sender
@@ -112,10 +112,11 @@ class ShardedReplay(Sender):
         require_stored(batch.weights)
         return self._to_results(batch)
 
-    def _epoch_reader(self) -> Callable[[Array], ring.Batch | None]:
-        def read(ids: Array) -> ring.Batch | None:
-            batch = self._batch(ids, (len(ids),), None, None)
-            return None if np.isnan(batch.weights).any() else self._to_results(batch)
+    def _epoch_reader(self) -> EpochReader:
+        def read(ids: Array, size: int) -> Iterator[ring.Batch]:
+            batch = self._batch(ids[:size], (min(size, len(ids)),), None, None)
+            if not np.isnan(batch.weights).any():
+                yield self._to_results(batch)
 
         return read
 

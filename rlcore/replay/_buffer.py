@@ -24,7 +24,7 @@ from .._replay import (
     given_key,
     ring,
 )
-from ._hindsight import Hindsight, settings_of, with_new_rewards
+from ._hindsight import Hindsight, settings_of
 from ._writer import Writer, WritingMethods
 
 
@@ -249,9 +249,10 @@ class ReplayBuffer(WritingMethods):
             index, stream.draws = stream.draws, stream.draws + (rng is None)
             try:
                 key = store.key(stream, index) if rng is None else store.key_from(rng)
-                batch = store.sample(key, beta, request, gamma)
-                if hindsight is not None:
-                    batch = with_new_rewards(store.placement.results, hindsight, batch)
+                if hindsight is None:
+                    batch = store.sample(key, beta, request, gamma)
+                else:
+                    batch = store.sample(key, beta, request, gamma, hindsight.compute_reward)
                 if request.length or request.hindsight or (request.n_step or 1) > 1:
                     store.check_joins(key, request, batch)
             except BaseException:

@@ -4,10 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from rlcore_backends import Backend
-
 from .. import _checks
-from .._replay import check_rewards, ring
+from .._replay import ring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Hindsight:
     def __post_init__(self) -> None:
         _checks.function("compute_reward", self.compute_reward)
         _checks.number("ratio", self.ratio, 0, 1)
-        _checks.choice("strategy", self.strategy, ("future", "final", "episode"))
+        _checks.choice("strategy", self.strategy, ring.STRATEGIES)
         if not isinstance(self.goal, str | int) or not isinstance(self.achieved, str | int):
             raise TypeError(
                 f"goal and achieved must be keys of obs, got {self.goal!r:.40} and "
@@ -72,15 +70,3 @@ def settings_of(hindsight: Hindsight | None) -> ring.Relabelling | None:
         raise TypeError(f"hindsight must be a replay.Hindsight or None, got {hindsight!r:.60}")
     ratio, strategy = float(hindsight.ratio), hindsight.strategy
     return ring.Relabelling(ratio, strategy, hindsight.goal, hindsight.achieved)
-
-
-def with_new_rewards(be: Backend, hindsight: Hindsight, drawn: ring.Relabelled) -> ring.Batch:
-    """Return the batch that was `drawn`, with the rewards of its new goals."""
-    batch, chosen, arguments, factors = drawn
-    old = batch.reward
-    field = ring.Field(tuple(old.shape[1:]), be.dtype_name(old.dtype))
-    rows = old.shape[0] * (1 if factors is None else factors.shape[0])
-    new = hindsight.compute_reward(*arguments)
-    with be.scope():
-        new = check_rewards(be, "compute_reward's result", field, new, (rows,))
-    return ring.Batch(*batch[:2], ring.with_rewards(be, old, new, chosen, factors), *batch[3:])

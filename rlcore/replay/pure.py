@@ -23,7 +23,7 @@ from .. import _checks, _replay
 from .._array_ops import ArrayLike
 from .._keys import single_key
 from .._replay import BetaSchedule, DrawStream, Schema, files, ring
-from ._hindsight import Hindsight, settings_of, with_new_rewards
+from ._hindsight import Hindsight, settings_of
 
 __all__ = ["Replay", "State", "make"]
 
@@ -213,7 +213,9 @@ class Replay:
         weights: Array = be.known(drawn.weights if hindsight is None else drawn.batch.weights)
         if weights is not None and np.isnan(weights[0]):
             raise _replay.nothing_to_draw(request, "state")
-        return drawn if hindsight is None else with_new_rewards(be, hindsight, drawn)
+        if hindsight is None:
+            return drawn
+        return _replay.with_new_rewards(be, drawn, hindsight.compute_reward)
 
     def ids(self, state: State) -> Any:
         """Return the ids of all steps that can be drawn, oldest first. This cannot be compiled."""
@@ -265,7 +267,7 @@ class Replay:
             values, valid = _replay.check_window_rewrite(
                 be, schema, tuple(ids.shape), valid, fields
             )
-        if 0 in valid.shape:
+        if all(0 in x.shape for x in trees.leaves(values)):
             return state
         plan = ring.plan_window_rewrite
         return ring.write(be, state, ids, values, valid, plan=plan, options=options)

@@ -26,9 +26,11 @@ from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
+from ._windows import draw_goals, rows_to_write, valid_steps, zero_invalid
 
 __all__ = [
     "choose",
+    "draw_goals",
     "entropy",
     "entropy_gradient",
     "epsilon_greedy",
@@ -45,6 +47,7 @@ __all__ = [
     "q_error",
     "quantile_losses",
     "recurrence",
+    "rows_to_write",
     "sample_rows",
     "scale_words",
     "scatter_scores",
@@ -61,4 +64,6 @@ __all__ = [
     "tree_write",
     "two_hot",
     "uniform_draw",
+    "valid_steps",
+    "zero_invalid",
 ]

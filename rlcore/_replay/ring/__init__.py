@@ -2,7 +2,7 @@
 
 from .episodes import build_index
 from .frames import Tail, find_breaks, is_transition, tail_of
-from .hindsight import Relabelled, Relabelling, with_rewards
+from .hindsight import STRATEGIES, Relabelled, Relabelling, with_rewards
 from .options import Options
 from .rewrite import plan_clear, plan_rewrite, plan_window_rewrite
 from .sample import Request, get, get_stored, importance_weights, priorities, sample, size
@@ -11,6 +11,7 @@ from .windows import within_episode
 from .write import plan_steps, plan_truncation, plan_update, with_counters_in_place, write
 
 __all__ = [
+    "STRATEGIES",
     "Batch",
     "Field",
     "IndexedState",

@@ -5,7 +5,7 @@ Only hindsight needs it, so only an `IndexedState` keeps it up. It is never save
 
 from typing import Any, NamedTuple
 
-from rlcore_backends import Array, Backend, trees
+from rlcore_backends import Array, Backend
 
 from ..._array_ops import delayed
 from ..._compile import fused
@@ -54,13 +54,3 @@ def build_index(be: Backend, state: State, *, options: Options) -> Episodes:
     rows = be.arange(options.slots + 1, xp.int32) % options.envs
     changes = plan_index(be, options, rows[: options.envs], ids, stored, begins)
     return with_changes(be, Episodes(rows, xp.full_like(rows, -1), xp.full_like(rows, -1)), changes)
-
-
-def first_and_last(be: Backend, options: Options, state: Any, slots: Array) -> tuple[Array, Array]:
-    """Return the ids of the first and the last stored step in the episodes of `slots`."""
-    index = getattr(state, "episodes", None) or build_index(be, state, options=options)
-    rows = be.take(index.row, slots)
-    first, last = trees.map(lambda x: be.take(x, rows), (index.first, index.last))
-    oldest = ids_at(be, options, state, options.history - options.length)
-    whole = is_stored(be, options, state, first)
-    return be.xp.where(whole, first, be.take(oldest, slots % options.envs)), last

@@ -7,19 +7,19 @@ be compiled. So `relabel` only gathers its arguments, and `with_rewards` takes i
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, trees
-from rlcore_kernels.shared import UNIFORM
+from rlcore_kernels.shared import EPISODE, FINAL, FUTURE
 
-from ..._array_ops import along, cast_to, clamp, weighted
+from ..._array_ops import along, cast_to, weighted
 from ..._compile import fused
-from ..._keys import draw
-from .episodes import first_and_last
+from ..._primitives.windows import draw_goals
+from .episodes import build_index
 from .frames import observed
 from .options import Options
 from .stacking import stacking_of
-from .state import Batch, State, take
+from .state import Batch, State, ids_at, take
 from .windows import in_ring_order, within_episode
 
-_FIRST_COUNTER = -(1 << 31)  # of the draw's key, far from those that have chosen the steps
+STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE}
 
 
 class Relabelling(NamedTuple):
@@ -40,16 +40,13 @@ class Relabelled(NamedTuple):
     factors: Array  # of the rewards in the n-step sums, time first; None for single steps
 
 
-def _goal_slots(
-    be: Backend, options: Options, state: State, ids: Array, strategy: str, uniforms: Array
-) -> Array:
-    first, last = first_and_last(be, options, state, ids % options.slots)
-    if strategy == "final":
-        return last % options.slots
-    earliest = ids if strategy == "future" else first
-    later = (last - earliest) % options.id_period // options.envs
-    offsets = be.xp.astype(uniforms * be.xp.astype(later + 1, uniforms.dtype), be.xp.int32)
-    return (earliest + clamp(be, offsets, None, later) * options.envs) % options.slots
+def _draw_goals(
+    be: Backend, options: Options, state: State, key: Array, ids: Array, settings: Relabelling
+) -> tuple[Array, ...]:
+    index = getattr(state, "episodes", None) or build_index(be, state, options=options)
+    arrays = ids, key, state.ids, ids_at(be, options, state, options.history - options.length)
+    strategy, ratio = STRATEGIES[settings.strategy], settings.ratio
+    return draw_goals(be, *arrays, *index, strategy=strategy, ratio=ratio, period=options.id_period)
 
 
 def relabel(
@@ -62,17 +59,14 @@ def relabel(
     n_step: int,
     gamma: Any,
 ) -> Relabelled:
-    xp, (ratio, strategy, goal_key, achieved_key) = be.xp, settings
-    count, tables = batch.ids.shape[0], state.steps.next_obs[achieved_key]
+    xp, goal_key, achieved_key = be.xp, settings.goal, settings.achieved
+    tables = state.steps.next_obs[achieved_key]
 
     def achieved_after(slots: Array) -> Any:
         return observed(be, options, stacking_of(options, achieved_key), tables, slots, 0)
 
-    firsts = be.full((1,), _FIRST_COUNTER, xp.int32)
-    uniforms = draw(be, key, firsts, shape=(count + 1,), form=UNIFORM)
-    # Evenly spaced rows from a random start: the share is exact, and each row's chance is `ratio`.
-    chosen = (be.arange(count, xp.float32) * ratio % 1 + uniforms[-1:]) % 1 < ratio
-    reached = achieved_after(_goal_slots(be, options, state, batch.ids, strategy, uniforms[:-1]))
+    goal_slots, chosen = _draw_goals(be, options, state, key, batch.ids, settings)
+    reached = achieved_after(goal_slots)
 
     def with_goal(obs: dict[Any, Any]) -> dict[Any, Any]:
         def choose(old: Array, new: Array) -> Array:
@@ -87,7 +81,7 @@ def relabel(
             batch, chosen, (next_obs[achieved_key], obs[goal_key], batch.extras), None
         )
     window = in_ring_order(be, options, state, batch.ids, 0, n_step)
-    slots, valid = within_episode(be, options, state, window, 0)
+    slots, valid = within_episode(be, state, window, 0)
     slots = be.reshape(xp.where(valid, slots, slots[:1, :]), (-1,))  # the function sees real steps
     goals = trees.map(lambda x: xp.concat([x] * n_step), obs[goal_key])
     arguments = achieved_after(slots), goals, take(be, slots, state.steps.extras)[0]

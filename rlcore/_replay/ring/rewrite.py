@@ -6,36 +6,27 @@ from rlcore_backends import Array, Backend, trees
 from rlcore_kernels.shared import CROSSING
 
 from ..._primitives.tree import new_tree, with_highest
+from ..._primitives.windows import rows_to_write
 from .options import Options
-from .state import State, is_stored, rows_of
+from .state import State
 from .windows import steps_of_windows
 from .write import Change
-
-
-def _without_duplicates(be: Backend, rows: Array, spare: int) -> Array:
-    """Keep the last of equal `rows`, and put `spare` for the others."""
-    xp = be.xp
-    order = xp.argsort(rows, stable=True)
-    rows = be.take(rows, order)
-    is_last = xp.concat([rows[:-1] != rows[1:], be.full((1,), True, xp.bool)])
-    return be.put(xp.zeros_like(rows), order, xp.where(is_last, rows, spare))
 
 
 def plan_rewrite(
     be: Backend, state: State, ids: Array, values: dict[str, Any], *, options: Options
 ) -> Change:
     """Give the steps of `ids` that are still stored new `values`, by their names in `Step`."""
-    ids = ids & ~CROSSING
-    rows = rows_of(be, options, ids, is_stored(be, options, state, ids))
+    (rows,) = rows_to_write(be, be.reshape(ids & ~CROSSING, (-1,)), state.ids)
     values = trees.map(lambda x: be.reshape(x, (rows.shape[0], *x.shape[ids.ndim :])), values)
-    return Change({}, steps=((_without_duplicates(be, rows, options.slots), values),))
+    return Change({}, steps=((rows, values),))
 
 
 def plan_window_rewrite(
     be: Backend, state: State, ids: Array, values: dict[str, Any], valid: Array, *, options: Options
 ) -> Change:
-    """Like `plan_rewrite`, for the `valid` steps of the windows that start at `ids`."""
-    step_ids = steps_of_windows(be, options, state, ids, valid)
+    """Like `plan_rewrite`, for the windows that start at `ids`. `valid` may be None."""
+    step_ids = steps_of_windows(be, options, state, ids, trees.leaves(values)[0].shape[0], valid)
     return plan_rewrite(be, state, step_ids, values, options=options)
 
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from rlcore_backends import Array, Backend, trees
 from rlcore_kernels.shared import CROSSING
 
-from ..._array_ops import along, clamp, count_true
+from ..._array_ops import clamp, count_true
 from ..._compile import fused
 from ..._primitives.replay import discounts
 from ..._primitives.threefry import uniform_draw
 from ..._primitives.tree import first_leaf, tree_draw, tree_draw_without
+from ..._primitives.windows import zero_invalid
 from .frames import observations
 from .hindsight import Relabelling, relabel
 from .options import Options
@@ -57,7 +58,7 @@ def _draw_slots(
     """Return slots and their weights, which are NaN if there is nothing to draw."""
     count, length, before = request[:3]
     needs_room = request.cross_episodes and before + (length or 1) > 1
-    if needs_room and not (options.priority or options.history):
+    if needs_room and not options.has_tree:
         return draw_whole_windows(be, options, state, key, count, before, length or 1)
     if not options.has_tree:
         slots, weights = uniform_draw(be, key, state.sizes, count=count)
@@ -112,8 +113,8 @@ def _transitions(
     else:
         ids, obs, action, extras = take(be, slots, *from_first_step)
         window = around(be, options, state, ids, 0, n_step)
-        window_slots, valid, rewards = within_episode(be, options, state, window, 0, steps.reward)
-        rewards = xp.where(_like_rewards(be, options, valid), rewards, 0.0)
+        window_slots, valid = within_episode(be, state, window, 0)
+        (rewards,) = zero_invalid(be, take(be, window_slots, steps.reward)[0], valid)
         powers = (options.gamma if gamma is None else gamma) ** be.arange(n_step + 1, rewards.dtype)
         taken = clamp(be, count_true(be, valid, 0), 1)
         reward = xp.sum(rewards * _like_rewards(be, options, powers[:-1, None]), axis=0)
@@ -152,14 +153,12 @@ def _sequences(
         window = across_episodes(be, options, state, ids, request.burn_in, request.length)
         steps = _steps_at(be, options, state, window % options.slots)
         ids, valid = ids | CROSSING, xp.ones_like(steps.terminated)
-        is_cut = is_before_gap(be, options, window)
+        is_cut = is_before_gap(be, options, window) if options.history else ~valid
     else:
         window = around(be, options, state, ids, request.burn_in, request.length)
-        slots, valid = within_episode(be, options, state, window, request.burn_in)
-        steps = trees.map(
-            lambda x: xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)),
-            _steps_at(be, options, state, slots),
-        )
+        slots, valid = within_episode(be, state, window, request.burn_in)
+        steps = _steps_at(be, options, state, slots)
+        steps = trees.map(lambda x: zero_invalid(be, x, valid)[0], steps)
         # Where the stored steps run out, a return must bootstrap rather than run on into the zeros.
         is_cut = ~xp.concat([valid[1:, :], valid[-1:, :]])
     obs, action, reward, next_obs, terminated, truncated, extras = steps

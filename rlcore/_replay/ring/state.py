@@ -139,11 +139,12 @@ def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
     if be.wraps_host_memory and math.prod(rows.shape) < _MANY_ROWS:
         of_table = functools.partial(be.take, rows=rows)
         return tuple([be.take(x, rows) if be.owns(x) else trees.map(of_table, x) for x in tables])
-    if rows.ndim > 1:
-        flat = take(be, be.xp.reshape(rows, (-1,)), *tables)
-        return trees.map(lambda x: be.xp.reshape(x, (*rows.shape, *x.shape[1:])), flat)
     arrays = [x for tree in tables for x in ((tree,) if be.owns(tree) else trees.leaves(tree))]
-    taken = iter(take_rows(be, rows, *arrays))
+    if rows.ndim == 1:
+        taken = iter(take_rows(be, rows, *arrays))
+    else:
+        flat = take_rows(be, be.reshape(rows, (-1,)), *arrays)
+        taken = iter([be.reshape(x, (*rows.shape, *x.shape[1:])) for x in flat])
     return tuple(
         [next(taken) if be.owns(x) else trees.map(lambda _: next(taken), x) for x in tables]
     )

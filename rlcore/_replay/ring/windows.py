@@ -4,16 +4,16 @@ The id of a window that runs across episodes has the bit `CROSSING` set, which n
 a later write to the window knows how far to go.
 """
 
-import math
 from collections.abc import Callable
 
 from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import CROSSING
 
-from ..._array_ops import boundaries, clamp, delayed
-from ..._keys import below
+from ..._array_ops import clamp
+from ..._primitives.threefry import uniform_draw
+from ..._primitives.windows import valid_steps
 from .options import Options
-from .state import State, ids_at, is_stored, take
+from .state import State, ids_at, is_stored
 
 #: Called as `in_ring_order` is, to find the steps before and after given ones.
 Neighbours = Callable[[Backend, Options, State, Array, int, int], Array]
@@ -58,46 +58,29 @@ def is_before_gap(be: Backend, options: Options, ids: Array) -> Array:
     return be.xp.concat([gaps, be.full((1, ids.shape[1]), False, be.xp.bool)])
 
 
-def _until_first(be: Backend, flags: Array) -> Array:
-    """Flag the times before the first at which `flags` holds."""
-    return be.cumsum(be.xp.astype(flags, be.xp.int32), 0) == 0
-
-
 def within_episode(
-    be: Backend, options: Options, state: State, ids: Array, before: int, *tables: Array
+    be: Backend, state: State, ids: Array, before: int, crosses: Array = None
 ) -> tuple[Array, ...]:
-    """Return the slots of windows of `ids`, which of their steps are valid, and rows of `tables`.
+    """Return the slots of windows of `ids`, and which of their steps are valid.
 
-    A step is valid if it is stored, and in the episode of the one at time `before`.
+    A step is valid if it is stored, and in the episode of the one at time `before`. The second does
+    not count for the windows that `crosses` flags.
     """
-    xp, steps, slots = be.xp, state.steps, ids % options.slots
-    stored_ids, terminated, truncated, *rows = take(
-        be, slots, state.ids, steps.terminated, steps.truncated, *tables
-    )
-    missing, done = stored_ids != ids, terminated | truncated
-    after_done = xp.concat([xp.zeros_like(done[:1, :]), done[before:-1, :]])
-    valid = _until_first(be, missing[before:, :] | after_done)
-    if before:
-        earlier = _until_first(be, xp.flip((missing | done)[:before, :], axis=0))
-        valid = xp.concat([xp.flip(earlier, axis=0), valid])
-    return slots, valid, *rows
+    crosses = be.full(ids.shape[1:], False, be.xp.bool) if crosses is None else crosses
+    tables = state.ids, state.steps.terminated, state.steps.truncated
+    return valid_steps(be, ids, crosses, *tables, before=before)
 
 
 def steps_of_windows(
-    be: Backend, options: Options, state: State, ids: Array, valid: Array
+    be: Backend, options: Options, state: State, ids: Array, length: int, valid: Array
 ) -> Array:
     """Return the ids in the windows of `ids`, with -1 where they have ended or are not `valid`."""
-    steps, crossing = state.steps, (ids & CROSSING) != 0
-    window = across_episodes(be, options, state, ids & ~CROSSING, 0, valid.shape[0])
-    stored_ids, terminated, truncated = take(
-        be, window % options.slots, state.ids, steps.terminated, steps.truncated
-    )
-    ends = terminated | truncated
+    xp, crosses, starts = be.xp, (ids & CROSSING) != 0, ids & ~CROSSING
+    windows = in_ring_order(be, options, state, starts, 0, length)
     if options.history:
-        ends = ends | is_before_gap(be, options, window)
-    after_end = delayed(be, ends & ~crossing, be.full((), False, be.xp.bool))
-    inside = _until_first(be, (stored_ids != window) | after_end) & (ids >= 0)
-    return be.xp.where(inside & valid, window, -1)
+        windows = xp.where(crosses, across_episodes(be, options, state, starts, 0, length), windows)
+    _, inside = within_episode(be, state, windows, 0, crosses)
+    return xp.where(inside & (ids >= 0 if valid is None else valid & (ids >= 0)), windows, -1)
 
 
 def too_near_the_ends(
@@ -118,11 +101,8 @@ def too_near_the_ends(
 def draw_whole_windows(
     be: Backend, options: Options, state: State, key: Array, count: int, before: int, length: int
 ) -> tuple[Array, Array]:
-    """Draw starts uniformly, from rings without gaps. Their weights are NaN if there are none."""
-    xp = be.xp
-    ends = boundaries(be, clamp(be, state.sizes - (before + length - 1), 0))
-    numbers = below(be, key, ends[-1:], (count,))
-    envs = clamp(be, be.count_below(ends[1:], numbers + 1), None, options.envs - 1)
-    positions = be.take(state.cursor - length + ends[:-1], envs) - numbers
-    slots = be.asarray(positions % options.length, envs.dtype) * options.envs + envs
-    return slots, xp.where(ends[-1:] > 0, be.full((count,), 1, xp.float32), math.nan)
+    """Draw starts uniformly, from rings without a tree. The weights are NaN if there are none."""
+    starts = clamp(be, state.sizes - (before + length - 1), 0)
+    offsets, weights = uniform_draw(be, key, starts, count=count)
+    first = (state.cursor[:1] - state.sizes[:1] + before) % options.length * options.envs
+    return (offsets + be.asarray(first, offsets.dtype)) % options.slots, weights

@@ -1,0 +1,100 @@
+"""Walking replay's windows and episodes, one step at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from ..shared import FINAL, FIRST_GOAL_COUNTER, FUTURE, UNIFORM, UNIFORM_STEPS
+from ._jit import compiled
+from ._random import threefry
+
+_FIRST_COUNTER = np.array([FIRST_GOAL_COUNTER], np.int32)
+_GOLDEN = 0x9E3779B1  # Knuth's multiplier, which spreads neighbouring slots over a hash table
+
+
+@compiled
+def _valid_steps(
+    windows: Any,
+    crosses: Any,
+    stored: Any,
+    terminated: Any,
+    truncated: Any,
+    slots: Any,
+    valid: Any,
+    before: int,
+) -> None:
+    count = np.int32(len(stored) - 1)
+    for i in range(windows.shape[1]):
+        for first, end, direction in ((before, len(windows), 1), (before - 1, -1, -1)):
+            goes_on = True
+            for t in range(first, end, direction):
+                slot = slots[t, i] = windows[t, i] % count
+                goes_on = goes_on and stored[slot] == windows[t, i] >= 0
+                ends = goes_on and not crosses[i] and (terminated[slot] or truncated[slot])
+                valid[t, i] = goes_on and (direction == 1 or not ends)
+                goes_on = goes_on and not ends
+
+
+def valid_steps(plan: None, *arrays: Any, before: int) -> None:
+    _valid_steps(*arrays, before)
+
+
+def zero_invalid(plan: None, x: Any, valid: Any) -> None:
+    if np.count_nonzero(valid) < valid.size:
+        x[~valid] = 0
+
+
+@compiled
+def _rows_to_write(ids: Any, stored: Any, rows: Any, seen: Any) -> None:
+    spare, mask = np.int32(len(stored) - 1), len(seen) - 1
+    for i in range(len(ids) - 1, -1, -1):
+        slot, rows[i] = ids[i] % spare, spare
+        if stored[slot] == ids[i] >= 0:
+            at = (slot * _GOLDEN >> 16) & mask
+            while seen[at] != 0 and seen[at] != slot + 1:
+                at = (at + 1) & mask
+            if seen[at] == 0:
+                seen[at], rows[i] = slot + 1, slot
+
+
+def rows_to_write(plan: None, ids: Any, stored: Any, rows: Any) -> None:
+    _rows_to_write(ids, stored, rows, np.zeros(2 << len(ids).bit_length(), np.int32))
+
+
+@compiled
+def _draw_goals(
+    uniforms: Any,
+    ids: Any,
+    stored: Any,
+    oldest: Any,
+    episode_of: Any,
+    firsts: Any,
+    lasts: Any,
+    out: Any,
+    chosen: Any,
+    strategy: int,
+    step: int,
+    period: int,
+) -> None:
+    slots, envs = len(stored) - 1, len(oldest)
+    for i in range(len(ids)):  # in passes, so that the cache misses of many rows overlap
+        out[i] = min(max(episode_of[ids[i] % slots], 0), len(lasts) - 1)
+        chosen[i] = (i * step + int(uniforms[-1] * UNIFORM_STEPS)) % UNIFORM_STEPS < step
+    for i in range(len(ids)):
+        last, earliest = lasts[out[i]], ids[i]
+        if strategy == FINAL:
+            earliest = last
+        elif strategy != FUTURE:
+            first = firsts[out[i]]
+            earliest = first if stored[first % slots] == first else oldest[ids[i] % envs]
+        later = (last - earliest) % period // envs
+        offset = min(np.int32(uniforms[i] * np.float32(later + 1)), later)
+        out[i] = (earliest + offset * envs) % slots
+
+
+def draw_goals(
+    plan: None, ids: Any, key: Any, *arrays: Any, strategy: int, ratio: float, period: int
+) -> None:
+    uniforms = np.empty(len(ids) + 1, np.float32)
+    threefry(plan, key[None, :], _FIRST_COUNTER, uniforms, count=len(uniforms), form=UNIFORM)
+    _draw_goals(uniforms, ids, *arrays, strategy, round(ratio * UNIFORM_STEPS), period)
