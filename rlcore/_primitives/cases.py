@@ -224,7 +224,7 @@ def _stored_ids(rng: Any, slots: int) -> Any:
     return np.where(rng.random(slots + 1) < 0.1, -1, ids).astype(np.int32)
 
 
-def _valid_steps(rng: Any, size: int) -> Arguments:
+def _valid_in_windows(rng: Any, size: int) -> Arguments:
     ids = (rng.integers(-3, 60, size) + np.arange(7)[:, None]).astype(np.int32)
     flags = rng.random(size) < 0.3, _stored_ids(rng, 40), *(rng.random((2, 41)) < 0.1)
     return (ids, *flags), {"before": int(rng.integers(4))}
@@ -296,7 +296,7 @@ CASES = {
         Case(take.take_rows, _take, exact=True),
         Case(replay.discounts, _discounts, FULL, exact=True),
         Case(replay.checked_priorities, _checked_priorities),
-        Case(windows.valid_steps, _valid_steps, exact=True),
+        Case(windows.valid_in_windows, _valid_in_windows, exact=True),
         Case(windows.zero_invalid, _zero_invalid, FULL + HALF, exact=True),
         Case(windows.rows_to_write, _rows_to_write, exact=True),
         Case(windows.draw_goals, _draw_goals, exact=True),

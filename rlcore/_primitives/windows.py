@@ -23,7 +23,7 @@ def _slots_and_flags(be: Backend, ids: Array, *_: Array, **__: float) -> Any:
 
 
 @primitive(_slots_and_flags, eager_only=True)
-def valid_steps(
+def valid_in_windows(
     be: Backend,
     windows: Array,
     crosses: Array,

@@ -99,6 +99,8 @@ class RingWriter(Store):
 
     def _write_each(self, be: Backend, parts: list[_Part], start: ring.State, schema: Any) -> None:
         """Plan and apply each part as one program. The `WorkerLog` lets nothing interrupt this."""
+        if not parts:  # the ring has only been allocated
+            self._keep(self.state or start, self._added, schema)
         while parts:
             plan, operands, count = parts[0]
             state = ring.write(be, self.state or start, *operands, plan=plan, options=self.options)

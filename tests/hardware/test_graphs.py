@@ -93,6 +93,27 @@ def test_a_graph_of_a_buffer_does_what_eager_calls_do(lib, prioritized, n_step):
     assert_equal(copy.deepcopy(buffer).sample(64), twin.sample(64))
 
 
+@pytest.mark.parametrize("prioritized", [True, False])
+def test_a_graph_may_relabel_and_write_back(lib, prioritized):
+    kind = rlcore.replay.PrioritizedReplayBuffer if prioritized else rlcore.replay.ReplayBuffer
+    buffer, twin = (kind(50, rng=0) for _ in range(2))
+    steps, hindsight = lib(np.arange(4.0)), rlcore.replay.Hindsight(lambda a, goal, _: goal - a)
+    obs = {"achieved_goal": steps, "desired_goal": 0 * steps}
+
+    def cycle(buffer):
+        buffer.extend(obs, steps, steps, obs, steps > 2)
+        windows = buffer.sample_sequences(8, 3, cross_episodes=True)
+        buffer.update_sequences(windows.ids, reward=windows.reward + 1)
+        return buffer.get(windows.ids), buffer.sample(16, hindsight=hindsight)
+
+    replay = captured(lib, lambda: cycle(buffer))
+    cycle(twin)
+    for i in range(40):
+        if i == 20:
+            buffer.clear(), twin.clear()
+        assert_equal(replay(), cycle(twin))
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_what_a_graph_would_freeze_is_refused(lib):
     policy, rng = rlcore.distributions.Categorical(lib(np.zeros(3))), rlcore.random.Generator(0)
@@ -105,6 +126,8 @@ def test_what_a_graph_would_freeze_is_refused(lib):
     buffer.add(0.0, 0, 0.0, 0.0, True)
     with pytest.raises(ValueError, match="beta_steps"):
         captured(lib, lambda: buffer.sample(4))
+    with pytest.raises(ValueError, match="a key on the GPU"):
+        captured(lib, lambda: buffer.sample(4, rng=np.uint32([0, 1])))
     assert buffer.sample(4).obs.shape == (4,)
     steps = lib(np.ones(2))
     with pytest.raises(ValueError, match="first step"):

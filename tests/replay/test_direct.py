@@ -57,6 +57,19 @@ def test_both_ways_store_the_same_bytes(lib, priorities, num_envs, near_the_last
     assert direct._store._direct is not None
 
 
+def test_both_ways_keep_the_same_index_of_episodes(lib):
+    buffers, rng = [replay.ReplayBuffer(7) for _ in range(2)], np.random.default_rng(0)
+    for _ in range(60):
+        for ends in rng.random(rng.integers(1, 5)) < 0.3:
+            for buffer in buffers:
+                buffer.add(0, 0, 0.0, 0, ends)
+            buffers[1]._store._direct = None
+        for buffer in buffers:
+            buffer._store.index_episodes()
+        assert contents(buffers[0]) == contents(buffers[1])
+    assert len(buffers[0]._store.state.episodes.row) == 8
+
+
 @pytest.mark.parametrize("truncated", [True, 1, np.True_, np.array(True)], ids=repr)
 def test_a_later_truncated_step_still_needs_its_final_obs(lib, truncated):
     buffer = replay.ReplayBuffer(4, autoreset="same_step")

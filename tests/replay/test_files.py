@@ -75,6 +75,27 @@ def test_the_pickle_of_format_version_1_opens():
     assert_close(play(twin, 10, 16), play(played(), 10, 16))
 
 
+def with_every_newer_option():
+    """Return the buffer of the files of format version 2. It has been cleared, and has wrapped."""
+    buffer = PrioritizedReplayBuffer(
+        9, frame_stack={"pixels": 2}, frame_axis=-1, reward_shape=(2,), n_step=2, rng=0
+    )
+    for first in (0, 10, 20, 30):
+        t = np.arange(first, first + 4, dtype=np.int32)
+        observations = {"pixels": np.stack([t, t + 1], 1).astype(np.uint8), "speed": t}
+        buffer.add_episode(observations, t[1:], [1.0, first], terminated=True, td_error=t[1:])
+        if first == 0:
+            buffer.clear()
+    return buffer
+
+
+@classes
+def test_format_version_2_opens(lib):
+    expected = with_every_newer_option().sample(16)
+    assert_close(load(SAVED / "replay-2.zip").sample(16), expected)
+    assert_close(pickle.loads((SAVED / "replay-2.pickle").read_bytes()).sample(16), expected)
+
+
 def test_empty_and_staged_buffers_save_what_they_hold(tmp_path):
     buffer, path = ReplayBuffer(10**6, rng=0), tmp_path / "buffer"
     buffer.save(path)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from interrupt import ctrl_c, interrupted, moments
 from model import Environments, Model, stack
+from test_hindsight import add_reaching, relabelled
 
 import rlcore
 from rlcore import replay
@@ -89,6 +90,17 @@ class History:
             steps[number].priority = self.model.highest = 5.0
         return lambda buffer: buffer.update_priorities(batch.ids, np.full(4, 5.0))
 
+    def update_sequences(self):
+        batch = host(self.buffer().sample(2))
+        for number in batch.action:
+            for record in filter(None, self.model.window(number, 0, 2)):
+                record.reward = 9.0
+        return lambda buffer: buffer.update_sequences(batch.ids, reward=np.full((2, 2), 9.0))
+
+    def clear(self):
+        self.model.clear()
+        return lambda buffer: buffer.clear()
+
     def sample(self):
         return lambda buffer: buffer.sample(2)
 
@@ -119,8 +131,8 @@ def contents(buffer):
     state = store.log.read(lambda: store.state and host(store.state))
     if state is None:
         return len(buffer), None
-    tables = [x[:-1] for x in tree_leaves((state.steps, state.ids))]
-    return len(buffer), [x.tobytes() for x in tables + tree_leaves(state[2:])]
+    tables = [x[:-1] for x in tree_leaves((state.steps, state.ids, state[9:]))]
+    return len(buffer), [x.tobytes() for x in tables + tree_leaves(state[2:9])]
 
 
 class Case:
@@ -169,12 +181,13 @@ each_write = pytest.mark.parametrize(
     [
         *on("numpy", True, "frames", "first add", "add", "add that flushes", "extend"),
         *on("numpy", True, "frames", "add_episode", "end_episode", "update_priorities", "sample"),
+        *on("numpy", True, "frames", "update_sequences", "clear"),
         *on("numpy", True, "uniform", "add", "add that flushes"),
         *on("numpy", True, "prioritized", "add that flushes", "update_priorities"),
         *on("numpy", True, "vector", "extend"),
         *on("numpy", False, "vector", "update_priorities"),
         *on("jax", True, "uniform", "first add", "add that flushes", "extend", "end_episode"),
-        *on("jax", True, "vector", "update_priorities"),
+        *on("jax", True, "vector", "update_priorities", "clear"),
     ],
 )
 
@@ -254,6 +267,41 @@ def test_a_handler_may_write_too(backend):
         buffer, write = start()
         assert interrupted(write, moment, functools.partial(handler, buffer)), moment
         assert sorted(host(buffer.sample(6).obs)) == list(range(len(buffer))), moment
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+@pytest.mark.parametrize("stops", [True, False], ids=["ctrl_c", "handler"])
+def test_a_writers_episode_is_stored_once_and_whole(backend, stops):
+    def start():
+        buffer = replay.ReplayBuffer(8, backend=backend, dedup=True)
+        writer = buffer.writer()
+        writer.add(0, 0, 0.0, 1, False)
+        writer.add(1, 1, 0.0, 2, False)
+        return buffer, writer, lambda: writer.add(2, 2, 0.0, 3, True)
+
+    start()[2]()
+    for moment in moments(start()[2]):
+        (buffer, writer, write), sizes = start(), []
+        handler = ctrl_c if stops else lambda: sizes.append(len(buffer))  # noqa: B023
+        assert interrupted(write, moment, handler), moment
+        assert {*sizes, len(buffer)} <= {0, 3}, moment
+        writer.flush()
+        steps = host(buffer.get(buffer.ids())).obs.tolist()
+        assert steps == [0, 1, 2] or (stops and steps == [0, 1]), moment
+
+
+def test_a_handler_may_write_while_episodes_are_first_indexed():
+    def start():
+        buffer = add_reaching(replay.ReplayBuffer(16, rng=0), 10, 3)
+        return buffer, lambda: relabelled(buffer, 4)
+
+    start()[1]()
+    for moment in moments(start()[1]):
+        buffer, draw = start()
+        assert interrupted(draw, moment, functools.partial(add_reaching, buffer, 20, 2)), moment
+        batch = relabelled(buffer, 64, "final")
+        expected = np.where(batch.obs["achieved_goal"] < 20, 13, 22)
+        assert batch.obs["desired_goal"].tolist() == expected.tolist(), moment
 
 
 # Only a trace function can stop Python between a `with` block and the closing of its file.

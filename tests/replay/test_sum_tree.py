@@ -81,3 +81,12 @@ def test_bad_input_changes_nothing_and_a_tree_can_be_pickled(lib):
     twin = pickle.loads(pickle.dumps(tree))
     assert lib.owns(twin.total)
     assert_equal((twin.total, twin.find([0.5, 1.5])), (3, np.array([0, 1])))
+
+
+@pytest.mark.only(kernels=True)
+def test_get_reads_leaves_in_the_shape_of_its_indices(lib):
+    tree = tree_of(4, [1.0, 2.0])
+    assert lib.owns(tree.get(1))
+    assert_equal(tree.get(lib([[1, 3], [0, 1]])), np.array([[2, 0], [1, 2]]))
+    with pytest.raises(ValueError, match=r"indices must be in \[0, 4\)"):
+        tree.get([4])

@@ -28,6 +28,7 @@ BESIDE_THE_TABLE = {
     "distributions.MultiCategorical": {"logits": PAIR, "sizes": [2]},
     "distributions.SquashedGaussian": {"mean": PAIR, "std": 1.0},
     "mutation.ERLMutation": {},
+    "replay.Hindsight": {"compute_reward": max},
     "replay.PrioritizedReplayBuffer": {"capacity": 8},
     "replay.ReplayBuffer": {"capacity": 8},
     "replay.SumTree": {"capacity": 8},

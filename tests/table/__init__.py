@@ -1,9 +1,19 @@
 """One row for each public function of arrays. The tests in `rules/` run over them all."""
 
-from . import distributions, evolution, losses, pruning, random, returns, transducers, trees
+from . import distributions, evolution, losses, pruning, random, replay, returns, transducers, trees
 
 ROWS = [
     row
-    for part in (random, distributions, returns, losses, transducers, pruning, evolution, trees)
+    for part in (
+        random,
+        distributions,
+        returns,
+        losses,
+        transducers,
+        pruning,
+        evolution,
+        trees,
+        replay,
+    )
     for row in part.ROWS
 ]

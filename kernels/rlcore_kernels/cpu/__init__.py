@@ -26,7 +26,7 @@ from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
-from ._windows import draw_goals, rows_to_write, valid_steps, zero_invalid
+from ._windows import draw_goals, rows_to_write, valid_in_windows, zero_invalid
 
 __all__ = [
     "choose",
@@ -64,6 +64,6 @@ __all__ = [
     "tree_write",
     "two_hot",
     "uniform_draw",
-    "valid_steps",
+    "valid_in_windows",
     "zero_invalid",
 ]

@@ -13,7 +13,7 @@ _GOLDEN = 0x9E3779B1  # Knuth's multiplier, which spreads neighbouring slots ove
 
 
 @compiled
-def _valid_steps(
+def _valid_in_windows(
     windows: Any,
     crosses: Any,
     stored: Any,
@@ -35,8 +35,8 @@ def _valid_steps(
                 goes_on = goes_on and not ends
 
 
-def valid_steps(plan: None, *arrays: Any, before: int) -> None:
-    _valid_steps(*arrays, before)
+def valid_in_windows(plan: None, *arrays: Any, before: int) -> None:
+    _valid_in_windows(*arrays, before)
 
 
 def zero_invalid(plan: None, x: Any, valid: Any) -> None:

@@ -140,6 +140,8 @@ def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
         of_table = functools.partial(be.take, rows=rows)
         return tuple([be.take(x, rows) if be.owns(x) else trees.map(of_table, x) for x in tables])
     arrays = [x for tree in tables for x in ((tree,) if be.owns(tree) else trees.leaves(tree))]
+    if not arrays:
+        return trees.map(lambda x: x, tables)
     if rows.ndim == 1:
         taken = iter(take_rows(be, rows, *arrays))
     else:

@@ -11,7 +11,7 @@ from rlcore_kernels.shared import CROSSING
 
 from ..._array_ops import clamp
 from ..._primitives.threefry import uniform_draw
-from ..._primitives.windows import valid_steps
+from ..._primitives.windows import valid_in_windows
 from .options import Options
 from .state import State, ids_at, is_stored
 
@@ -68,7 +68,7 @@ def within_episode(
     """
     crosses = be.full(ids.shape[1:], False, be.xp.bool) if crosses is None else crosses
     tables = state.ids, state.steps.terminated, state.steps.truncated
-    return valid_steps(be, ids, crosses, *tables, before=before)
+    return valid_in_windows(be, ids, crosses, *tables, before=before)
 
 
 def steps_of_windows(
