@@ -41,6 +41,8 @@ nav:
       - trees.md
       - distributions.md
       - replay.md
+      - replay-research.md
+      - replay-saving.md
       - losses.md
       - transducers.md
       - evolution.md

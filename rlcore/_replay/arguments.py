@@ -182,7 +182,7 @@ def nothing_to_draw(request: Request, holder: str) -> ValueError:
 def check_state(options: Options, state: State) -> None:
     """Refuse a state that other options made. Kernels trust the sizes that follow from these."""
     if not isinstance(state, State | IndexedState):
-        raise TypeError(f"state must come from init or a writer, got a {type(state).__name__}")
+        raise TypeError(f"state must come from init or a write, got a {type(state).__name__}")
     nodes = (tree_levels(options.slots)[-1],)
     expected: dict[str, Shape | None] = {
         "ids": (options.slots + 1,),

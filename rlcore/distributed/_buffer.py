@@ -111,7 +111,8 @@ class ReplayBuffer(replay.ReplayBuffer):
         self._store = ShardedReplay(client, prefetch, destination, self._draw_stream.new_seed())
         try:
             ray().get([actor.reply.remote() for actor in actors], timeout=max(timeout, 60))
-            client.ask("balance", "read", limit.opening_balance(0))
+            client.ask("reply")
+            self._store.limiter.ask("read", limit.opening_balance(0))
         except BaseException:
             self.close()
             raise
@@ -278,7 +279,7 @@ def _start_saved(
         _saving.load_shards(client, paths)
         if balance is None:
             balance = client.blueprint.limit.opening_balance(buffer._store.size())
-        client.ask("balance", "read", balance)
+        buffer._store.limiter.ask("read", balance)
     except BaseException:
         buffer.close()
         raise

@@ -35,11 +35,12 @@ class Limiter:
         size = sum(client.statuses[shard].size for shard in live)
         return size * len(client.actors) < self.limit.min_size * len(live)
 
-    def may_insert(self, steps: int) -> bool:
+    def may_insert(self, steps: int, send_earlier_steps: Callable[[], None]) -> bool:
         if (needed := steps - self.leased) > 0:
-            granted = self.ask("lease", needed)
-            if not granted and self._lacks_steps(ask=True):  # samplers are waiting for these
-                granted = self.ask("insert", needed)
+            if not (granted := self.ask("lease", needed)):
+                send_earlier_steps()
+                if self._lacks_steps(ask=True):  # so the samplers are waiting for these
+                    granted = self.ask("insert", needed)
             self.leased += granted
         return self.leased >= steps
 

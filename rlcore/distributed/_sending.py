@@ -71,7 +71,7 @@ class Sender(Store):
         """Call `write` for `steps` of each environment, once the rate limit allows them."""
         limiter, steps = self.limiter, steps * self.options.envs
         if limiter.leased < steps:
-            self._wait_until(lambda: limiter.may_insert(steps), writing=True)
+            self._wait_until(lambda: limiter.may_insert(steps, self._send_steps), writing=True)
         with self.log.lock:
             write(self, *arguments)
             limiter.leased -= steps
@@ -210,7 +210,7 @@ class Sender(Store):
             client, self._newest = self.client, None
             self._settle()
             balance = client.blueprint.limit.opening_balance(0)
-            client.ask_each("clear", [balance] * len(client.actors))
+            client.ask_each("clear", [balance] + [0.0] * (len(client.actors) - 1))
             client.blueprint.notes.put("files", None)  # or a restart would bring steps back
             client.highest = 1.0
             self.sampler.forget()

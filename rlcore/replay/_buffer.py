@@ -51,7 +51,7 @@ def open_saved(
 class ReplayBuffer(WritingMethods):
     """A ring of transitions, drawn uniformly and with replacement. Threads may share one.
 
-    The first step sets the shapes and dtypes. Writers detach and copy from any library and device,
+    The first step sets the shapes and dtypes. Writes detach and copy from any library and device,
     and a call that is refused changes nothing. A write that Ctrl-C interrupts has happened whole or
     not at all, and a signal handler may use the buffer at any moment.
 

@@ -46,16 +46,16 @@ class Hindsight:
     _: dataclasses.KW_ONLY
     ratio: float = 0.8
     strategy: str = "future"
-    goal: str | int = "desired_goal"
-    achieved: str | int = "achieved_goal"
+    goal: str = "desired_goal"
+    achieved: str = "achieved_goal"
 
     def __post_init__(self) -> None:
         _checks.function("compute_reward", self.compute_reward)
         _checks.number("ratio", self.ratio, 0, 1)
         _checks.choice("strategy", self.strategy, ring.STRATEGIES)
-        if not isinstance(self.goal, str | int) or not isinstance(self.achieved, str | int):
+        if not isinstance(self.goal, str) or not isinstance(self.achieved, str):
             raise TypeError(
-                f"goal and achieved must be keys of obs, got {self.goal!r:.40} and "
+                f"goal and achieved must name keys of obs, got {self.goal!r:.40} and "
                 f"{self.achieved!r:.40}"
             )
         if self.goal == self.achieved:

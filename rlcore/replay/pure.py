@@ -1,8 +1,9 @@
 """Replay as pure functions of a state, for `jax.jit`, `scan` and `vmap`, on any backend.
 
-A writer consumes its state: use only the one that it returns. Under a compiler it then updates the
+A write consumes its state: use only the one that it returns. Under a compiler it then updates the
 storage in place, provided that the state is donated or carried by a loop, and that each step goes
-in the order add, sample, update. Reading an old state after a write makes the compiler copy it.
+in the order add, sample, update. Reading an old state after a write makes the compiler copy it. So
+may overwriting a field whose drawn values are used, with values that do not depend on them.
 
 Where values cannot be checked, a TD error that is not finite is dropped, as is a step whose stack
 of frames did not move on by one; both count in ``state.rejected``. An `obs` that does not continue

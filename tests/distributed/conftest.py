@@ -2,11 +2,13 @@
 
 import os
 import sys
+import warnings
 
 import pytest
 import ray
 
 import rlcore
+from rlcore.distributed import ShardWarning
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,3 +39,11 @@ def new():
     yield make
     for buffer in made:
         buffer.close()
+
+
+@pytest.fixture
+def news():
+    """Return a function that gives all shard warnings so far, from any thread."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ShardWarning)
+        yield lambda: "\n".join(str(x.message) for x in caught if x.category is ShardWarning)

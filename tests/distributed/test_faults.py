@@ -5,7 +5,6 @@ import json
 import shutil
 import threading
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +13,8 @@ import ray
 from helpers import add_numbered, eventually, kill, sizes, stopped
 
 import rlcore
-from rlcore.distributed import ShardWarning
 
 SAVED = Path(__file__).parents[1] / "data" / "distributed-1"
-
-
-@pytest.fixture
-def news():
-    """Return a function that gives all shard warnings so far, from any thread."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ShardWarning)
-        yield lambda: "\n".join(str(x.message) for x in caught if x.category is ShardWarning)
 
 
 def test_a_killed_shard_comes_back_with_its_last_save(new, news, tmp_path):
@@ -196,7 +186,7 @@ def test_format_version_1_opens_whole(new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade rlcore"),
+        ({"version": 3}, "upgrade rlcore"),
         ({"format": "other"}, "not a saved buffer"),
         ({"files": ["../outside.zip"]}, "names the files"),
         ({"files": ["shard-0-00000000.zip"]}, "incomplete"),

@@ -99,7 +99,7 @@ def test_goals_may_be_trees_under_any_keys_and_the_function_gets_the_users_array
         ({"compute_reward": None}, "compute_reward must be a function"),
         ({"ratio": 4}, r"ratio must be in \[0, 1\]"),
         ({"strategy": "random"}, "strategy must be one of 'future', 'final', 'episode'"),
-        ({"goal": ["a"]}, "must be keys of obs"),
+        ({"goal": ["a"]}, "must name keys of obs"),
         ({"goal": "achieved_goal"}, "two keys of obs"),
         ({"goal": "target"}, r"the keys \['target', 'achieved_goal'\] for hindsight, got the keys"),
         ({"compute_reward": lambda *_: 0.0}, r"compute_reward's result must have shape \(8,\)"),

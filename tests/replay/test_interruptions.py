@@ -129,7 +129,7 @@ def contents(buffer):
     """Return every byte of the ring, the inner nodes of its trees too, but not its spare row."""
     store = buffer._store
     state = store.log.read(lambda: store.state and host(store.state))
-    if state is None:
+    if state is None or not state.sizes.any():  # a file leaves out the bytes of cleared steps
         return len(buffer), None
     tables = [x[:-1] for x in tree_leaves((state.steps, state.ids, state[9:]))]
     return len(buffer), [x.tobytes() for x in tables + tree_leaves(state[2:9])]

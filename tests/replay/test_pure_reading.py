@@ -1,5 +1,6 @@
 """Reading, writing back, hindsight and files, as pure functions and under compilers."""
 
+import itertools
 import pickle
 import re
 
@@ -27,11 +28,15 @@ OPTIONS = {
 each_kind = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 
 
-def cycle(replay, state, key, t):
-    """Add a step, draw in each way, and write back."""
+def added(replay, state, t):
     frames = t + rlcore.namespace(t).asarray([0.0, 1.0], dtype=t.dtype)
     obs, next_obs = ({"achieved_goal": x, "desired_goal": 0 * x} for x in (frames, frames + 1))
-    state = replay.add(state, obs, 0, t, next_obs, t % 5 == 4, memory=t)
+    return replay.add(state, obs, 0, t, next_obs, t % 5 == 4, memory=t)
+
+
+def cycle(replay, state, key, t):
+    """Add a step, draw in each way, and write back."""
+    state = added(replay, state, t)
     batch = replay.sample(state, key, 6, gamma=t / 20, hindsight=HINDSIGHT)
     windows = replay.sample_sequences(state, key, 3, 2, cross_episodes=True)
     state = replay.update_sequences(state, windows.ids, memory=windows.extras["memory"] + 1)
@@ -84,22 +89,37 @@ def test_torch_compile_equals_eager_numpy(lib, options):
         assert_close(drawn, eager_run(replay)[:2])
 
 
-def copies_in_a_loop(options):
+def relabelling(replay, state, key):
+    return state, replay.sample(state, key, 64, hindsight=HINDSIGHT)
+
+
+def writing_back(replay, state, key):
+    windows = replay.sample_sequences(state, key, 8, 4, burn_in=2)
+    memory = windows.extras["memory"][0] + windows.obs["achieved_goal"][..., 0].cumsum(0)
+    state = replay.update_sequences(state, windows.ids, memory=memory[2:], valid=windows.valid[2:])
+    return state, (memory * windows.reward).sum()
+
+
+def copies_in_a_loop(options, learn):
     replay = pure.make(500_000, hindsight=True, **options)
-    inputs = jax.random.split(jax.random.key(0), 3), jnp.arange(3.0)
+
+    def step(state, inputs):
+        key, t = inputs
+        return learn(replay, added(replay, state, t), key)
 
     def run(state):
-        return jax.lax.scan(lambda state, x: cycle(replay, state, *x), state, inputs)
+        return jax.lax.scan(step, state, (jax.random.split(jax.random.key(0), 3), jnp.arange(3.0)))
 
     compiled = jax.jit(run, donate_argnums=0).lower(replay.init(jax.device_put(EXAMPLE))).compile()
     return re.findall(r".*\[5\d{5}[],].* copy\(.*", compiled.as_text())
 
 
 def check_that_nothing_is_copied():
-    for kernels in (True, False):
+    for kernels, options, learn in itertools.product(
+        (True, False), OPTIONS.values(), (relabelling, writing_back)
+    ):
         with rlcore.use_kernels(kernels):
-            for options in OPTIONS.values():
-                assert not (copies := copies_in_a_loop(options)), (kernels, options, copies)
+            assert not (copies := copies_in_a_loop(options, learn)), (kernels, options, copies)
 
 
 def test_xla_never_copies_the_storage():

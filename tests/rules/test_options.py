@@ -39,7 +39,14 @@ BESIDE_THE_TABLE = {
 DIRECT = {row.public: row for row in ROWS[::-1] if row.call is None or "simple" in row.name}
 SOUND = {name: row.arguments() | row.options for name, row in DIRECT.items()} | BESIDE_THE_TABLE
 #: These need a file or Ray, or only hand their arguments on to a distribution.
-ELSEWHERE = ("distributed.", "replay.load", "use_backend", "compat.rlax.")
+ELSEWHERE = (
+    "distributed.",
+    "replay.load",
+    "replay.ReplayBuffer.load",
+    "replay.PrioritizedReplayBuffer.load",
+    "use_backend",
+    "compat.rlax.",
+)
 
 
 def find(name):
@@ -69,7 +76,8 @@ def test_every_callable_with_an_option_is_listed():
 def test_nonsense_is_refused_by_name(name):
     find(name)(**SOUND[name])
     for option in {*defaults(name), *(DIRECT[name].options if name in DIRECT else ())}:
-        for value in (object(), 1j) + (() if option in ("directory", "skip") else ("nonsense",)):
+        takes_any_text = option in ("directory", "skip", "goal", "achieved")
+        for value in (object(), 1j) + (() if takes_any_text else ("nonsense",)):
             with pytest.raises((TypeError, ValueError), match=option):
                 call(name, option, value)
 

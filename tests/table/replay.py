@@ -17,7 +17,7 @@ ROWS = [
         _sequence_errors,
         constants=("td_errors",),
         shared=("eta",),
-        batch_axis=1,
+        batch_axis=None,
         bad={"eta": 1.5},
     ),
 ]

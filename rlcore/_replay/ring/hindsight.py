@@ -27,8 +27,8 @@ class Relabelling(NamedTuple):
 
     ratio: float
     strategy: str
-    goal: Any
-    achieved: Any
+    goal: str
+    achieved: str
 
 
 class Relabelled(NamedTuple):
