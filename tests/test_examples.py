@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import rlcore
 from support import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +23,9 @@ def run_example(name, *arguments, plot, **environment):
     command = [str(ROOT / "examples" / f"{name}.py"), *arguments, "--plot", str(plot)]
     output = run_python(command, **ONE_THREAD, **environment).stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
-    return output, float(re.search(r"(?:mean return|error rate).*: (-?[\d.]+)", output)[1])
+    return output, float(
+        re.search(r"(?:mean return|error rate|success rate).*: (-?[\d.]+)", output)[1]
+    )
 
 
 @pytest.mark.only("numpy", "torch", "jax", kernels=True)
@@ -46,6 +50,37 @@ def test_dqn_learns(lib, tmp_path):
 )
 def test_agents_learn(tmp_path, name, options, least):
     assert run_example(name, *options.split(), plot=tmp_path / "curve.png")[1] >= least
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "least", "most_without"),
+    [
+        ("her_bit_flipping", "--bits=15 --steps=19200", 0.5, 0.05),
+        ("r2d2_cartpole", "--steps=12800", 200, 130),  # without memory it stays below 100
+    ],
+)
+def test_agents_learn_only_with_their_method(tmp_path, name, options, least, most_without):
+    output, score = run_example(name, *options.split(), plot=tmp_path / "curves.png")
+    assert score >= least
+    assert float(re.search(r" without .*: ([\d.]+)", output)[1]) <= most_without
+
+
+def test_r2d2_recovers_the_actors_states_despite_padding(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import r2d2_cartpole as r2d2
+
+    # The ring overwrites the first episode's start, so padding also precedes a state that is not 0.
+    buffer = rlcore.replay.ReplayBuffer(30, backend="torch", rng=0)
+    network = r2d2.QNetwork(memory=True)
+    for episode in torch.linspace(-1, 1, 126).reshape(2, 21, 3):
+        _, states = network(episode[:-1, None], torch.zeros(1, r2d2.STATE_SIZE))
+        before = torch.cat([torch.zeros(1, r2d2.STATE_SIZE), states[:-1, 0]])
+        buffer.add_episode(episode, [0] * 20, 0.0, terminated=True, state=before)
+
+    windows = buffer.sample_sequences(256, r2d2.LENGTH, burn_in=r2d2.BURN_IN)
+    assert not windows.valid[0].all()
+    valid, stored = windows.valid[r2d2.BURN_IN :], windows.extras["state"][r2d2.BURN_IN :]
+    torch.testing.assert_close(r2d2.unroll(network, windows)[1][:-1][valid], stored[valid])
 
 
 @pytest.mark.parametrize("name", ["dqn_cartpole", "erl"])
