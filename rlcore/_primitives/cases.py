@@ -242,7 +242,7 @@ def _draw_goals(rng: Any, size: int) -> Arguments:
     ids, oldest = rng.integers(60, size=size, dtype=np.int32), np.array([20, 21], np.int32)
     index = (
         rng.integers(40, size=41, dtype=np.int32),
-        *rng.integers(60, size=(2, 41), dtype=np.int32),
+        *rng.integers(-1, 60, size=(2, 41), dtype=np.int32),
     )
     inputs = ids, _words(rng, 2), _stored_ids(rng, 40), oldest, *index
     return inputs, {"strategy": int(rng.integers(3)), "ratio": rng.random(), "period": 80}

@@ -103,7 +103,7 @@ def draw_goals(
         return last % slots, chosen
     if strategy != FUTURE:
         first = be.take(firsts, episodes)
-        is_whole = be.take(stored, first % slots) == first
+        is_whole = (be.take(stored, first % slots) == first) & (first >= 0)
         earliest = xp.where(is_whole, first, be.take(oldest, ids % envs))
     later = (last - earliest) % period // envs
     offsets = xp.astype(uniforms[:-1] * xp.astype(later + 1, uniforms.dtype), xp.int32)

@@ -17,6 +17,7 @@ from .fields import (
     columns,
     detach,
     is_value,
+    numpy_dtype,
     without_column_axis,
 )
 from .ring.hindsight import Relabelling
@@ -57,9 +58,11 @@ def check_window_rewrite(
         raise ValueError(f"ids must have one entry for each window, got shape {shape}")
     if valid is not None and "valid" in schema.fields.extras:
         raise TypeError("valid is ambiguous, as an extra has that name too; use update for it")
-    given = trees.leaves((fields, valid), is_value)
-    lengths = [(len(x),) if type(x) is list else getattr(x, "shape", ())[:1] for x in given]
-    if fields and not any(lengths):
+    given = [*schema.rewritten_values(fields), valid]
+    lengths = [
+        (len(x),) if type(x) in (list, tuple) else getattr(x, "shape", ())[:1] for x in given
+    ]
+    if not any(lengths):
         raise ValueError("the fields must have a leading time axis, got scalars; use update")
     lead = (*next(filter(None, lengths), ()), *shape)
     values = schema.check_rewrite(be, fields, lead)
@@ -156,15 +159,26 @@ def check_goals(schema: Schema, settings: Relabelling) -> None:
     if goal != achieved:
         raise ValueError(f"the goals {keys} must have equal shapes, got {goal} and {achieved}")
 
+    def check_dtypes(old: Field, new: Field) -> None:
+        if "float" not in old.dtype and not np.can_cast(numpy_dtype(new.dtype), old.dtype):
+            raise TypeError(
+                f"obs[{settings.goal!r}] is stored as {old.dtype}, which cannot hold an achieved "
+                f"goal of {new.dtype}; give both in one dtype from the first step on"
+            )
+
+    trees.map(check_dtypes, obs[settings.goal], obs[settings.achieved])
+
 
 def require_stored(values: Array) -> None:
     """Raise if a host array that was read for some ids has NaN, as for a step that is not there."""
     if np.count_nonzero(missing := values != values):
-        place = np.argwhere(missing)[0].tolist()
+        count, place = np.count_nonzero(missing), np.argwhere(missing)[0].tolist()
+        which = (
+            f"{count} of {missing.size} are not, the first at {place}" if place else "this is not"
+        )
         raise ValueError(
-            f"ids must be those of stored steps, but the one{f' at {place}' if place else ''} is "
-            f"not, of {np.count_nonzero(missing)} in all; it has been overwritten, cleared or "
-            "lost, or is another buffer's"
+            f"ids must be those of stored steps, but {which}; a step goes when it is overwritten, "
+            "cleared or lost with its shard"
         )
 
 

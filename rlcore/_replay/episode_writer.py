@@ -14,7 +14,7 @@ from .log import Plan, Write
 from .memory import bytes_of
 from .placement import Placement
 from .ring import Step, Tail
-from .schema import Schema
+from .schema import Row, Schema
 from .writer import Writer, tail_after
 
 _MOST_HELD_STEPS, _MOST_HELD_BYTES = 1 << 14, 1 << 26
@@ -34,7 +34,7 @@ class _HeldWrites:
 def _warn_of_unflushed(writes: collections.deque[Write]) -> None:
     if writes:
         message = f"a writer was dropped with {len(writes)} steps that it never stored; call flush"
-        warnings.warn(message, ResourceWarning, stacklevel=1)
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class EpisodeWriter(Writer):
@@ -72,39 +72,48 @@ class EpisodeWriter(Writer):
         return False
 
     def _adopt(self, schema: Schema) -> None:
-        self._flags = schema.places.terminated, schema.places.truncated
+        self._terminated, self._truncated = schema.places.terminated, schema.places.truncated
         super()._adopt(schema)
         room = self.options.slots - self.options.history
         fitting = _MOST_HELD_BYTES // bytes_of(schema.fields)
         self._most_pending = max(1, min(room, fitting, _MOST_HELD_STEPS))
 
+    def _last_row(self) -> Row | None:
+        try:
+            return self.log.writes[-1][1]
+        except IndexError:  # asking first would not do, as a signal handler may flush
+            return None
+
     def _stored_tail(self) -> Tail | None:
         schema: Any = self.schema
-        return tail_after(schema, self.log.writes[-1][1]) if self.log.writes else None
+        return tail_after(schema, row) if (row := self._last_row()) else None
+
+    def _goes_on(self, row: Row) -> bool:
+        return not (row[self._terminated] or row[self._truncated])
 
     def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:
         Writer.add(self, step, final_obs, td_error)
-        if held := self.log.writes:  # or this was the first step, and ended its episode
-            (terminated, truncated), row = self._flags, held[-1][1]
-            if row[terminated] or row[truncated] or len(held) >= self._most_pending:
-                self.flush()
+        row = self._newest  # None if `_store_steps` or a flush has dealt with it
+        if row and (
+            row[self._terminated]
+            or row[self._truncated]
+            or len(self.log.writes) >= self._most_pending
+        ):
+            self.flush()
 
     def _store_steps(
         self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
     ) -> None:
         held, plan = self.log.writes, self._row_plans[td_errors is None]
         rows = schema.rows(steps, td_errors)
+        unfinished = sum(1 for _ in itertools.takewhile(self._goes_on, reversed(rows)))
         if new_episode:
             self.flush()
         held.extend([(plan, row, []) for row in rows])
-        unfinished = sum(1 for _ in itertools.takewhile(self._goes_on, reversed(held)))
-        if unfinished >= self._most_pending:
+        if unfinished < len(rows):
+            self._ring.take_episodes(held, max(0, len(held) - unfinished))
+        if len(held) >= self._most_pending:
             self.flush()
-        elif unfinished < len(held):
-            self._ring.take_episodes(held, len(held) - unfinished)
-
-    def _goes_on(self, write: Write) -> bool:
-        return not (write[1][self._flags[0]] or write[1][self._flags[1]])
 
     def _truncate(self, envs: Array) -> None:
         if envs[0]:
@@ -112,9 +121,9 @@ class EpisodeWriter(Writer):
 
     def flush(self) -> None:
         """Store all rows that are held. An unfinished episode counts as truncated."""
-        held = self.log.writes
         with self.log.lock:
-            if held:
-                if self._goes_on(held[-1]):
-                    held[-1][1][self._flags[1]] = True
-                self._ring.take_episodes(held, len(held))
+            if row := self._last_row():
+                if self._goes_on(row):
+                    row[self._truncated] = True
+                self._newest = None
+                self._ring.take_episodes(self.log.writes, len(self.log.writes))

@@ -20,6 +20,10 @@ def is_value(node: Any) -> bool:
     return not isinstance(node, (tuple, dict, Mapping))
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (is_value(value) and getattr(value, "ndim", 1) == 0)
+
+
 def numpy_dtype(name: str) -> str:
     """Return the name of the dtype in which NumPy holds one of that `name`."""
     return "float32" if name == "bfloat16" else name

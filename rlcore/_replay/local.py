@@ -40,6 +40,10 @@ class LocalReplay(RingWriter):
                     return min((added + waiting) * options.envs, options.slots)
             return self.read_number(ring.size)
 
+    def has_overwritten(self) -> bool:
+        """Say whether a ring of one environment, without reset steps, has dropped a step."""
+        return self.size() < self._added
+
     def read_number(self, function: Callable[[Backend, ring.State], Array]) -> int:
         """Return the integer that `function` reads from the state, or 0 before the first step."""
         return self._read(lambda be, state: int(function(be, state)) if state else 0)

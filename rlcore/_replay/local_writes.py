@@ -1,6 +1,7 @@
 """The writes to a ring in this process."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import weakref
@@ -171,16 +172,17 @@ class RingWriter(Store):
     def take_episodes(self, writes: collections.deque[Write], count: int) -> None:
         """Move the first `count` of another writer's rows, which are whole episodes, to the log."""
         schema: Any = self.schema
-        log, places, last = self.log, schema.places, writes[count - 1][1]
+        log, places = self.log, schema.places
         with log.lock:
             if not 0 < len(log.writes) < self._most_pending:
                 self._before_writing()
             newest, self._newest = None if self._captured else self._newest, None
             if newest is None or not (newest[places.terminated] or newest[places.truncated]):
                 self._truncate(np.ones(1, bool))
-            # All of this runs in C, so no signal handler can come between two rows.
-            log.writes.extend(itertools.islice(iter(writes.popleft, None), count))
-            self._newest = last
+            with contextlib.suppress(IndexError):  # a signal handler has moved them already
+                # All of this line runs in C, so no handler can come between two rows.
+                log.writes.extend(itertools.islice(iter(writes.popleft, None), count))
+                self._newest = log.writes[-1][1]
 
     def update(self, ids: Any, fields: dict[str, Any]) -> None:
         def check(checker: Backend, schema: Schema, ids: Array) -> tuple[Any, ...]:

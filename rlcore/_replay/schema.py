@@ -20,6 +20,7 @@ from .fields import (
     check_td_errors,
     columns,
     detach,
+    is_number,
     is_value,
     numpy_dtype,
 )
@@ -251,37 +252,46 @@ class Schema:
             by_leaf.append(list(td_errors[start:].reshape(-1, *self.options.env_shape).copy()))
         return list(map(list, zip(*by_leaf, strict=True)))
 
-    def _check_part(
-        self, be: Backend, name: str, places: Any, given: Any, lead: Shape, depth: int = 1
-    ) -> Any:
-        """Check what a user has `given` for `places`, which lie at `depth` in a `Step`."""
-        values = iter(self._values(places, given, name))
+    def _check_obs(self, be: Backend, name: str, obs: Any, lead: Shape) -> Any:
+        values = iter(self._values(self.places.obs, obs, name))
 
         def check(place: int) -> Array:
-            path = (name, *self._paths[place][depth:])
+            path = (name, *self._paths[place][1:])
             return check_array(be, _name(path), self._leaves[place], next(values), lead)
 
-        return trees.map(check, places)
+        return trees.map(check, self.places.obs)
 
-    def _check_obs(self, be: Backend, name: str, obs: Any, lead: Shape) -> Any:
-        return self._check_part(be, name, self.places.obs, obs, lead)
-
-    def check_rewrite(self, be: Backend, fields: dict[str, Any], lead: Shape) -> dict[str, Any]:
-        """Return the keywords of `update` as parts of a `Step`. One number may stand for all."""
+    def _rewritten_places(self, fields: dict[str, Any]) -> dict[str, Any]:
         writable = {"reward": self.places.reward, **self.places.extras}
         if not fields or fields.keys() - writable.keys():
             raise TypeError(
                 f"only the reward and the extras can be updated, which are {list(writable)}, got "
                 f"{list(fields)}"
             )
-        extras = {}
-        for name, given in fields.items():
-            places, depth = writable[name], 1 if name == "reward" else 2
-            if type(places) is int and isinstance(given, int | float | np.generic):
-                given = np.full((*lead, *self._leaves[places].shape), given)
-            extras[name] = self._check_part(
-                be, name if depth == 1 else f"extras[{name!r}]", places, given, lead, depth
-            )
+        return {name: writable[name] for name in fields}
+
+    def rewritten_values(self, fields: dict[str, Any]) -> list[Any]:
+        """Return what the keywords of `update` give for each array. A number stands for a tree."""
+        values = []
+        for name, places in self._rewritten_places(fields).items():
+            if is_number(given := fields[name]):
+                values += [given] * len(trees.leaves(places))
+            else:
+                values += self._values(places, given, name)
+        return values
+
+    def check_rewrite(self, be: Backend, fields: dict[str, Any], lead: Shape) -> dict[str, Any]:
+        """Return the keywords of `update` as parts of a `Step`."""
+        values = iter(self.rewritten_values(fields))
+
+        def check(place: int) -> Array:
+            name, field, value = _name(self._paths[place]), self._leaves[place], next(values)
+            if not is_number(value):
+                return check_array(be, name, field, value, lead)
+            number = check_array(be, name, Field((), field.dtype), value, ())
+            return be.xp.broadcast_to(number, (*lead, *field.shape))
+
+        extras = trees.map(check, self._rewritten_places(fields))
         return {"reward": extras.pop("reward", None), "extras": extras}
 
     def _true_next_obs(self, be: Backend, step: Step, final_obs: Any, lead: Shape) -> Any:

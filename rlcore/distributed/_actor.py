@@ -50,6 +50,7 @@ class Status(NamedTuple):
     run: int  # drawn at each start of its process; modulo the number of shards, its index
     origin: str  # what it held at that start, in words
     size: int = 0
+    is_full: bool = False  # which with shared frames it is before `size` reaches its capacity
     total: float = 0.0  # of its priorities, which are 1 in a uniform buffer
     least: float = 0.0  # its smallest priority, if weights are normalised over the buffer
     highest: float = 1.0  # the largest priority that it has seen
@@ -95,11 +96,12 @@ class Shard:
 
     def _status(self) -> Status:
         size, state = self._replay.size(), self._state
+        is_full = self._replay.has_overwritten()
         if state is None or not self._options.priority:
-            return Status(self._run, self._origin, size, size)
+            return Status(self._run, self._origin, size, is_full, size)
         least = 0.0 if state.least is None else float(state.least[ROOT])
         total, highest = float(state.tree[ROOT]), float(state.tree[HIGHEST])
-        return Status(self._run, self._origin, size, total, least, highest)
+        return Status(self._run, self._origin, size, is_full, total, least, highest)
 
     def reply(self, result: Any = None) -> Reply:
         return [list(self._status()), result]

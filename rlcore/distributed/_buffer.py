@@ -245,9 +245,9 @@ def load(
 ) -> Any:
     """Start the shards of the buffer that `save` wrote, and return a handle.
 
-    The keywords are those of `ReplayBuffer`. If any of `samples_per_insert`, `min_size` and
-    `tolerance` is given, the saved rate limit is dropped. A save that is incomplete, corrupt or of
-    a newer format raises a `ValueError`.
+    The keywords are those of `ReplayBuffer`. `samples_per_insert`, `min_size` and `tolerance`
+    are as saved unless they are given, and a new rate resets the tolerance. A save that is
+    incomplete, corrupt or of a newer format raises a `ValueError`.
     """
 
     def new(name: str, prioritized: bool) -> ReplayBuffer:
@@ -269,9 +269,12 @@ def _start_saved(
         raise ValueError(f"{os.fspath(path)} is incomplete: it lacks {', '.join(missing)}")
     with files.reading(path):
         stream, balance = DrawStream.from_dict(settings, bool(options.priority)), None
-        if "limit" in settings and not keywords.keys() & RateLimit._fields:
-            keywords |= RateLimit.check(options.capacity, **settings["limit"])._asdict()
-            balance = _checks.number("balance", settings["balance"], -1e30, 1e30)
+        saved = RateLimit.check(options.capacity, **settings.get("limit", RateLimit()._asdict()))
+        if not keywords.keys() & RateLimit._fields:
+            balance = _checks.number("balance", settings.get("balance", 0), -1e30, 1e30)
+    if "samples_per_insert" in keywords:
+        saved = saved._replace(tolerance=None)  # it was for the old rate
+    keywords = saved._asdict() | keywords
     buffer = new(os.fspath(path), bool(options.priority))
     ReplayBuffer.__init__(buffer, **options.keywords(), shards=len(paths), **keywords)
     buffer._draw_stream, client = stream, buffer._store.client

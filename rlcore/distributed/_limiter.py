@@ -27,13 +27,13 @@ class Limiter:
         raise client.failure()
 
     def _lacks_steps(self, *, ask: bool) -> bool:
-        """Say whether the shards that are up hold less than their share of `min_size`."""
+        """Say whether the shards that are up have room, and lack their share of `min_size`."""
         client = self._client
         if ask:
             client.ask("reply")
-        live = client.require()
-        size = sum(client.statuses[shard].size for shard in live)
-        return size * len(client.actors) < self.limit.min_size * len(live)
+        live = [client.statuses[shard] for shard in client.require()]
+        share = self.limit.min_size * len(live) / len(client.actors)
+        return sum(x.size for x in live) < share and not all(x.is_full for x in live)
 
     def may_insert(self, steps: int, send_earlier_steps: Callable[[], None]) -> bool:
         if (needed := steps - self.leased) > 0:

@@ -73,7 +73,12 @@ class Sender(Store):
         if limiter.leased < steps:
             self._wait_until(lambda: limiter.may_insert(steps, self._send_steps), writing=True)
         with self.log.lock:
-            write(self, *arguments)
+            try:
+                write(self, *arguments)
+            except (TypeError, ValueError):  # refused steps must not earn samples meanwhile
+                if limiter.leased:
+                    self._call(limiter.give_back)
+                raise
             limiter.leased -= steps
 
     def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:

@@ -309,7 +309,7 @@ class ReplayBuffer(WritingMethods):
         """Like `update`, for the steps of windows from their `ids` on, so without the burn-in.
 
         Fields are time first. Writing stops where a window's episode ends, unless it was drawn with
-        `cross_episodes`. Pass the windows' `valid` too if steps were added since the draw: they
+        `cross_episodes`. Pass ``valid[burn_in:]`` too if steps were added since the draw: they
         may lie where a window had only padding.
         """
         self._store.update_sequences(ids, valid, fields)

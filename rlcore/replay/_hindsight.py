@@ -19,7 +19,8 @@ class Hindsight:
     ----------
     compute_reward
         ``compute_reward(next_achieved, goal, extras)`` returns the rewards of a batch of steps, in
-        the arrays that `sample` returns. It is called once, for all steps of all n-step sums.
+        the arrays that `sample` returns. It is called once, for all steps of all n-step sums, and
+        must not change its arguments.
     ratio
         The share of a batch's rows that get a new goal.
     strategy

@@ -49,6 +49,14 @@ def test_min_size_alone_holds_samplers_back(new):
     assert set(buffer.sample(200).obs) == set(range(5))
 
 
+def test_full_shards_count_as_min_size_though_frames_take_some_slots(new):
+    buffer = new(100, dedup=True, min_size=100, timeout=20)
+    for first in range(0, 200, 10):
+        add_numbered(buffer, first, 10)
+    assert len(buffer) < 100
+    assert len(buffer.sample(4).obs) == 4
+
+
 @ray.remote(num_cpus=0)
 def act(buffer, steps):
     for _ in range(steps):
@@ -82,9 +90,10 @@ def test_calls_larger_than_the_tolerance_take_turns_even_on_one_handle(new):
 def test_refused_steps_and_reset_steps_earn_no_samples(new):
     buffer = new(100, shards=1, autoreset="next_step", samples_per_insert=1, tolerance=40)
     buffer.extend(*[np.zeros(10)] * 4, np.arange(10) % 2 == 0)
-    with pytest.raises(ValueError, match="obs must have shape"):
-        buffer.add([0, 0], 0, 0.0, 0, True)
     buffer.flush()
+    with pytest.raises(ValueError, match="obs must have shape"):
+        buffer.extend(np.zeros((30, 2)), *[np.zeros(30)] * 4)
+    assert buffer._store.limiter.leased == 0
     buffer.sample(1)
     assert times_until_blocked(lambda: impatient(buffer).sample(1), "behind") == 5 - 1 + 40 - 1
 
@@ -120,6 +129,8 @@ def test_clear_starts_the_count_again_and_load_may_drop_the_limit(new, tmp_path)
     buffer.clear()
     for _ in range(3):
         add_numbered(buffer, 0, 5)
+    changed = new(tmp_path / "saved", tolerance=7)
+    assert (changed.samples_per_insert, changed.min_size, changed.tolerance) == (1, 10, 7)
     offline = new(tmp_path / "saved", samples_per_insert=None)
     assert times_until_blocked(lambda: offline.sample(50), "") is None
 

@@ -46,7 +46,7 @@ def test_steps_since_overwritten_are_neither_read_nor_written(new):
     add_numbered(buffer, 0, 8)
     ids, batches = buffer.ids(), buffer.epoch(2)
     add_numbered(buffer, 100, 4)
-    with pytest.raises(ValueError, match=r"at \[0\] is not, of 4 in all"):
+    with pytest.raises(ValueError, match=r"4 of 8 are not, the first at \[0\]"):
         buffer.get(ids)
     assert sorted(np.concatenate([x.obs for x in batches])) == [4, 5, 6, 7]
     buffer.update(ids, reward=5.0)
@@ -91,7 +91,7 @@ def test_cleared_steps_come_back_neither_from_a_prefetch_nor_from_a_restart(new,
     kill(buffer, 0)
     eventually(lambda: len(buffer) == 0 and "restarted" in news())
     add_numbered(buffer, 50, 10)
-    with pytest.raises(ValueError, match="of 4 in all"):
+    with pytest.raises(ValueError, match="4 of 4 are not"):
         buffer.get(ids)
 
 

@@ -62,6 +62,14 @@ def test_an_episode_longer_than_the_ring_gives_the_goals_that_are_left(lib):
     assert_fits(relabelled(buffer, strategy="episode").obs["desired_goal"] - 14, np.ones(4))
 
 
+@pytest.mark.parametrize("length", range(8, 14))
+def test_an_episode_whose_start_was_never_written_gives_the_goals_that_are_left(lib, length):
+    buffer = add_reaching(ReplayBuffer(6, dedup=True, rng=0), 0, 2)
+    relabelled(buffer, 1)
+    batch = relabelled(add_reaching(buffer, 10, length), 200, "episode")
+    assert set(batch.obs["desired_goal"]) == set(range(6 + length, 11 + length))
+
+
 @pytest.mark.parametrize("ratio", [0.0, 0.3, 0.8, 1.0])
 def test_the_share_is_exact_and_each_row_has_the_same_chance(ratio):
     buffer = add_reaching(ReplayBuffer(9, rng=0), 10, 3)
@@ -117,4 +125,12 @@ def test_goals_of_two_shapes_are_refused():
     buffer, obs = ReplayBuffer(9), {"achieved_goal": [1, 2], "desired_goal": [1]}
     buffer.add(obs, 0, 0.0, obs, True)
     with pytest.raises(ValueError, match=r"equal shapes, got \(1,\) and \(2,\)"):
+        relabelled(buffer)
+
+
+@pytest.mark.parametrize(("achieved", "goal"), [(0.9, 5), (np.int32(300), np.uint8(5))])
+def test_a_goal_that_cannot_hold_what_was_achieved_is_refused(achieved, goal):
+    buffer, obs = ReplayBuffer(9), {"achieved_goal": achieved, "desired_goal": goal}
+    buffer.add(obs, 0, 0.0, obs, True)
+    with pytest.raises(TypeError, match="cannot hold an achieved goal of"):
         relabelled(buffer)

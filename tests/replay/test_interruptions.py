@@ -290,6 +290,29 @@ def test_a_writers_episode_is_stored_once_and_whole(backend, stops):
         assert steps == [0, 1, 2] or (stops and steps == [0, 1]), moment
 
 
+@pytest.mark.parametrize("method", ["add", "extend"])
+def test_a_handler_may_flush_the_writer_that_it_interrupts(method):
+    def start():
+        buffer = replay.ReplayBuffer(16, dedup=True)
+        writer = buffer.writer()
+        writer.add(0, 0, 0.0, 1, False)
+        if method == "add":
+            return buffer, writer, lambda: [writer.add(t, 0, 0.0, t + 1, t == 1) for t in (1, 2)]
+        return buffer, writer, lambda: writer.extend([1, 2], [0, 0], [0.0, 0.0], [2, 3], [1, 0])
+
+    for _ in range(2):  # the first time, some lines fill caches
+        _, writer, write = start()
+        with writer:
+            found = moments(write)
+    for moment in found:
+        buffer, writer, write = start()
+        with writer:
+            assert interrupted(write, moment, writer.flush), moment
+        steps = buffer.get(buffer.ids(), n_step=3)
+        assert steps.obs.tolist() == [0, 1, 2], moment
+        assert steps.next_obs.tolist() in ([1, 2, 3], [2, 2, 3]), moment
+
+
 def test_a_handler_may_write_while_episodes_are_first_indexed():
     def start():
         buffer = add_reaching(replay.ReplayBuffer(16, rng=0), 10, 3)

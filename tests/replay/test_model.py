@@ -386,7 +386,7 @@ class Checked(History):
             assert_equal(np.isnan(host(self.buffer.get(ids).weights)), stale)
         else:
             with pytest.raises(
-                ValueError, match=rf"at \[{stale.argmax()}\] is not, of {stale.sum()} in"
+                ValueError, match=rf"{stale.sum()} of 48 are not, the first at \[{stale.argmax()}\]"
             ):
                 self.buffer.get(ids)
 

@@ -40,9 +40,7 @@ def test_get_takes_ids_in_any_shape_and_gives_the_steps_as_stored(lib):
 def test_an_id_that_is_not_stored_is_named(lib, id):
     buffer = add_numbered(PrioritizedReplayBuffer(4), 0, 6)
     for read in (buffer.get, buffer.priorities):
-        with pytest.raises(
-            ValueError, match=r"at \[1\] is not, of 1 in all; it has been overwritten"
-        ):
+        with pytest.raises(ValueError, match=r"1 of 2 are not, the first at \[1\]; a step goes"):
             read([5, id])
 
 
@@ -194,6 +192,17 @@ def test_update_writes_trees_and_numbers_and_the_last_duplicate_wins(lib):
     assert_equal(batch.reward, np.array([-1, -1, 2, 9]))
 
 
+@classes
+def test_any_kind_of_number_stands_for_all_steps_and_all_leaves(lib):
+    buffer = with_states()
+    buffer.update(buffer.ids(), reward=lib(2.0), state=3, tag=np.array(4))
+    buffer.update_sequences([2], state=(lib(5.0), {"c": 6}), reward=([7.0], [8.0]))
+    batch = buffer.get(buffer.ids())
+    assert_equal((batch.reward, batch.extras["tag"]), (np.array([2, 2, 7, 8]), np.full(4, 4)))
+    state = np.repeat([3, 5], 4).reshape(4, 2), {"c": np.array([3, 3, 6, 6])}
+    assert_equal(batch.extras["state"], state)
+
+
 def test_update_copies_and_detaches():
     buffer, rewards = with_states(), torch.ones(4, requires_grad=True)
     buffer.update(buffer.ids(), reward=rewards)
@@ -206,7 +215,7 @@ REFUSED = [
     (lambda b: b.update([0]), "only the reward and the extras"),
     (lambda b: b.update([0], reward=[5.0], tag=[0.5]), r"extras\['tag'\] must hold int"),
     (lambda b: b.update([0, 1], reward=[5.0]), r"reward must have shape \(2,\)"),
-    (lambda b: b.update([0], state=[[1.0, 2.0]]), "must be a tuple of 2"),
+    (lambda b: b.update([0], state=[[1.0, 2.0]]), "state must be a tuple of 2"),
     (lambda b: b.update([0], state=([[1.0, 2.0]], {"c": [256]})), r"\[1\]\['c'\] must be within"),
     (lambda b: b.update([0.0], reward=5.0), "ids must hold integers"),
     (lambda b: b.update_sequences([0, 1], reward=np.ones((2, 3))), r"must have shape \(2, 2\)"),

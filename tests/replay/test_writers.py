@@ -116,7 +116,7 @@ def test_a_writer_takes_the_final_obs_of_same_step_autoreset():
 
 
 def test_a_writer_that_is_dropped_with_steps_warns():
-    with pytest.warns(ResourceWarning, match="1 steps that it never stored"):
+    with pytest.warns(RuntimeWarning, match="1 steps that it never stored"):
         ReplayBuffer(9).writer().add(0, 0, 0.0, 1, False)
 
 

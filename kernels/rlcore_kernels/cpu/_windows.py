@@ -86,7 +86,7 @@ def _draw_goals(
             earliest = last
         elif strategy != FUTURE:
             first = firsts[out[i]]
-            earliest = first if stored[first % slots] == first else oldest[ids[i] % envs]
+            earliest = first if stored[first % slots] == first >= 0 else oldest[ids[i] % envs]
         later = (last - earliest) % period // envs
         offset = min(np.int32(uniforms[i] * np.float32(later + 1)), later)
         out[i] = (earliest + offset * envs) % slots

@@ -17,7 +17,7 @@ class Episodes(NamedTuple):
     """An environment's episodes take rows in turn, as its steps take slots."""
 
     row: Any  # by slot: the row of its step's episode
-    first: Any  # by row: the id of the episode's first step, which may have been overwritten
+    first: Any  # by row: the id of the episode's first step, or else one that is not stored
     last: Any  # by row: the id of its last step so far
 
 

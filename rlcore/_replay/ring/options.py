@@ -44,7 +44,8 @@ def _check_frame_stack(counts: Any) -> int | tuple[tuple[Any, int], ...] | None:
         return None if counts is None else _checks.count("frame_stack", counts)
     if not counts or not all(isinstance(key, str | int) for key in counts):
         raise ValueError(f"frame_stack must name some keys of obs, got {counts!r:.60}")
-    return tuple([(key, _checks.count(f"frame_stack[{key!r}]", n)) for key, n in counts.items()])
+    pairs = [(key, _checks.count(f"frame_stack[{key!r}]", n)) for key, n in counts.items()]
+    return tuple(sorted(pairs, key=repr))
 
 
 def _check_frame_axis(axis: Any, frame_stack: Any) -> int | None:
