@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "benchmarks.png"
 PEERS = (
-    "torchaudio|cpprb|TorchRL|flashbax|distrax|torch.distributions|rlax|by hand, with take|by hand"
+    "torchaudio|cpprb|TorchRL|flashbax|distrax|torch.distributions|rlax|stable-baselines3|"
+    "by hand, with take|by hand"
 )
 LINE = re.compile(rf"(.*?) +[\d.e+]+ (?:µs|ms|s)  ({PEERS}).*? ([\d.]+)x ")
 

@@ -27,6 +27,7 @@ from .ring.state import Field, IndexedState, State, Step
 from .schema import Schema
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+_MOST_STEPS = 1 << 31  # in a batch
 
 
 def time_axis(be: Backend, name: str, value: Any) -> int:
@@ -108,7 +109,7 @@ def check_envs(be: Backend, options: Options, envs: Any) -> Array:
 
 def _check_batch_size(batch_size: int, steps_each: int) -> int:
     batch_size = _checks.count("batch_size", batch_size)
-    if (steps := batch_size * steps_each) >= 1 << 31:
+    if (steps := batch_size * steps_each) >= _MOST_STEPS:
         raise ValueError(f"a batch must have under 2**31 steps, got {steps}; lower batch_size")
     return batch_size
 
@@ -133,6 +134,8 @@ def check_request(
     options: Options, batch_size: int, n_step: int | None, hindsight: Relabelling | None
 ) -> Request:
     """Return the request for a `Batch`."""
+    if n_step is None and type(batch_size) is int and 0 < batch_size < _MOST_STEPS:
+        return Request(batch_size, None, 0, False, None, hindsight)
     n_step = check_n_step(options, n_step)
     return Request(_check_batch_size(batch_size, n_step or 1), None, 0, False, n_step, hindsight)
 

@@ -21,6 +21,7 @@ from .ring.write import priorities_of
 from .schema import Row, Schema
 
 _MOST_ROWS = 24  # for more, array calls are faster
+_ID_BITS = np.array(~CROSSING, np.int32)  # an array, since NumPy converts a scalar at each use
 
 _priorities_of = np.errstate(all="ignore")(priorities_of)
 
@@ -125,7 +126,7 @@ class DirectWriter:
     def plan_update(self, be: Backend, ids: Array, td_errors: Array) -> Apply:
         """Plan to set priorities, from TD errors that are known to be finite."""
         capacity, priorities = self._options.slots, _priorities_of(be, self._options, td_errors)
-        ids = ids & ~CROSSING  # a copy: a handler's write is replayed after it has returned
+        ids = ids & _ID_BITS  # a copy: a handler's write is replayed after it has returned
 
         def apply() -> None:
             for least, tree in self._trees:

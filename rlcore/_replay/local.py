@@ -21,7 +21,7 @@ from .ring import Batch, Request
 from .store import EpochReader
 from .stream import DrawStream, given_key
 
-_EPOCH_BYTES = 1 << 19  # gathered at once, on the host: enough to repay the calls, and in cache
+_EPOCH_BYTES = 1 << 20  # gathered at once, on the host: enough to repay the calls, and in cache
 
 
 class LocalReplay(RingWriter):

@@ -212,8 +212,9 @@ class ReplayBuffer(WritingMethods):
         hindsight
             Give a share of the rows a goal that their episode reached.
         """
-        request = check_request(self._store.options, batch_size, n_step, settings_of(hindsight))
-        return self._draw(request, rng, _check_gamma(gamma), hindsight)
+        settings = None if hindsight is None else settings_of(hindsight)
+        request = check_request(self._store.options, batch_size, n_step, settings)
+        return self._draw(request, rng, None if gamma is None else _check_gamma(gamma), hindsight)
 
     def sample_sequences(
         self,

@@ -95,10 +95,16 @@ def _transitions(
     n_step: int | None,
     gamma: Any,
     around: Neighbours,
+    known_ids: Array = None,
 ) -> Batch:
     xp, steps, n_step = be.xp, state.steps, n_step or options.n_step
     plain_obs, plain_next_obs = (None, None) if options.history else (steps.obs, steps.next_obs)
-    from_first_step = state.ids, plain_obs, steps.action, steps.extras
+    from_first_step = (
+        state.ids if known_ids is None else None,
+        plain_obs,
+        steps.action,
+        steps.extras,
+    )
     from_last_step = steps.terminated, plain_next_obs
     if n_step == 1:
         last_slots = slots
@@ -112,7 +118,7 @@ def _transitions(
             discount = be.asarray(~terminated, reward.dtype) * gamma
     else:
         ids, obs, action, extras = take(be, slots, *from_first_step)
-        window = around(be, options, state, ids, 0, n_step)
+        window = around(be, options, state, ids if known_ids is None else known_ids, 0, n_step)
         window_slots, valid = within_episode(be, state, window, 0)
         (rewards,) = zero_invalid(be, take(be, window_slots, steps.reward)[0], valid)
         powers = (options.gamma if gamma is None else gamma) ** be.arange(n_step + 1, rewards.dtype)
@@ -126,7 +132,7 @@ def _transitions(
     if options.history:
         obs = observations(be, options, state, slots, 1)
         next_obs = observations(be, options, state, last_slots, 0)
-    discount = _like_rewards(be, options, discount)
+    discount, ids = _like_rewards(be, options, discount), ids if known_ids is None else known_ids
     return Batch(obs, action, reward, next_obs, discount, terminated, extras, ids, weights)
 
 
@@ -218,7 +224,7 @@ def get(
 def get_stored(be: Backend, state: State, ids: Array, *, options: Options) -> Batch:
     """Like `get`, for a vector of ids that are known to be stored."""
     slots, weights = ids % options.slots, be.full(ids.shape, 1, be.xp.float32)
-    return _transitions(be, options, state, slots, weights, None, None, in_ring_order)
+    return _transitions(be, options, state, slots, weights, None, None, in_ring_order, ids)
 
 
 @fused

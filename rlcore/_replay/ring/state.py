@@ -176,5 +176,5 @@ def stored_ids(be: Backend, options: Options, state: State) -> Array:
     """Return, on the host, the ids of all steps that can be drawn, oldest first."""
     by_position = be.to_host(state.ids)[:-1].reshape(options.length, options.envs)
     columns = zip(by_position.T, be.to_host(state.cursor) % options.length, strict=True)
-    ids = np.stack([np.roll(column, -cursor) for column, cursor in columns], axis=1)
-    return ids[ids >= 0]
+    ids = np.stack([np.roll(column, -cursor) for column, cursor in columns], axis=1).ravel()
+    return ids if ids.min() >= 0 else ids[ids >= 0]
