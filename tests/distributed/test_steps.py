@@ -201,7 +201,7 @@ def test_a_dropped_handle_still_sends_its_steps(new):
 @pytest.mark.parametrize("ending", ["flush", "close"])
 def test_a_finished_handle_is_freed_by_the_thread_that_drops_it(new, ending, monkeypatch):
     """Ray ends the process if another thread frees an actor's handle during `ray.shutdown`."""
-    monkeypatch.setattr("rlcore.distributed._sharded._LINGER_SECONDS", 20)
+    monkeypatch.setattr("rlcore.distributed._sending._LINGER_SECONDS", 20)
     writer = copy.copy(new(1000, shards=1))
     client = weakref.ref(writer._store.client)
     writer.add(0, 0, 0.0, 0, True)

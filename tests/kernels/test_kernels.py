@@ -178,7 +178,7 @@ def launches(monkeypatch):
             seen[name] = first.ctypes.data
             find(name, platform)(stream, first, *arrays, **options)
 
-        return kernel
+        return find(name, platform) and kernel
 
     monkeypatch.setattr(rlcore_kernels, "find", spying)
     return seen
