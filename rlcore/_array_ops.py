@@ -30,6 +30,14 @@ def shaped(be: Backend, x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else be.reshape(x, shape)
 
 
+def moved_axes(be: Backend, x: Array, first: int, count: int, to: int) -> Array:
+    """Move `count` axes from `first` on to start at `to`. Torch's vmap lacks `moveaxis`."""
+    if first == to or not count:
+        return x
+    others = [*range(first), *range(first + count, x.ndim)]
+    return be.xp.permute_dims(x, (*others[:to], *range(first, first + count), *others[to:]))
+
+
 def along(be: Backend, x: Array, like: Array) -> Array:
     """Append axes to `x`, so that it broadcasts along the leading axes of `like`."""
     return be.reshape(x, (*x.shape, *[1] * (like.ndim - x.ndim)))
@@ -46,6 +54,12 @@ def padded(be: Backend, x: Array, axis: int, length: int, fill: float = 0) -> Ar
 def delayed(be: Backend, x: Array, first: Array) -> Array:
     """Return ``x[t - 1]`` along the first axis, and `first` at the start."""
     return be.xp.concat([be.xp.broadcast_to(first, (1, *x.shape[1:])), x])[:-1, ...]
+
+
+def advanced(be: Backend, x: Array, fill: float, steps: int = 1) -> Array:
+    """Return ``x[t + steps]`` along the first axis, and `fill` where that lies beyond the end."""
+    rest = x[min(steps, x.shape[0]) :, ...]
+    return be.xp.concat([rest, be.full((x.shape[0] - rest.shape[0], *x.shape[1:]), fill, x.dtype)])
 
 
 def clamp(be: Backend, x: Array, low: Any = None, high: Any = None) -> Array:

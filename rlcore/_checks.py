@@ -23,6 +23,7 @@ _KINDS = {
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
 }
 _PLAIN_NUMBERS = (int, float, np.integer, np.floating)
+_MANY = 1 << 13
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -127,15 +128,26 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
     return x if is_index else be.asarray(x, be.index)
 
 
-def flags(be: Backend, name: str, x: Any) -> Array:
-    """Return booleans, given booleans or zeros and ones."""
+def flags(be: Backend, name: str, x: Any, valid: Array = None) -> Array:
+    """Return booleans, given booleans or zeros and ones. Entries that are not `valid` are free."""
     holder, x = array_without_moving(be, name, x)
     if kind(holder, x) != "bool":
         if (values := holder.known(x)) is not None:
-            require(name, values, (values == 0) | (values == 1), "boolean, or 0 and 1")
+            good = (values == 0) | (values == 1)
+            require_where(be, valid, name, values, good, "boolean, or 0 and 1")
         with holder.scope():
             x = x != 0
     return be.asarray(x)
+
+
+def require_where(
+    be: Backend, valid: Array, name: str, values: Array, good: Array, expected: str
+) -> None:
+    """Like `require`, for the `valid` entries. If their shapes differ, that is for all entries."""
+    if valid is None or valid.shape != values.shape:
+        require(name, values, good, expected)
+    elif (known_valid := be.known(valid)) is not None:
+        require(name, values, good | ~known_valid, expected)
 
 
 def require(name: str, values: Array, good: Array, expected: str) -> None:
@@ -206,16 +218,40 @@ def setting(
     x = array(be, name, value, dtype)
     if shape is not None:
         x = scalar_or_broadcast(be, name, x, shape)
+    return in_range(be, name, x, low, high, positive=positive)
 
-    def in_range(values: Array) -> Array:
+
+def in_range(
+    be: Backend,
+    name: str,
+    x: Array,
+    low: float,
+    high: float,
+    *,
+    positive: bool = False,
+    valid: Array = None,
+) -> Array:
+    """Check the `valid` entries of `x` as `number` does. Unknown ones that are bad become NaN."""
+
+    def is_good(values: Array) -> Array:
         high_enough = (values > low) if positive else (values >= low)
         return high_enough if high == math.inf else high_enough & (values <= high)
 
-    if (known := be.known(x)) is None:
+    if (known := be.known(x)) is None or (valid is not None and be.known(valid) is None):
         with be.scope():
-            return be.xp.where(in_range(x), x, math.nan)
-    require(name, known, in_range(known), _range_in_words(low, high, positive))
+            return be.xp.where(is_good(x), x, math.nan)
+    # On a large array, the extremes are found several times as fast as all entries are compared.
+    if known.size < _MANY or not (is_good(known.min()) and is_good(known.max())):
+        require_where(be, valid, name, known, is_good(known), _range_in_words(low, high, positive))
     return x
+
+
+def axis(name: str, value: Any, ndim: int) -> int:
+    """Return the index of one of `ndim` axes, counted from the first."""
+    index = count(name, value, -ndim)
+    if index >= ndim:
+        raise ValueError(f"{name} must be below {ndim}, the number of axes, got {index}")
+    return index % ndim
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

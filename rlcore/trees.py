@@ -14,7 +14,7 @@ from rlcore_backends import HOST, Array, Backend, resolve
 from rlcore_backends import trees as walker
 
 from . import _checks
-from ._array_ops import ArrayLike, shaped
+from ._array_ops import ArrayLike, moved_axes, shaped
 from ._compile import fused
 from ._keys import permutations, single_key
 
@@ -122,14 +122,6 @@ def take(tree: TreeT, index: ArrayLike | slice, *, axis: int = 0) -> TreeT:
     return _rebuilt(tree, [x[(*[slice(None)] * (axis % x.ndim), index, ...)] for x in leaves])
 
 
-def _moved(be: Backend, x: Array, first: int, count: int, to: int) -> Array:
-    """Move `count` axes from `first` on to start at `to`. Torch's vmap lacks `moveaxis`."""
-    if first == to or not count:
-        return x
-    others = [*range(first), *range(first + count, x.ndim)]
-    return be.xp.permute_dims(x, (*others[:to], *range(first, first + count), *others[to:]))
-
-
 @fused
 def _gathered(
     be: Backend, leaves: list[Array], index: Array, *, axis: int, is_checked: bool
@@ -140,10 +132,10 @@ def _gathered(
         index = xp.where(inside, index, 0)
     for x in leaves:
         place = axis % x.ndim
-        rows = be.take(_moved(be, x, place, 1, 0), index)
+        rows = be.take(moved_axes(be, x, place, 1, 0), index)
         if inside is not None and _checks.kind(be, x) == "float":
             rows = xp.where(be.reshape(inside, (*index.shape, *[1] * (x.ndim - 1))), rows, math.nan)
-        results.append(_moved(be, rows, 0, index.ndim, place))
+        results.append(moved_axes(be, rows, 0, index.ndim, place))
     return results
 
 

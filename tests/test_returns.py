@@ -38,6 +38,8 @@ RETURNS = [row for row in ROWS if row.name.startswith("returns") and row.variabl
 def test_nan_does_not_cross_an_episodes_end(lib, row):
     arguments = row.arguments()
     arguments["terminated"][2] = True
+    if "valid" in arguments:
+        arguments["valid"][2] = True
     expected = row.expected(arguments)
     arguments["next_values"][2] = arguments["rewards"][3] = NAN
     assert_close(tuple(x[:3, ...] for x in row(lib(arguments))), tuple(x[:3] for x in expected))
@@ -100,6 +102,10 @@ def test_n_step_returns_of_every_span(lib, n):
         (lambda: returns.gae(1.0, 1.0, 1.0, False), "leading time axis"),
         (lambda: returns.gae([1], [1], [1], [0.99]), "terminated must be boolean"),
         (lambda: returns.n_step_returns([1], [1], [0], n=0), "n must be at least 1"),
+        (lambda: returns.gae([1], [1], [1], [0], axis=1), "axis must be below 1"),
+        (lambda: returns.discounted_returns([[1, 1]], [[0, 0]], gamma=[1, 1]), "gamma must have"),
+        (lambda: returns.discounted_returns([1, 1], [0, 0], gamma=[1, NAN]), r"gamma .* at \[1\]"),
+        (lambda: returns.discounted_returns(*np.zeros((2, 9999)), gamma=np.arange(9999)), "gamma"),
     ],
 )
 def test_bad_input(call, message):
@@ -117,3 +123,67 @@ def test_gradient_in_lambda_at_its_ends(lib, lam):
     )
     gradient = lib.grad(lambda x: row({**lib(arguments), "lam": x})[0])(lib(lam))
     assert_close(gradient, (above - below) / 2e-6)
+
+
+def test_steps_that_are_left_out_take_no_discount(lib):
+    rewards, valid = lib(([0.0, 0, 0, 4], [1, 0, 0, 1]))
+    result = returns.discounted_returns(rewards, [0] * 4, gamma=0.5, valid=valid)
+    assert_close(result, np.array([2, 0, 0, 4]))
+
+
+WITH_VALID = pytest.mark.parametrize(
+    "row", [row for row in RETURNS if "valid" in row.name], ids=lambda row: row.name
+)
+
+
+@WITH_VALID
+def test_steps_that_are_left_out_may_hold_anything(lib, row):
+    """One column has no valid step, and one ends in padding."""
+    clean = row.arguments()
+    clean["valid"][:, 0] = clean["valid"][4:, 1] = False
+    dirty = {k: x if k == "valid" else np.where(clean["valid"], x, NAN) for k, x in clean.items()}
+    for stop in (True, False):
+        options = row.options | {"stop_target_gradients": stop}
+        results = row.function(**lib(dirty), **options)
+        assert_close(results if isinstance(results, tuple) else (results,), row.expected(clean))
+    for name in row.variables if lib.differentiates else ():
+        gradients = [
+            lib.grad(lambda x, data=data, name=name: sum(row(data | {name: x})))(data[name])
+            for data in map(lib, (dirty, clean))
+        ]
+        assert_close(*gradients)
+
+
+@WITH_VALID
+@pytest.mark.parametrize("axis", [1, -1])
+def test_time_may_lie_on_any_axis(lib, row, axis):
+    def moved(x):
+        return np.moveaxis(x.reshape(len(x), 2, 3), 0, axis)
+
+    arguments = row.arguments(batch=6)
+    results = row(lib({name: moved(x) for name, x in arguments.items()}) | {"axis": axis})
+    assert_close(results, tuple(map(moved, row.expected(arguments))))
+    assert all(x.flags.c_contiguous for x in host(results))
+
+
+def test_valid_steps_of_batch_first_flags(lib):
+    done, previous = lib(([[0, 1, 0], [0, 0, 0]], [False, True]))
+    expected = np.array([[1, 1, 0], [0, 1, 1]])
+    assert_close(returns.valid_steps(done, None, previous, axis=1), expected)
+
+
+@pytest.mark.parametrize("n", [5, 70])
+def test_long_n_step_returns_with_every_option(lib, n):
+    rng = np.random.default_rng(0)
+    data = dict(zip(("rewards", "next_values"), rng.normal(size=(2, 99)), strict=True))
+    data |= dict(zip(("gamma", "lam"), rng.uniform(0.9, 1, (2, 99)), strict=True))
+    data |= {"terminated": np.arange(99) == 90, "truncated": np.arange(99) == 3}
+    valid = rng.random(99) < 0.9
+    result = host(returns.n_step_returns(**lib(data), valid=valid, n=n))
+    assert_close(result[valid], n_step_returns(n, **{name: x[valid] for name, x in data.items()}))
+
+
+def test_each_reward_may_have_its_own_discount(lib):
+    rewards, never, gamma = lib((np.ones((2, 1, 2)), np.zeros((2, 1, 1)), [[[0.5, 1.0]]]))
+    result = returns.discounted_returns(rewards, never, gamma=gamma)
+    assert_close(result, np.array([[[1.5, 2]], [[1, 1]]]))

@@ -29,6 +29,9 @@ NO_CLASS, SKIP_ROW = -1, -2
 # being so small that XLA flushes it to 0.
 HEADROOM = 16
 
+# The sums of TD errors that `recurrence` can form.
+ADVANTAGE, OFF_POLICY, LAMBDA_RETURN = range(3)
+
 # The most that a GPU's thread loads or stores in one instruction.
 PACK_BYTES = 16
 

@@ -165,11 +165,24 @@ def _padded_cells(rng: Any, width: int) -> Arguments:
 
 
 def _recurrence(rng: Any, size: int) -> Arguments:
+    """The next value of a termination is NaN, and so is everything at a step that is not valid."""
     shape = rng.permutation([19, size])
-    series, flags = rng.normal(size=(4, *shape)), rng.random((2, *shape)) < 0.1
+    series, flags = rng.normal(size=(3, *shape)), rng.random((2, *shape)) < 0.1
+    valid = [(), (rng.random(shape) < rng.choice([0.1, 0.8]),)][rng.integers(2)]
+    factors = rng.choice([0, 0.5, 0.75, 0.875, 1, 1], (2, *shape))
     series[2][flags[0]] = np.nan
-    factors = series[3] / 3 if rng.integers(2) else np.array([[0.8]])
-    return (*series[:3], *flags, np.array([[0.9]]), factors), {}
+    for counts in valid:
+        series[:, ~counts] = factors[:, ~counts] = np.nan
+    values, gamma, decay = (
+        x if rng.integers(2) else np.array([[0.9]]) for x in (series[1], *factors)
+    )
+    inputs = series[0], values, series[2], *flags, gamma, decay, *valid
+    return inputs, {"form": int(rng.integers(3))}
+
+
+def _n_step_sums(rng: Any, size: int) -> Arguments:
+    (rewards, _, *others), _ = _recurrence(rng, size)
+    return (rewards, *others), {"n": int(rng.integers(1, 9))}
 
 
 def _take(rng: Any, width: int) -> Arguments:
@@ -293,6 +306,7 @@ CASES = {
         Case(cells.padded_cells, _padded_cells, exact=True),
         Case(lattice.lattice, _lattice, FULL),
         Case(recurrence.recurrence, _recurrence, FULL),
+        Case(recurrence.n_step_sums, _n_step_sums, FULL),
         Case(take.take_rows, _take, exact=True),
         Case(replay.discounts, _discounts, FULL, exact=True),
         Case(replay.checked_priorities, _checked_priorities),

@@ -53,7 +53,10 @@ def inside(start: int, stop: int) -> Any:
     """Flag the lanes of the pack at `start` that are below `stop`."""
 
 def load(array: Any, start: int, stop: int, fill: Any) -> Any:
-    """Read the pack at `start`, which is below `stop`. Lanes from `stop` on hold `fill`."""
+    """Read the pack at `start`, which is below `stop`. Lanes from `stop` on hold `fill`.
+
+    Flags come as numbers, so compare them with 0.
+    """
 
 def store(array: Any, start: int, stop: int, pack: Any) -> None:
     """Write a pack or a number at `start`, leaving out the lanes from `stop` on."""

@@ -7,6 +7,7 @@ __path__ += common.__path__  # its modules load as this package's own, beside th
 
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
+from ._n_step import n_step_sums
 from ._perturb import perturb
 from ._policy import epsilon_greedy, squashed_sample, surrogate
 from ._projection import projected_cross_entropy, two_hot
@@ -42,6 +43,7 @@ __all__ = [
     "log_softmax_gradient",
     "logit_entropy",
     "logit_entropy_gradient",
+    "n_step_sums",
     "perturb",
     "projected_cross_entropy",
     "q_error",

@@ -17,6 +17,8 @@ _FLOAT16, _BFLOAT16 = types.uint16, types.int16
 
 
 def _vector_of(array: Any) -> Vector:
+    if array.dtype == types.boolean:  # stored as bytes
+        return Vector(types.uint8)
     return Vector(types.float32 if array.dtype in (_FLOAT16, _BFLOAT16) else array.dtype)
 
 

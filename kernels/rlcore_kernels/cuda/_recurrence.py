@@ -10,21 +10,27 @@ from typing import Any
 import numpy as np
 
 from ..interface import Plan, View
+from ..shared import LAMBDA_RETURN, OFF_POLICY
 from ._jit import THREADS, block_size, cuda, device, launch
-from ._math import ZERO
+from ._math import ONE, ZERO
+from ._targets import stride
 
 _COLUMNS = 16  # to a block: a step then reads whole sectors
 _STEPS = 8  # that make a segment worth a thread
 
 
 @device
-def _step(series: Any, flags: Any, scale: Any, factors: Any, pitch: int, at: int) -> Any:
-    """Return the term and the factor at a flat offset."""
-    terms, baseline, addends = series
-    stops, cuts = flags[0][at] != 0, flags[1][at] != 0
-    addend, factor = addends[at], factors[at * pitch]
-    term = terms[at] + scale * (ZERO if stops else addend) - baseline[at]
-    return np.float64(term), np.float64(ZERO if stops or cuts else factor)
+def _step(series: Any, strides: Any, flags: Any, form: int, at: int, is_last: bool) -> Any:
+    """Return a step's term, the factor of what follows it, and the weight that it hands back."""
+    rewards, values, next_values, gammas, decays = series
+    gamma, decay = gammas[at * strides[3]], decays[at * strides[4]]
+    ends = flags[0][at] != 0 or flags[1][at] != 0 or is_last
+    bootstrap = ZERO if flags[0][at] != 0 else next_values[at * strides[2]]
+    if form == LAMBDA_RETURN and not ends:
+        bootstrap = ZERO if decay == ONE else (ONE - decay) * bootstrap
+    term = rewards[at] + gamma * bootstrap - values[at * strides[1]]
+    factor = ZERO if ends or gamma == ZERO else gamma if form == OFF_POLICY else gamma * decay
+    return np.float64(term), np.float64(factor), np.float64(decay if form == OFF_POLICY else ONE)
 
 
 @device
@@ -32,38 +38,52 @@ def _continued(term: Any, factor: Any, value: Any) -> Any:
     return term if factor == ZERO else term + factor * value
 
 
-def _recurrence(series: Any, flags: Any, scale: Any, factors: Any, out: Any, sizes: Any) -> None:
-    steps, width, columns, pitch = sizes
+def _recurrence(series: Any, strides: Any, flags: Any, out: Any, sizes: Any) -> None:
+    steps, width, columns, has_valid, form = sizes
     zero, me, segments = np.float64(0), cuda.threadIdx.x, cuda.blockDim.x // columns
     offsets = cuda.shared.array(THREADS, np.float64)
     slopes = cuda.shared.array(THREADS, np.float64)
+    lasts = cuda.shared.array(THREADS, np.int64)
     column, length = cuda.blockIdx.x * columns + me % columns, (steps - 1) // segments + 1
     first = me // columns * length
     stop = min(first + length, steps) if column < width else 0
+    last_thread, last = (segments - 1) * columns + me % columns, steps - 1
+    if has_valid:  # find the column's last valid step, if it is in this segment or a later one
+        last = stop - 1
+        while last >= first and flags[2][last * width + column] == 0:
+            last -= 1
+        lasts[me] = last if last >= first else -1
+        cuda.syncthreads()
+        for other in range(last_thread, me, -columns):
+            last = max(last, lasts[other])
     value, slope = zero, np.float64(1)
     for t in range(stop - 1, first - 1, -1):
-        term, factor = _step(series, flags, scale[0], factors, pitch, t * width + column)
-        if t == steps - 1:
-            factor = zero
-        value, slope = _continued(term, factor, value), _continued(zero, factor, slope)
+        at = t * width + column
+        if not has_valid or flags[2][at] != 0:
+            term, factor, weight = _step(series, strides, flags, form, at, t == last)
+            value = _continued(zero, weight, _continued(term, factor, value))
+            slope = _continued(zero, weight, _continued(zero, factor, slope))
     offsets[me], slopes[me] = value, slope
     cuda.syncthreads()
     value = zero
-    for other in range((segments - 1) * columns + me % columns, me, -columns):
+    for other in range(last_thread, me, -columns):
         value = _continued(offsets[other], slopes[other], value)
     for t in range(stop - 1, first - 1, -1):
-        at = t * width + column
-        term, factor = _step(series, flags, scale[0], factors, pitch, at)
-        value = _continued(term, factor if t < steps - 1 else zero, value)
-        out[0][at], out[1][at] = value, value + series[1][at]
+        at, result, total = t * width + column, zero, zero
+        if not has_valid or flags[2][at] != 0:
+            term, factor, weight = _step(series, strides, flags, form, at, t == last)
+            result = _continued(term, factor, value)
+            value, total = _continued(zero, weight, result), result + series[1][at * strides[1]]
+        out[0][at], out[1][at] = result, total
 
 
-def recurrence(plan: Plan, *arrays: View) -> None:
-    series, flags, (scale, factors), out = arrays[:3], arrays[3:5], arrays[5:7], arrays[7:]
+def recurrence(plan: Plan, *arrays: View, form: int) -> None:
+    series, valid, out = arrays[:3] + arrays[5:7], arrays[7:-2], arrays[-2:]
+    flags = (*arrays[3:5], *(valid or arrays[3:4]))
     (steps, width), threads = series[0].shape, block_size()
     if steps and width:
         wanted = max(min(width, _COLUMNS), threads * _STEPS // steps)
         columns = min(threads, 1 << (wanted - 1).bit_length())
-        sizes = steps, width, columns, int(factors.size > 1)
+        sizes = steps, width, columns, len(valid), form
         count = -(-width // columns) * threads
-        launch(plan, _recurrence, count, series, flags, scale, factors, out, sizes)
+        launch(plan, _recurrence, count, series, tuple(map(stride, series)), flags, out, sizes)
