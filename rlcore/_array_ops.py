@@ -30,6 +30,11 @@ def shaped(be: Backend, x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else be.reshape(x, shape)
 
 
+def broadcast_all(be: Backend, shape: Shape, *arrays: Array) -> list[Array]:
+    """Broadcast arrays to `shape`, as an entry-by-entry kernel needs them."""
+    return [x if x.shape == shape else be.xp.broadcast_to(x, tuple(shape)) for x in arrays]
+
+
 def moved_axes(be: Backend, x: Array, first: int, count: int, to: int) -> Array:
     """Move `count` axes from `first` on to start at `to`. Torch's vmap lacks `moveaxis`."""
     if first == to or not count:
@@ -89,6 +94,14 @@ def masked(be: Backend, logits: Array, mask: Array) -> Array:
 def optional_arg(x: Array) -> tuple[Array, ...]:
     """Return a primitive's optional last input as arguments: none for None."""
     return () if x is None else (x,)
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Evaluate a polynomial of degree 1 or more, given its highest power first."""
+    value = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        value = value * x + coefficient
+    return value
 
 
 def magnitude(be: Backend, x: Array) -> Array:

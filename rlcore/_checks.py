@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore_backends import HOST, Array, Backend, DType, Shape, adapter_of, resolve
+from rlcore_backends import HOST, Array, Backend, DType, Shape, adapter_of, resolve, trees
 
 _KINDS = {
     "bool": "bool",
@@ -389,3 +389,20 @@ def classes(name: str, x: Array, axes: int = 1) -> Array:
         which = "a last axis" if axes == 1 else f"{axes} last axes"
         raise ValueError(f"{name} must have {which} of at least one entry, got {tuple(x.shape)}")
     return x
+
+
+def side_by_side(name: str, like: str, template: Any, *others: Any) -> list[tuple[Any, ...]]:
+    """Return each leaf of the tree `template`, with what `others` hold in its place."""
+    found: list[tuple[Any, ...]] = []
+    try:
+        trees.map(lambda *leaves: found.append(leaves), template, *others)
+    except trees.MismatchError as error:
+        raise ValueError(f"{name} must be a tree like {like}: {error}") from None
+    return found
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    """Such a list stands for an array, where any other is a branch of a tree."""
+    if type(node) is not list or not node:
+        return False
+    return isinstance(node[0], int | float) or is_list_of_numbers(node[0])

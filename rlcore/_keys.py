@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import rlcore_backends
-from rlcore_backends import HOST, Array, Backend, Shape
-from rlcore_kernels.shared import WORDS
+from rlcore_backends import HOST, Array, Backend, DType, Shape
+from rlcore_kernels.shared import GAMMA_BOOST, NORMAL, UNIFORM, WORDS
 
 from . import _checks
-from ._array_ops import as_rows
+from ._array_ops import as_rows, cast_to
 from ._compile import fused
 from ._primitives.threefry import scale_words, sort_words, threefry
 from ._threads import after_fork
@@ -45,6 +45,14 @@ def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: 
     firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
     (values,) = threefry(be, keys, firsts, count=count, form=form)
     return be.reshape(values, (*batch, *shape, *values.shape[2:]))
+
+
+def gamma_noise(be: Backend, key: Array, shape: Shape, dtype: DType) -> tuple[Array, Array]:
+    """Return the normals of `shape` gamma draws, and their uniforms along a further first axis."""
+    normals = draw(be, key, shape=shape, form=NORMAL)
+    # The first of these come from the same counters as the normals.
+    uniforms = draw(be, key, shape=(1 + GAMMA_BOOST, *shape), form=UNIFORM)[1:, ...]
+    return cast_to(be, normals, dtype), cast_to(be, uniforms, dtype)
 
 
 def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:

@@ -18,12 +18,24 @@ from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 from . import _checks
 from ._array_ops import ArrayLike, ArrayT, cast_to
 from ._compile import fused
-from ._keys import Generator, as_keys, below, draw, permutations, seed_words
+from ._keys import (
+    Generator,
+    as_keys,
+    below,
+    draw,
+    gamma_noise,
+    permutations,
+    seed_words,
+    single_key,
+)
+from ._primitives.beta import log_gamma_draws
+from ._primitives.softmax import normalized
 from ._primitives.threefry import shift_right
 
 __all__ = [
     "Generator",
     "bits",
+    "dirichlet",
     "fold_in",
     "gumbel",
     "key",
@@ -271,6 +283,41 @@ def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
     with be.scope():
         u = draw(be, as_keys(be, rng), shape=shape, form=UNIFORM) + 2.0**-24
         return cast_to(be, -be.xp.log(-be.xp.log(u)), dtype)
+
+
+@fused
+def _dirichlet(be: Backend, key: Array, alpha: Array, *, shape: Shape) -> Array:
+    noise = gamma_noise(be, key, (*shape, *alpha.shape), alpha.dtype)
+    is_masked = alpha == 0
+    logs = log_gamma_draws(be, be.xp.where(is_masked, 1.0, alpha), *noise)
+    return be.xp.exp(normalized(be, be.xp.where(is_masked, -math.inf, logs)))
+
+
+def dirichlet(rng: Any, alpha: ArrayT, shape: int | Shape = ()) -> ArrayT:
+    """Return random probability vectors, such as the noise at the root of AlphaZero's search.
+
+    Parameters
+    ----------
+    rng
+        A single key, a generator, or None for the array library's global generator.
+    alpha
+        The concentrations, of shape ``(..., A)``. One of 0 masks its action. They carry gradient.
+    shape
+        How many to draw from each distribution. These axes come before those of `alpha`.
+
+    Examples
+    --------
+    >>> rlcore.random.dirichlet(rlcore.random.key(0), [0.0, 0.3, 0.0])
+    array([0., 1., 0.], dtype=float32)
+    """
+    be = resolve(rng, alpha)
+    values = _checks.classes("alpha", *_checks.floats(be, alpha=alpha))
+    values, shape = (
+        _checks.in_range(be, "alpha", values, 0, math.inf),
+        _checks.dimensions("shape", shape),
+    )
+    probs = _dirichlet(be, single_key(be, rng), values, shape=shape)
+    return be.asarray(probs, _checks.result_dtype(be, alpha))
 
 
 def _check_integer_bound(be: Backend, name: str, value: Any) -> Array:

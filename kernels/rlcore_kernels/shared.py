@@ -21,6 +21,48 @@ QUANTILE_TAIL = (
     -0.0107895522, 0.0133462867, 1.41658182, 4.00643444,
 )  # fmt: skip
 
+# A gamma variable of shape `alpha` is one of shape a = alpha + GAMMA_BOOST, times powers of
+# that many uniforms. With z a normal draw and e = z / sqrt(a), the former's quantile is given by
+# log(G / a) = e + P0(e) + P1(e) / a + P2(e) / a^2 + P3(e) / a^3, in the form of Temme (1992). The
+# polynomials, highest power first, are fitted so that the distribution function is right to 5e-7.
+GAMMA_BOOST = 4
+GAMMA_QUANTILE = (
+    (
+        -3.82352077e-07, 1.01475076e-06, 5.25174479e-06, -3.16732849e-05, 6.30477877e-05,
+        0.000243936249, -0.0037135299, 0.0277684352, -0.166665309, 0.0, 0.0,
+    ),
+    (
+        -3.95346707e-06, 7.69911894e-05, -0.000375709485, -3.85564932e-05, 0.00607790318,
+        -0.0363836113, 0.138905286, -0.333333838,
+    ),
+    (0.000748261361, -0.00159828252, -0.0024665392, 0.0152482152, -0.0358555723),
+    (0.00292331331, -0.00257571899, 0.0021299623),
+)  # fmt: skip
+
+# Stirling's series in 1 / z^2, highest power first, for z times the remainder of log-gamma, and for
+# z^2 times (log(z) - digamma(z) - 1 / 2z). From `STIRLING_FROM` on, they are right to 1e-11.
+STIRLING_FROM = 6
+LOG_GAMMA_SERIES = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+DIGAMMA_SERIES = (1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
+
+# A truncated Gaussian is integrated from its mode outwards, by Gauss-Legendre quadrature on [0, 1],
+# up to where its density has fallen by a factor of exp(GAUSSIAN_DEPTH). That is right to 1e-10.
+GAUSSIAN_DEPTH = 26
+QUADRATURE_POINTS = (
+    0.005299532504175, 0.02771248846338, 0.06718439880608, 0.1222977958225, 0.1910618777987,
+    0.2709916111714, 0.3591982246104, 0.4524937450812, 0.5475062549188, 0.6408017753896,
+    0.7290083888286, 0.8089381222013, 0.8777022041775, 0.9328156011939, 0.9722875115366,
+    0.9947004674958,
+)  # fmt: skip
+QUADRATURE_WEIGHTS = (
+    0.01357622970588, 0.03112676196932, 0.04757925584125, 0.06231448562777, 0.07479799440829,
+    0.0845782596975, 0.09130170752246, 0.09472530522753, 0.09472530522753, 0.09130170752246,
+    0.0845782596975, 0.07479799440829, 0.06231448562777, 0.04757925584125, 0.03112676196932,
+    0.01357622970588,
+)  # fmt: skip
+# The steps of Newton's method that find its quantile, to the precision of float64.
+QUANTILE_STEPS = 4
+
 # A row's class in the gathering primitives: nothing to gather, or padding that is never read.
 NO_CLASS, SKIP_ROW = -1, -2
 
@@ -28,6 +70,10 @@ NO_CLASS, SKIP_ROW = -1, -2
 # difference of two huge values finite. A further 8 keeps the reciprocal of that difference from
 # being so small that XLA flushes it to 0.
 HEADROOM = 16
+
+# Log-ratios are capped short of where exp overflows, which would make even a clipped ratio's
+# gradient NaN.
+MAX_LOG_RATIO = {"float32": 80, "float64": 700}
 
 # The sums of TD errors that `recurrence` can form.
 ADVANTAGE, OFF_POLICY, LAMBDA_RETURN = range(3)

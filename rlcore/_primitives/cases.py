@@ -15,9 +15,12 @@ from rlcore_kernels.shared import tree_levels
 
 from .._array_ops import widened
 from . import (
+    beta,
+    bounded_cases,
     cells,
     lattice,
     loss_cases,
+    moments,
     perturb,
     policy,
     projection,
@@ -31,6 +34,7 @@ from . import (
     targets,
     threefry,
     tree,
+    truncated,
     windows,
 )  # fmt: skip
 from .loss_cases import Arguments
@@ -185,6 +189,19 @@ def _n_step_sums(rng: Any, size: int) -> Arguments:
     return (rewards, *others), {"n": int(rng.integers(1, 9))}
 
 
+def _updated_moments(rng: Any, width: int) -> Arguments:
+    """The state may be empty, and so may the batch."""
+    count, x = rng.choice([0.0, 3, 1e9]), rng.normal(3, 2, (rng.choice([0, 1, _ROWS]), width))
+    valid = [(), (rng.random(len(x)) < 0.5,)][rng.integers(2)]
+    for counts in valid:
+        x[~counts] = np.nan
+    (mean, var), zeros = (
+        rng.random((2, width)) if count else np.array([[0.0], [1]]).repeat(width, 1),
+        np.zeros(width),
+    )
+    return (x, mean, zeros, var, zeros, np.array(count), np.zeros(()), *valid), {}
+
+
 def _take(rng: Any, width: int) -> Arguments:
     tables = rng.random((9, width)), rng.random(9) < 0.5, np.zeros((9, 0)), *rng.random((6, 9))
     return (rng.integers(9, size=30), *tables), {}
@@ -307,6 +324,7 @@ CASES = {
         Case(lattice.lattice, _lattice, FULL),
         Case(recurrence.recurrence, _recurrence, FULL),
         Case(recurrence.n_step_sums, _n_step_sums, FULL),
+        Case(moments.updated_moments, _updated_moments, FULL),
         Case(take.take_rows, _take, exact=True),
         Case(replay.discounts, _discounts, FULL, exact=True),
         Case(replay.checked_priorities, _checked_priorities),
@@ -325,9 +343,19 @@ CASES = {
         Case(regression.quantile_losses, loss_cases.quantile_losses, FULL),
         Case(projection.projected_cross_entropy, loss_cases.projected_cross_entropy, FULL),
         Case(projection.two_hot, loss_cases.two_hot, FULL),
+        Case(projection.two_hot_on_bins, loss_cases.two_hot_on_bins, FULL),
+        Case(projection.soft_cross_entropy, loss_cases.soft_cross_entropy, FULL),
+        Case(policy.ppo_losses, loss_cases.ppo_losses, FULL),
         Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
         Case(policy.surrogate, loss_cases.surrogate, FULL),
         Case(policy.squashed_sample, loss_cases.squashed_sample, FULL),
+        Case(beta.beta_log_density, bounded_cases.beta_log_density, FULL),
+        Case(beta.beta_entropy, bounded_cases.beta_entropy, FULL),
+        Case(beta.beta_kl, bounded_cases.beta_kl, FULL),
+        Case(beta.beta_sample, bounded_cases.beta_sample, FULL),
+        Case(truncated.truncated_log_density, bounded_cases.truncated_log_density, FULL),
+        Case(truncated.truncated_entropy, bounded_cases.truncated_entropy, FULL),
+        Case(truncated.truncated_sample, bounded_cases.truncated_sample, FULL),
         Case(standardize.standardize, loss_cases.standardize, FULL),
     )
 }

@@ -78,6 +78,28 @@ def two_hot(rng: Any, size: int) -> Arguments:
     return (x, np.array(-2.0), np.array(size / 4)), {"bins": size + 1}
 
 
+def two_hot_on_bins(rng: Any, size: int) -> Arguments:
+    """In one case of five, the bins do not increase."""
+    bins = np.cumsum(rng.integers(1, 4, size + 1)) / 4 - size / 4
+    bins[-1] = bins[-1] if rng.integers(5) else bins[-2]
+    return (np.append(_values(rng, _ROWS), [np.nan, np.inf, -np.inf]), bins), {}
+
+
+def soft_cross_entropy(rng: Any, size: int) -> Arguments:
+    logits = _scores(rng, size)
+    labels = rng.integers(3, size=logits.shape) / 4
+    labels[:-1][logits[:-1] == -np.inf], labels[1] = 0, 1
+    return (logits, labels), {}
+
+
+def ppo_losses(rng: Any, size: int) -> Arguments:
+    log_probs = rng.choice([-np.inf, -2, -0.125, 0, 0.25, 0.5, 2, 900, np.nan], (3, size))
+    advantages = _values(rng, 3, size) * rng.choice([1, 2**20], (3, size))
+    settings = 0.25, rng.choice([0.5, np.inf]), rng.choice([3, np.inf]), rng.choice([1.0, 3])
+    valid = [(), (rng.random((3, size)) < 0.7,)][rng.integers(2)]
+    return (log_probs, np.zeros((3, size)), advantages, *map(np.array, settings), *valid), {}
+
+
 def epsilon_greedy(rng: Any, actions: int) -> Arguments:
     epsilon = _per_row_or_scalar(rng, [0, 0.25, 1])
     return (_scores(rng, actions), epsilon, *_maybe_mask(rng, actions)), {}

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import MAX_LOG_RATIO
 
 from .._array_ops import clamp, magnitude, masked
-from .._reduce import count_valid
+from .._reduce import count_valid, zero_invalid
 from .softmax import like_first, normalized
 
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
@@ -56,6 +57,34 @@ def surrogate(
     capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
     floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
     clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
+    return (-advantages / divisor * clipped,)
+
+
+def capped(be: Backend, log_ratios: Array) -> Array:
+    return clamp(be, log_ratios, high=float(MAX_LOG_RATIO[be.dtype_name(log_ratios.dtype)]))
+
+
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def ppo_losses(
+    be: Backend,
+    log_probs: Array,
+    old_log_probs: Array,
+    advantages: Array,
+    lower: Array,
+    upper: Array,
+    dual: Array,
+    divisor: Array,
+    valid: Array = None,
+) -> tuple[Array]:
+    """Like `surrogate`, from log-probabilities. `dual` caps the ratios of negative advantages."""
+    xp = be.xp
+    ratios = xp.exp(capped(be, zero_invalid(be, valid, log_probs - old_log_probs)))
+    advantages = zero_invalid(be, valid, advantages)
+    floor = xp.where(advantages >= 0, 0.0, 1 - lower)
+    # A ratio above `safe` could overflow when it is multiplied by its advantage.
+    safe = math.exp(MAX_LOG_RATIO[be.dtype_name(ratios.dtype)]) / clamp(be, xp.abs(advantages), 1.0)
+    ceiling = clamp(be, xp.where(advantages >= 0, 1 + upper, dual), high=safe)
+    clipped = xp.where(xp.isnan(floor + ceiling), math.nan, clamp(be, ratios, floor, ceiling))
     return (-advantages / divisor * clipped,)
 
 

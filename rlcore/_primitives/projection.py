@@ -73,3 +73,25 @@ def two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: in
     # `upper_share * 0` rather than 0, so that a NaN value makes every bin NaN.
     others = xp.where(index == lower_bin + 1, upper_share, upper_share * 0)
     return (xp.where(index == lower_bin, 1 - upper_share, others),)
+
+
+def _one_per_given_bin(be: Backend, x: Array, bins: Array) -> Any:
+    return [((*x.shape, bins.shape[0]), x.dtype)]
+
+
+@primitive(_one_per_given_bin, differentiable=True, eager_only=True)
+def two_hot_on_bins(be: Backend, x: Array, bins: Array) -> tuple[Array]:
+    """Split each value between the two nearest of any increasing `bins`."""
+    return (project(be, x[..., None], be.full((*x.shape, 1), 1, x.dtype), bins),)
+
+
+def _one_per_row(be: Backend, logits: Array, labels: Array) -> Any:
+    return [(logits.shape[:-1], logits.dtype)]
+
+
+@primitive(_one_per_row, differentiable=True, slopes=1, eager_only=True)
+def soft_cross_entropy(be: Backend, logits: Array, labels: Array) -> tuple[Array]:
+    """Return the cross-entropy to `labels` over their sum. Where one is 0, a logit may be -inf."""
+    total = be.sum_last(labels)
+    losses = be.sum_last(weighted(be, labels, normalized(be, logits)))
+    return (0 - losses / be.xp.where(total == 0, 1.0, total),)

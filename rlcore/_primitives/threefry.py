@@ -4,7 +4,6 @@ Words are uint32 outside and int32 inside, the one 32-bit type in which every li
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
@@ -17,6 +16,8 @@ from rlcore_kernels.shared import (
     UNIFORM,
     WORDS,
 )
+
+from .._array_ops import polynomial
 
 
 def shift_right(x: Array, bits: int) -> Array:
@@ -41,19 +42,12 @@ def to_uniform(be: Backend, bits: Array) -> Array:
     return be.xp.astype(shift_right(bits, 9), be.xp.float32) * 2.0**-23
 
 
-def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    value = coefficients[0] * x + coefficients[1]
-    for coefficient in coefficients[2:]:
-        value = value * x + coefficient
-    return value
-
-
 def to_normal(be: Backend, bits: Array) -> Array:
     """Return the normal quantile of a uniform, by one polynomial in the centre and one beyond."""
     xp = be.xp
     x = to_uniform(be, bits) * 2 - (1 - 2.0**-24)
     w = -xp.log((1 - x) * (1 + x))
-    centre, tail = _polynomial(QUANTILE_CENTRE, w - 2.5), _polynomial(QUANTILE_TAIL, xp.sqrt(w) - 3)
+    centre, tail = polynomial(QUANTILE_CENTRE, w - 2.5), polynomial(QUANTILE_TAIL, xp.sqrt(w) - 3)
     return x * xp.where(w < 5, centre, tail)
 
 

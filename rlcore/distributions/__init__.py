@@ -9,6 +9,8 @@ subclasses: attributes that hold arrays are traced, and all others are constants
 subclass as a pytree yourself, do so before making its first instance.
 """
 
+from ._base import Distribution
+from ._beta import Beta
 from ._categorical import (
     Categorical,
     EpsilonGreedy,
@@ -16,17 +18,27 @@ from ._categorical import (
     Greedy,
     categorical_kl_divergence,
 )
+from ._discrete import Discrete
 from ._factored import Bernoulli, MultiCategorical
 from ._gaussian import DiagonalGaussian, SquashedGaussian
+from ._joint import Joint
+from ._one_hot import OneHotCategorical
+from ._truncated import TruncatedGaussian
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Categorical",
     "DiagonalGaussian",
+    "Discrete",
+    "Distribution",
     "EpsilonGreedy",
     "EpsilonSoftmax",
     "Greedy",
+    "Joint",
     "MultiCategorical",
+    "OneHotCategorical",
     "SquashedGaussian",
+    "TruncatedGaussian",
     "categorical_kl_divergence",
 ]

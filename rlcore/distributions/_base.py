@@ -1,14 +1,14 @@
 """What all distributions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, adapter_of, imported, tree_node, trees
+from rlcore_backends import Array, Backend, Shape, adapter_of, imported, tree_node, trees
 
 from .. import _checks
-from .._array_ops import ArrayT
+from .._array_ops import ArrayLike, ArrayT
 
 
 def _is_array(x: Any) -> bool:
@@ -32,13 +32,37 @@ def _snapshot(constant: Any) -> Any:
     return constant
 
 
+class Readable:
+    """Like a `property`, but a subclass may assign its own attribute of that name."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self.read = read
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self.read(instance)
+
+
 class Distribution(Generic[ArrayT]):
-    """A batch of distributions, and a pytree node.
+    """A batch of distributions, and the base class for your own.
 
-    The attributes that hold arrays are its children. All others are constants to a compiler.
+    Define `sample` and `log_prob`, and any other methods that you need. Instances then pass through
+    `jax.jit`, `vmap` and `scan` and through Torch's transforms, and may be parts of a `Joint`.
+    Attributes that hold arrays or distributions are traced, and all others are constants.
 
-    A user's subclass is registered with its first instance, not when it is defined. A class can be
-    registered only once, so that would break the user's own `register_pytree_node_class`.
+    Examples
+    --------
+    >>> class Exponential(rlcore.distributions.Distribution):
+    ...     def __init__(self, rate):
+    ...         self.rate = rate
+    ...
+    ...     def sample(self, rng=None, shape=()):
+    ...         uniforms = rlcore.random.uniform(rng, (*shape, *self.rate.shape))
+    ...         return -rlcore.namespace(self.rate).log1p(-uniforms) / self.rate
+    ...
+    ...     def log_prob(self, x):
+    ...         return rlcore.namespace(x).log(self.rate) - self.rate * x
+    >>> Exponential(np.ones(3))
+    Exponential(batch_shape=(3,))
     """
 
     _dtype: str  # of the parameters as they were given
@@ -46,9 +70,18 @@ class Distribution(Generic[ArrayT]):
     # instance, since frameworks put placeholders, such as None or an axis, in place of the arrays.
     _constant_names: ClassVar[tuple[str, ...]] = ("_dtype",)
     _child_names: tuple[str, ...] = ()
+    _calls_set_up: ClassVar[bool] = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # A class can be registered as a pytree only once. Doing so when it is defined, and not with
+        # its first instance, would break a user's own `register_pytree_node_class`.
+        if not cls._calls_set_up:
+            tree_node(cls)
+            imported()
+        return super().__new__(cls)
 
     def _set_up(self, be: Backend, *parameters: Any) -> None:
-        """Register the class, and record the parameters' dtype. Every `__init__` calls this."""
+        """Register the class, and record the parameters' dtype."""
         tree_node(type(self))
         if be.enters_compilers:  # a framework learns of tree nodes only when its adapter loads
             imported()
@@ -62,6 +95,52 @@ class Distribution(Generic[ArrayT]):
         self.__dict__.update(attributes)
         for name, value in slots.items():
             setattr(self, name, value)
+
+    @Readable
+    def batch_shape(self) -> Shape:
+        """The shape of the batch, which is that of one sample's `log_prob`."""
+        log_probs: Any = self.log_prob(self.sample(np.zeros(2, np.uint32)))
+        return tuple(log_probs.shape)
+
+    def __repr__(self) -> str:
+        try:
+            shown = {"batch_shape": self.batch_shape, **self._sizes_shown()}
+        except (AttributeError, TypeError, ValueError, IndexError, NotImplementedError):
+            return f"{type(self).__name__}(...)"  # a framework has put placeholders in its arrays
+        return f"{type(self).__name__}({', '.join(f'{k}={x}' for k, x in shown.items())})"
+
+    def _sizes_shown(self) -> dict[str, Any]:
+        return {}
+
+    def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
+        """Draw actions. `shape` says how many from each distribution, and its axes come first."""
+        raise self._undefined("sample")
+
+    def log_prob(self, x: ArrayLike) -> ArrayT:
+        """Return the log-probability or log-density of `x`, which may have extra leading axes."""
+        raise self._undefined("log_prob")
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = ()
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions, and return their `log_prob` too."""
+        x = self.sample(rng, shape)
+        return x, self.log_prob(x)
+
+    def entropy(self) -> ArrayT:
+        """Return the entropy, of shape `batch_shape`."""
+        raise self._undefined("entropy", "; minus the log_prob of samples estimates it")
+
+    def kl(self, other: Any) -> ArrayT:
+        """Return ``KL(self || other)``."""
+        raise self._undefined("kl", "; the difference of log_prob over samples estimates it")
+
+    def mode(self) -> ArrayT:
+        """Return the likeliest action."""
+        raise self._undefined("mode")
+
+    def _undefined(self, method: str, advice: str = "") -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} does not define {method}{advice}")
 
     def _in_given_dtype(self, be: Backend, x: Array) -> Array:
         return be.asarray(x, be.dtype(self._dtype))
@@ -89,9 +168,10 @@ class Distribution(Generic[ArrayT]):
     def _unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
         names, constants = static
         self = object.__new__(cls)
-        self._child_names = names
+        assign = object.__setattr__  # which a frozen dataclass allows too
+        assign(self, "_child_names", names)
         for name, child in zip(names, children, strict=True):
-            setattr(self, name, child)
+            assign(self, name, child)
         for name, constant in constants:
-            setattr(self, name, constant if name in cls._constant_names else _snapshot(constant))
+            assign(self, name, constant if name in cls._constant_names else _snapshot(constant))
         return self

@@ -1,8 +1,10 @@
 """Distributions over one of several actions."""
 
+from typing import Any
+
 import numpy as np
 
-from rlcore_backends import resolve, tree_node
+from rlcore_backends import Array, Backend, resolve, tree_node
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
@@ -24,6 +26,12 @@ class Categorical(Discrete[ArrayT]):
         True for legal actions, of shape ``(..., A)`` or ``(A,)``.
     temperature
         A scalar, or one per row. 0 is greedy.
+    top_k
+        If given, only this many of the likeliest legal actions are kept.
+    top_p
+        In ``(0, 1]``: a scalar, or one per row. If given, only the fewest actions whose
+        probabilities reach it are kept, after `temperature` and `top_k`. In both, ties go to the
+        lower index, and the other actions are masked.
 
     Examples
     --------
@@ -39,8 +47,10 @@ class Categorical(Discrete[ArrayT]):
         probs: ArrayT | None = None,
         mask: ArrayLike = None,
         temperature: ArrayLike = 1.0,
+        top_k: int | None = None,
+        top_p: ArrayLike = None,
     ) -> None:
-        be = resolve(logits, probs, mask, temperature)
+        be = resolve(logits, probs, mask, temperature, top_p)
         name, values = check_logits_or_probs(be, logits, probs)
         mask = check_mask(be, mask, _checks.classes(name, values).shape)
         if probs is not None:
@@ -52,8 +62,30 @@ class Categorical(Discrete[ArrayT]):
                 )
             values = _tables.logits_of(be, values, mask)
             mask = None  # masked actions now have logits of -inf
+        if top_k is not None or top_p is not None:
+            values, mask = _truncated(be, values, mask, temperature, top_k, top_p)
         self._set_up(be, logits, probs)
         self._set_table(be, name, values, mask, temperature)
+
+
+def _truncated(
+    be: Backend, logits: Array, mask: Array, temperature: ArrayLike, top_k: Any, top_p: ArrayLike
+) -> tuple[Array, Array]:
+    """Return the logits, and a mask that also rules out what `top_k` and `top_p` drop."""
+    top_k = None if top_k is None else _checks.count("top_k", top_k)
+    batch, dtype, divisor = tuple(logits.shape[:-1]), logits.dtype, None
+    if top_p is not None:
+        top_p = _checks.setting(be, "top_p", top_p, dtype, 0, 1, positive=True, shape=batch)
+        top_p = be.stop_gradient(top_p)
+        if type(temperature) is not float or temperature != 1:
+            divisor = _checks.setting(be, "temperature", temperature, dtype, shape=batch)
+            divisor = be.stop_gradient(divisor)
+        if be.known(top_p) is None:  # a bad value has become NaN, and must spoil its row
+            with be.scope():
+                logits = logits + 0 * top_p[..., None]
+    return logits, _tables.most_likely(
+        be, be.stop_gradient(logits), mask, divisor, top_p, top_k=top_k
+    )
 
 
 @tree_node

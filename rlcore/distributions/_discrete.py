@@ -13,7 +13,7 @@ from .._compile import eager, fused
 from .._keys import single_key
 from .._reduce import count_valid
 from . import _tables
-from ._base import Distribution
+from ._base import Distribution, Readable
 
 _pick = fused(pick)
 _select = fused(select)
@@ -84,16 +84,40 @@ def _checked_sample(be: Backend, key: Array, table: Array, *, shape: Shape) -> A
 
 
 class Discrete(Distribution[ArrayT]):
-    """A table of log-probabilities, of shape ``(..., A)``.
+    """A distribution over `A` actions, and the base class for your own.
 
-    If an action consists of several independent choices, the table has one more axis for them,
-    ``(..., choices, A)``, over which log-probabilities, entropy and KL are summed.
+    A subclass passes its logits to this constructor, and so gets every method, with a `kl` to and
+    from any other discrete distribution.
+
+    Parameters
+    ----------
+    logits, mask, temperature
+        As for `Categorical`.
+
+    Examples
+    --------
+    >>> class Squared(rlcore.distributions.Discrete):
+    ...     def __init__(self, weights):
+    ...         super().__init__(2 * rlcore.namespace(weights).log(weights))
+    >>> Squared(np.array([1.0, 3.0])).probs
+    array([0.1, 0.9])
     """
 
+    # The table holds log-probabilities, of shape (..., A). If an action consists of independent
+    # choices, it is (..., choices, A), and log-probabilities, entropy and KL sum over the choices.
+    _calls_set_up = True
     _child_names = ("_table",)
     _choice_axes = 0  # 1 if the table has an axis of choices
     _table: Array
     _legal: Array  # flags shaped like the table, or None if its finite entries are the legal ones
+
+    def __init__(
+        self, logits: ArrayT, *, mask: ArrayLike = None, temperature: ArrayLike = 1.0
+    ) -> None:
+        be = resolve(logits, mask, temperature)
+        values = _checks.classes("logits", *_checks.floats(be, logits=logits))
+        self._set_up(be, logits)
+        self._set_table(be, "logits", values, check_mask(be, mask, values.shape), temperature)
 
     def _set_table(
         self,
@@ -107,6 +131,19 @@ class Discrete(Distribution[ArrayT]):
         self._table, self._legal = _checked_table(
             be, logits, mask, temperature, epsilon, name=name, choice_axes=self._choice_axes
         )
+
+    @Readable
+    def batch_shape(self) -> Shape:
+        """The shape of the batch, which is that of one sample's `log_prob`."""
+        return tuple(self._table.shape[: self._table.ndim - 1 - self._choice_axes])
+
+    def _sizes_shown(self) -> dict[str, Any]:
+        return {"num_actions": self._num_actions()}
+
+    @Readable
+    def logits(self) -> ArrayT:
+        """Logits that give this distribution with no other option: its `log_probs`."""
+        return self.log_probs
 
     @property
     def log_probs(self) -> ArrayT:
@@ -149,9 +186,11 @@ class Discrete(Distribution[ArrayT]):
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their log-probabilities too."""
         actions = self.sample(rng, shape)
+        return actions, self._log_probs_of_draws(actions)
+
+    def _log_probs_of_draws(self, actions: Array) -> Array:
         be = resolve(actions)
-        log_probs = _pick(be, be.asarray(self._table), be.asarray(actions))
-        return actions, self._sum_choices(be, log_probs)
+        return self._sum_choices(be, _pick(be, be.asarray(self._table), be.asarray(actions)))
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-probability of the actions `x`, which may have extra leading axes."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rlcore_backends import Array, Backend, resolve, tree_node
 
@@ -10,6 +11,7 @@ from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, masked
 from .._compile import fused
 from . import _tables
+from ._base import Readable
 from ._discrete import Discrete, check_logits_or_probs, check_mask
 
 
@@ -132,6 +134,15 @@ class Bernoulli(Discrete[ArrayT]):
     def log_probs(self) -> ArrayT:
         """The log-probability of 1."""
         return self._table[..., 1]
+
+    @Readable
+    def logits(self) -> ArrayT:
+        """The log-odds of 1."""
+        with resolve(self._table).scope():
+            return self._table[..., 1] - self._table[..., 0]
+
+    def _sizes_shown(self) -> dict[str, Any]:
+        return {}
 
     def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         ones = be.asarray(_checks.flags(be, "x", x), be.index)

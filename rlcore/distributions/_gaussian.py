@@ -1,15 +1,12 @@
-"""Distributions over vectors of real actions."""
+"""Gaussians, plain and squashed."""
 
-import math
-from typing import Any
-
-import numpy as np
+from typing import Any, ClassVar
 
 from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import NORMAL
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, never_negative
+from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, frozen, never_negative
 from .._compile import fused
 from .._keys import draw, single_key
 from .._primitives.policy import (
@@ -20,7 +17,8 @@ from .._primitives.policy import (
     squashed_log_densities,
     squashed_sample,
 )
-from ._base import Distribution
+from ._base import Readable
+from ._continuous import Bounded, Continuous, rounded_inside
 
 
 def _noise(be: Backend, key: Array, mean: Array, shape: Shape) -> Array:
@@ -48,74 +46,32 @@ def _kl(be: Backend, mean: Array, std: Array, other_mean: Array, other_std: Arra
     return never_negative(be, 0.5 * be.sum_last(terms))
 
 
-def _per_dimension(be: Backend, name: str, x: Array, mean: Array) -> Array:
-    """Broadcast a parameter that is a scalar, one row for all, or of the mean's rank."""
-    if x.ndim == mean.ndim:
-        return _checks.broadcast(be, name, x, mean.shape, " like mean")
-    if x.ndim:
-        row = (*[1] * (min(x.ndim, mean.ndim) - 1), mean.shape[-1])
-        is_one_row = x.ndim == 1 or x.shape == row
-        _checks.has_shape(name, x, row if is_one_row else mean.shape, " like mean")
-    with be.scope():
-        return be.xp.broadcast_to(x, mean.shape)
+class Gaussian(Continuous[ArrayT]):
+    """A distribution that is made from a Gaussian's mean and deviation."""
 
-
-class _Gaussian(Distribution[ArrayT]):
     _child_names: tuple[str, ...] = ("_mean", "_std")
+    _parameter_names: ClassVar[tuple[str, ...]] = ("mean", "std")
 
     def _set_mean_and_std(self, be: Backend, mean: ArrayLike, std: ArrayLike) -> None:
         self._set_up(be, mean, std)
         dtype = _checks.working_dtype(be, mean, std)
         self._mean = _checks.classes("mean", _checks.array(be, "mean", mean, dtype))
         std = _checks.setting(be, "std", std, dtype, positive=True, shape=None)
-        self._std = _per_dimension(be, "std", std, self._mean)
+        self._std = self._per_dimension(be, "std", std)
 
-    def _mean_and_std(self, be: Backend) -> tuple[Array, Array]:
-        return be.asarray(self._mean), be.asarray(self._std)
+    @Readable
+    def mean(self) -> ArrayT:
+        """The Gaussian's mean, before any squashing or truncation, of shape ``(..., D)``."""
+        return self._mean
 
-    def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
-        x = _checks.array(be, "x", x, be.asarray(self._mean).dtype)
-        if x.ndim == self._mean.ndim:
-            return _checks.broadcast(be, "x", x, self._mean.shape, " like mean", exact=1)
-        return _checks.ends_with("x", x, self._mean.shape, "like mean")
-
-    def _gaussian_kl(self, other: Any) -> tuple[Backend, Array]:
-        """Return the backend and the KL, if both are squashed or neither is."""
-        if not isinstance(other, _Gaussian) or hasattr(self, "_low") != hasattr(other, "_low"):
-            raise TypeError(
-                f"other must be a {type(self).__name__} for a closed form, got "
-                f"{type(other).__name__}; average the difference of log_prob over samples instead"
-            )
-        be = resolve(self._mean, other._mean)
-        mean, std, other_mean, other_std = _checks.floats(
-            be, mean=self._mean, std=self._std, other_mean=other._mean, other_std=other._std
-        )
-        mean, other_mean = _checks.both_ways(be, mean, "other's mean", other_mean)
-        return be, _kl(be, mean, std, other_mean, other_std)
-
-    def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
-        """Draw actions, which carry gradient to the mean and `std` by reparameterisation.
-
-        Parameters
-        ----------
-        rng
-            A key, a generator, or None for the array library's global generator.
-        shape
-            How many to draw from each distribution. These axes come before the batch axes.
-        """
-        return self.sample_and_log_prob(rng, shape)[0]
-
-    def sample_and_log_prob(
-        self, rng: Any = None, shape: int | Shape = ()
-    ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions, and return their log-densities too."""
-        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
-        x, log_prob = _sample(be, single_key(be, rng), *self._mean_and_std(be), shape=shape)
-        return self._in_given_dtype(be, x), log_prob
+    @Readable
+    def std(self) -> ArrayT:
+        """The Gaussian's deviation, before any squashing or truncation, of shape ``(..., D)``."""
+        return self._std
 
 
 @tree_node
-class DiagonalGaussian(_Gaussian[ArrayT]):
+class DiagonalGaussian(Gaussian[ArrayT]):
     """Independent normal distributions. Log-densities, entropy and KL sum over the last axis.
 
     Parameters
@@ -131,14 +87,29 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
     2.8378...
     """
 
+    # Whether draws are scored as `log_prob` scores them, to the last bit, and not from their noise.
+    _rescores = False
+
     def __init__(self, mean: ArrayT, std: ArrayLike) -> None:
         self._set_mean_and_std(resolve(mean, std), mean, std)
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions as `sample` does, and return their log-densities too."""
+        be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
+        reparameterize = _checks.switch("reparameterize", reparameterize)
+        mean, std = self._parameters(be)
+        x, log_prob = _sample(be, single_key(be, rng), mean, std, shape=shape)
+        x = frozen(be, self._in_given_dtype(be, x), not reparameterize)
+        if self._rescores or not reparameterize:
+            log_prob = _log_prob(be, be.asarray(x, mean.dtype), mean, std)
+        return x, log_prob
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, which may have extra leading axes."""
         be = resolve(self._mean, x)
-        mean, std = self._mean_and_std(be)
-        return _log_prob(be, self._check_actions(be, x), mean, std)
+        return _log_prob(be, self._check_actions(be, x), *self._parameters(be))
 
     def entropy(self) -> ArrayT:
         """Return the differential entropy."""
@@ -148,8 +119,8 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
 
     def kl(self, other: "DiagonalGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``."""
-        _, divergence = self._gaussian_kl(other)
-        return divergence
+        be, parameters = self._both_parameters(other, DiagonalGaussian)
+        return _kl(be, *parameters)
 
     def mode(self) -> ArrayT:
         """Return the mean."""
@@ -158,21 +129,9 @@ class DiagonalGaussian(_Gaussian[ArrayT]):
             return self._in_given_dtype(be, self._mean + 0)  # a copy
 
 
-def _rounded_inside(be: Backend, x: Array, low: Array, high: Array, dtype_name: str) -> Array:
-    """Return actions in the named dtype. Rounding to half precision must not cross a bound."""
-    xp, dtype = be.xp, be.dtype(dtype_name)
-    if x.dtype == dtype:
-        return x
-    rounded = xp.astype(xp.astype(x, dtype), x.dtype)
-    step = xp.abs(x) * xp.finfo(dtype).eps
-    return xp.astype(
-        xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x)), dtype
-    )
-
-
 @fused
 def _squash(be: Backend, u: Array, low: Array, high: Array, *, dtype_name: str) -> Array:
-    return _rounded_inside(be, into_bounds(be, be.xp.tanh(u), low, high), low, high, dtype_name)
+    return rounded_inside(be, into_bounds(be, be.xp.tanh(u), low, high), low, high, dtype_name)
 
 
 @fused
@@ -186,7 +145,24 @@ def _squashed_sample(
     constant_mean, constant_std = be.stop_gradients(mean, std)
     tanh_u = be.xp.tanh(constant_mean + constant_std * noise)
     actions, log_densities = squashed_sample(be, mean, std, noise, low, high, tanh_u)
-    return _rounded_inside(be, actions, low, high, dtype_name), be.sum_last(log_densities)
+    return rounded_inside(be, actions, low, high, dtype_name), be.sum_last(log_densities)
+
+
+@fused
+def _detached_squashed_sample(
+    be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_name: str
+) -> tuple[Array, Array]:
+    """Like `_squashed_sample`, where `u` is a constant and its log-density the score function's."""
+    mean, std, low, high = parameters
+    noise = _noise(be, key, mean, shape)
+    constant_mean, constant_std = be.stop_gradients(mean, std)
+    u = constant_mean + constant_std * noise
+    noise = (
+        noise * (constant_std / std) + (constant_mean - mean) / std
+    )  # (u - mean) / std, unrounded
+    log_densities = squashed_log_densities(be, u, std, noise, low, high)
+    actions = _squash(be, u, low, high, dtype_name=dtype_name)
+    return be.stop_gradient(actions), be.sum_last(log_densities)
 
 
 @fused
@@ -200,7 +176,7 @@ def _squashed_log_prob(
 
 
 @tree_node
-class SquashedGaussian(_Gaussian[ArrayT]):
+class SquashedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
     """A `DiagonalGaussian` squashed by tanh into ``[low, high]`` (Haarnoja et al. 2018).
 
     An action is ``(high + low) / 2 + (high - low) / 2 * tanh(u)``, for a Gaussian `u`. Densities
@@ -222,50 +198,46 @@ class SquashedGaussian(_Gaussian[ArrayT]):
     """
 
     _child_names = ("_mean", "_std", "_low", "_high")
+    _parameter_names = ("mean", "std", "low", "high")
 
     def __init__(
         self, mean: ArrayT, std: ArrayLike, *, low: ArrayLike = -1.0, high: ArrayLike = 1.0
     ) -> None:
         be = resolve(mean, std, low, high)
         self._set_mean_and_std(be, mean, std)
-        if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
-            # The usual bounds, which are finite and apart in float32 too.
-            shape, dtype = self._mean.shape, self._mean.dtype
-            self._low, self._high = be.full(shape, low, dtype), be.full(shape, high, dtype)
-            return
-        xp = be.xp
-        low = _checks.array(be, "low", low, self._mean.dtype)
-        high = _checks.array(be, "high", high, self._mean.dtype)
-        self._low = _per_dimension(be, "low", low, self._mean)
-        self._high = _per_dimension(be, "high", high, self._mean)
-        known_low, known_high = be.known(low), be.known(high)
-        if known_low is None or known_high is None:  # bad bounds cannot raise, so they give NaN
-            with be.scope():
-                good = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
-                self._high = xp.where(good, self._high, math.nan)
-        else:
-            known_low, known_high = np.broadcast_arrays(known_low, known_high)
-            _checks.require("low", known_low, np.isfinite(known_low), "finite")
-            good = np.isfinite(known_high) & (known_high > known_low)
-            _checks.require("high", known_high, good, "finite and above low")
+        self._set_bounds(be, low, high)
 
-    def _bounds(self, be: Backend) -> tuple[Array, Array]:
-        return be.asarray(self._low), be.asarray(self._high)
+    @Readable
+    def base(self) -> DiagonalGaussian[ArrayT]:
+        """The `DiagonalGaussian` of `u`.
+
+        PPO should draw `u` from it, store `u`, and act with `squash`. The ratio of two policies'
+        densities is then that of their bases, and is exact where tanh has rounded to 1.
+        """
+        base = DiagonalGaussian(self._mean, self._std)
+        base._rescores = True
+        return base
+
+    def squash(self, u: ArrayLike) -> ArrayT:
+        """Return the actions of draws `u` from `base`, which may have extra leading axes."""
+        be = resolve(self._mean, u)
+        _, _, low, high = self._parameters(be)
+        return _squash(be, self._check_actions(be, u, "u"), low, high, dtype_name=self._dtype)
 
     def sample_and_log_prob(
-        self, rng: Any = None, shape: int | Shape = ()
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions, and return their log-densities, which are exact even at a bound."""
+        """Draw as `sample` does, and return the log-densities too: exact, even at a bound."""
         be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
-        key, parameters = single_key(be, rng), (*self._mean_and_std(be), *self._bounds(be))
-        return _squashed_sample(be, key, *parameters, shape=shape, dtype_name=self._dtype)
+        reparameterize = _checks.switch("reparameterize", reparameterize)
+        sample = _squashed_sample if reparameterize else _detached_squashed_sample
+        key = single_key(be, rng)
+        return sample(be, key, *self._parameters(be), shape=shape, dtype_name=self._dtype)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, after clamping it to just inside the bounds."""
         be = resolve(self._mean, x)
-        mean, std = self._mean_and_std(be)
-        low, high = self._bounds(be)
-        return _squashed_log_prob(be, self._check_actions(be, x), mean, std, low, high)
+        return _squashed_log_prob(be, self._check_actions(be, x), *self._parameters(be))
 
     def entropy(self) -> ArrayT:
         """Raise, because there is no closed form."""
@@ -276,21 +248,11 @@ class SquashedGaussian(_Gaussian[ArrayT]):
 
     def kl(self, other: "SquashedGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)`` for equal bounds, which is that of the Gaussians inside."""
-        be, divergence = self._gaussian_kl(other)
-        low, high = self._bounds(be)
-        other_low, other_high = other._bounds(be)
-        with be.scope():
-            same = be.xp.all((low == other_low) & (high == other_high), axis=-1)
-            divergence = be.xp.where(same, divergence, math.nan)
-        if (known := be.known(be.asarray(same))) is not None and not known.all():
-            raise ValueError(
-                "other must have the same low and high for a closed form; "
-                "average the difference of log_prob over samples instead"
-            )
-        return divergence
+        be, parameters = self._both_parameters(other, SquashedGaussian)
+        return self._within_same_bounds(be, other, _kl(be, *parameters))
 
     def mode(self) -> ArrayT:
         """Return the squashed mean: the usual deterministic action, and each dimension's median."""
         be = resolve(self._mean)
-        low, high = self._bounds(be)
+        _, _, low, high = self._parameters(be)
         return _squash(be, self._mean, low, high, dtype_name=self._dtype)

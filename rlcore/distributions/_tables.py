@@ -13,6 +13,7 @@ from .._primitives.policy import epsilon_greedy, greedy_logits, with_epsilon
 # A logit's distance below the row's largest is limited to this. Otherwise a logit that was masked
 # with `finfo.min` would overflow the temperature's gradient.
 _WIDEST_GAP = -1e20
+_SLACK = 8  # in units of rounding
 
 
 def entropy(be: Backend, log_probs: Array) -> Array:
@@ -58,6 +59,30 @@ def from_logits(
     if epsilon is not None:
         log_probs = with_epsilon(be, log_probs, legal, epsilon)
     return log_probs, legal
+
+
+@fused
+def most_likely(
+    be: Backend, logits: Array, mask: Array, temperature: Array, top_p: Array, *, top_k: int | None
+) -> Array:
+    """Flag the `top_k` likeliest legal actions, and of those the fewest that reach `top_p`."""
+    xp, logits = be.xp, masked(be, logits, mask)
+    ordered = xp.flip(xp.sort(logits, axis=-1, stable=False), axis=-1)
+    ordered = ordered[..., : min(top_k or logits.shape[-1], logits.shape[-1])]
+    count = be.full((*logits.shape[:-1], 1), ordered.shape[-1], be.index)
+    if top_p is not None:
+        tempered = ordered if temperature is None else _tempered(be, ordered, temperature)
+        totals = be.cumsum(xp.exp(softmax.normalized(be, tempered)), -1)[..., :-1]
+        # A total that would be exactly `top_p`, but for rounding, has reached it.
+        enough = xp.where(top_p >= 1, math.inf, top_p * (1 - _SLACK * xp.finfo(totals.dtype).eps))
+        count = 1 + be.sum_last(xp.astype(totals < enough[..., None], be.index), keepdims=True)
+    last = be.take_along(ordered, count - 1, -1)
+    is_above, is_tied = logits > last, logits == last
+    places_left = count - be.sum_last(xp.astype(is_above, be.index), keepdims=True)
+    wins_tie = is_tied & (be.cumsum(xp.astype(is_tied, be.index), -1) <= places_left)
+    return ((is_above | wins_tie) & (logits > -math.inf)) | xp.isnan(
+        logits
+    )  # NaN is reported later
 
 
 @fused

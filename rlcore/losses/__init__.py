@@ -7,18 +7,23 @@ count.
 
 from ._advantages import group_advantages, normalize_advantages
 from ._distributional import (
+    categorical_cross_entropy,
     categorical_double_q_learning,
     categorical_l2_project,
     categorical_q_learning,
-    quantile_q_learning,
+    categorical_td_learning,
 )
+from ._gradients import clip_gradient, dpg_loss
 from ._grpo import grpo_loss, kl_estimate
+from ._mean import masked_mean
 from ._policy import (
     clipped_surrogate_pg_loss,
     clipped_value_loss,
     entropy_loss,
     policy_gradient_loss,
 )
+from ._ppo import ppo_loss, ratio_statistics
+from ._quantile import quantile_q_learning
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
 from ._tokens import token_entropy, token_log_probs
 from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
@@ -39,12 +44,16 @@ from ._transforms import (
 from ._value import double_q_learning, expected_sarsa, q_learning, sarsa, td_learning
 
 __all__ = [
+    "categorical_cross_entropy",
     "categorical_double_q_learning",
     "categorical_l2_project",
     "categorical_q_learning",
+    "categorical_td_learning",
+    "clip_gradient",
     "clipped_surrogate_pg_loss",
     "clipped_value_loss",
     "double_q_learning",
+    "dpg_loss",
     "entropy_loss",
     "expected_sarsa",
     "expectile_loss",
@@ -54,12 +63,15 @@ __all__ = [
     "huber_loss",
     "kl_estimate",
     "l2_loss",
+    "masked_mean",
     "normalize_advantages",
     "policy_gradient_loss",
+    "ppo_loss",
     "pruned_transducer_loss",
     "q_learning",
     "quantile_q_learning",
     "quantile_regression_loss",
+    "ratio_statistics",
     "rna_loss",
     "rna_loss_and_grad",
     "rnnt_loss",

@@ -1,29 +1,18 @@
-"""Losses on distributions of returns, with the conventions of the temporal-difference errors."""
+"""Losses on categorical distributions of returns, with the conventions of the TD errors."""
 
-import numpy as np
+import math
 
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, all_frozen, as_rows, optional_arg, shaped
 from .._compile import fused
-from .._primitives.projection import project, projected_cross_entropy
-from .._primitives.regression import quantile_losses
+from .._primitives.projection import project, projected_cross_entropy, soft_cross_entropy
 from .._primitives.softmax import softmax_mean
-from .._primitives.targets import greedy_targets
 from ..distributions._discrete import check_mask
-from ._regression import check_taus
+from ._quantile import quantile_q_learning  # noqa: F401  (released pickles look for it here)
+from ._transforms import check_atoms
 from ._value import check_actions, check_reward_and_discount
-
-
-def _check_atoms(be: Backend, name: str, atoms: Array) -> Array:
-    if atoms.ndim != 1 or atoms.shape[0] == 0:
-        raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
-    if (known := be.known(atoms)) is not None:
-        previous = np.concatenate([(-np.inf,), known[:-1]])
-        _checks.require(name, known, known > previous, "strictly increasing")
-    return atoms
-
 
 _project = fused(project)
 
@@ -54,8 +43,119 @@ def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> Arr
     z_p, masses, z_q = _checks.floats(be, z_p=z_p, probs=probs, z_q=z_q)
     shape = _checks.classes("probs", masses).shape
     z_p = _checks.row_or_broadcast(be, "z_p", z_p, shape)
-    projected = _project(be, z_p, masses, _check_atoms(be, "z_q", z_q))
+    projected = _project(be, z_p, masses, check_atoms(be, "z_q", z_q))
     return be.asarray(projected, _checks.result_dtype(be, probs))
+
+
+@fused
+def _cross_entropy(be: Backend, logits: Array, labels: Array) -> Array:
+    return soft_cross_entropy(be, logits, labels)[0]
+
+
+def categorical_cross_entropy(labels: ArrayLike, logits: ArrayT) -> ArrayT:
+    """Return ``-sum(labels * log_softmax(logits))``, as for two-hot targets or a search policy.
+
+    Parameters
+    ----------
+    labels
+        Shape ``(..., N)``, at least 0. They are divided by their sum, so they may be visit counts.
+        A row of zeros gives 0. They carry gradient.
+    logits
+        Shape ``(..., N)``. They carry gradient, and may be ``-inf`` where the label is 0.
+
+    Returns
+    -------
+    loss
+        Shape ``(...)``.
+
+    Examples
+    --------
+    >>> float(rlcore.losses.categorical_cross_entropy([3, 1, 0], [0.0, 0.0, -np.inf]))
+    0.6931...
+    """
+    be = resolve(labels, logits)
+    scores, labels = _checks.floats(be, logits=logits, labels=labels)
+    _, labels = _checks.like_first(be, 1, logits=_checks.classes("logits", scores), labels=labels)
+    return _cross_entropy(be, scores, _checks.in_range(be, "labels", labels, 0, math.inf))
+
+
+@fused
+def _categorical_td_loss(
+    be: Backend,
+    atoms_tm1: Array,
+    logits_tm1: Array,
+    r_t: Array,
+    discount_t: Array,
+    atoms_t: Array,
+    logits_t: Array,
+    *,
+    stop: bool,
+) -> Array:
+    """This is C51's loss, in a world of one action."""
+    batch = tuple(logits_tm1.shape[:-1])
+    a_tm1, selector = be.full(batch, 0, be.index), be.full((*batch, 1), 0, r_t.dtype)
+    logits_tm1, logits_t = (be.reshape(x, (*batch, 1, x.shape[-1])) for x in (logits_tm1, logits_t))
+    arrays = atoms_tm1, logits_tm1, a_tm1, r_t, discount_t, atoms_t, logits_t, selector
+    return _c51_loss(be, *arrays, None, stop=stop)
+
+
+def categorical_td_learning(
+    v_atoms_tm1: ArrayLike,
+    v_logits_tm1: ArrayT,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    v_atoms_t: ArrayLike,
+    v_logits_t: ArrayLike,
+    stop_target_gradients: bool = True,
+) -> ArrayT:
+    """Return the loss of a categorical critic, as in D4PG (Barth-Maron et al. 2018)::
+
+        target = project(r_t + discount_t * v_atoms_t, softmax(v_logits_t), v_atoms_tm1)
+        loss = -sum(target * log_softmax(v_logits_tm1))
+
+    where `project` is `categorical_l2_project`.
+
+    Parameters
+    ----------
+    v_atoms_tm1, v_atoms_t
+        The increasing supports at the step's start and end, of shapes ``(N,)`` and ``(M,)``.
+    v_logits_tm1, v_logits_t
+        Shapes ``(..., N)`` and ``(..., M)``.
+    r_t, discount_t
+        Shape ``(...)``, or scalars. A discount of 0 ignores `v_logits_t`.
+    stop_target_gradients
+        If True only `v_logits_tm1` carries gradient. If False the target does too.
+
+    Returns
+    -------
+    loss
+        Shape ``(...)``.
+
+    Examples
+    --------
+    >>> atoms, logits = np.array([0.0, 1.0]), np.zeros(2)
+    >>> float(rlcore.losses.categorical_td_learning(atoms, logits, 1.0, 0.9, atoms, logits))
+    0.6931...
+    """
+    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
+    be = resolve(v_atoms_tm1, v_logits_tm1, r_t, discount_t, v_atoms_t, v_logits_t)
+    atoms_tm1, logits_tm1, r_t, discount_t, atoms_t, logits_t = _checks.floats(
+        be,
+        v_atoms_tm1=v_atoms_tm1,
+        v_logits_tm1=v_logits_tm1,
+        r_t=r_t,
+        discount_t=discount_t,
+        v_atoms_t=v_atoms_t,
+        v_logits_t=v_logits_t,
+    )
+    *batch, size = _checks.classes("v_logits_tm1", logits_tm1).shape
+    _checks.has_shape("v_atoms_tm1", check_atoms(be, "v_atoms_tm1", atoms_tm1), (size,))
+    if atoms_t is not atoms_tm1:
+        check_atoms(be, "v_atoms_t", atoms_t)
+    logits_t = _checks.broadcast(be, "v_logits_t", logits_t, (*batch, atoms_t.shape[0]), exact=1)
+    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, tuple(batch))
+    arrays = atoms_tm1, logits_tm1, r_t, discount_t, atoms_t, logits_t
+    return _categorical_td_loss(be, *arrays, stop=stop)
 
 
 @fused
@@ -97,10 +197,10 @@ def _check_c51(
     """Return `a_tm1` as indices, `r_t`, `discount_t` and `logits_t`, to match `logits_tm1`."""
     shape = tuple(_checks.classes("q_logits_tm1", logits_tm1, 2).shape)
     batch, num_actions = shape[:-2], shape[-2]
-    _check_atoms(be, "q_atoms_tm1", atoms_tm1)
+    check_atoms(be, "q_atoms_tm1", atoms_tm1)
     _checks.has_shape("q_atoms_tm1", atoms_tm1, shape[-1:])
     if atoms_t is not atoms_tm1:
-        _check_atoms(be, "q_atoms_t", atoms_t)
+        check_atoms(be, "q_atoms_t", atoms_t)
     shape_t = (*batch, num_actions, atoms_t.shape[0])
     logits_t = _checks.broadcast(be, "q_logits_t", logits_t, shape_t, exact=2)
     r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, batch)
@@ -227,106 +327,4 @@ def categorical_double_q_learning(
         selector,
         mask,
         stop=stop,
-    )
-
-
-@fused
-def _quantile_q_loss(
-    be: Backend,
-    dist_tm1: Array,
-    taus: Array,
-    a_tm1: Array,
-    r_t: Array,
-    discount_t: Array,
-    selector: Array,
-    dist_t: Array,
-    kappa: Array,
-    mask: Array,
-    *,
-    stop: bool,
-) -> Array:
-    r_t, discount_t, dist_t = all_frozen(be, stop, r_t, discount_t, dist_t)
-    (targets,) = greedy_targets(
-        be, r_t, discount_t, dist_t, be.stop_gradient(selector), *optional_arg(mask)
-    )
-    return be.sum_last(quantile_losses(be, dist_tm1, a_tm1, taus, targets, kappa)[0])
-
-
-def quantile_q_learning(
-    dist_q_tm1: ArrayT,
-    tau_q_tm1: ArrayLike,
-    a_tm1: ArrayLike,
-    r_t: ArrayLike,
-    discount_t: ArrayLike,
-    dist_q_t_selector: ArrayLike,
-    dist_q_t: ArrayLike,
-    huber_param: ArrayLike = 0.0,
-    stop_target_gradients: bool = True,
-    *,
-    mask: ArrayLike = None,
-) -> ArrayT:
-    """Return the `quantile_regression_loss` of QR-DQN and IQN (Dabney et al. 2018).
-
-    It compares ``dist_q_tm1[:, a_tm1]`` with the targets ``r_t + discount_t * dist_q_t[:, a_t]``,
-    where `a_t` is the legal action with the highest mean under `dist_q_t_selector`.
-
-    Parameters
-    ----------
-    dist_q_tm1, dist_q_t_selector, dist_q_t
-        Shape ``(..., quantiles, A)``, each with its own number of quantiles.
-    tau_q_tm1
-        The levels of `dist_q_tm1`, of shape ``(quantiles,)`` or ``(..., quantiles)``.
-    a_tm1, r_t, discount_t, mask
-        As for `q_learning`.
-    huber_param
-        If positive, errors go through `huber_loss` with this `delta`.
-    stop_target_gradients
-        If True the targets carry no gradient. `dist_q_tm1` always does, and the selector never.
-
-    Returns
-    -------
-    loss
-        Shape ``(...)``.
-
-    Examples
-    --------
-    >>> q = np.zeros((2, 3))
-    >>> float(rlcore.losses.quantile_q_learning(q, [0.25, 0.75], 0, 1.0, 0.9, q, q))
-    1.0
-    """
-    be = resolve(
-        dist_q_tm1,
-        tau_q_tm1,
-        a_tm1,
-        r_t,
-        discount_t,
-        huber_param,
-        mask,
-        dist_q_t_selector,
-        dist_q_t,
-    )
-    dist_tm1, r_t, discount_t, selector, dist_t = _checks.floats(
-        be,
-        dist_q_tm1=dist_q_tm1,
-        r_t=r_t,
-        discount_t=discount_t,
-        dist_q_t_selector=dist_q_t_selector,
-        dist_q_t=dist_q_t,
-    )
-    shape = tuple(_checks.classes("dist_q_tm1", dist_tm1, 2).shape)
-    batch, num_actions = shape[:-2], shape[-1]
-
-    def check_next(name: str, dist: Array) -> Array:
-        num_quantiles = _checks.classes(name, dist, 2).shape[-2]
-        return _checks.broadcast(be, name, dist, (*batch, num_quantiles, num_actions), exact=2)
-
-    selector, dist_t = check_next("dist_q_t_selector", selector), check_next("dist_q_t", dist_t)
-    r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, batch)
-    a_tm1 = check_actions(be, "a_tm1", a_tm1, batch, num_actions)
-    taus = check_taus(be, "tau_q_tm1", tau_q_tm1, dist_tm1, shape[:-1])
-    kappa = _checks.setting(be, "huber_param", huber_param, dist_tm1.dtype)
-    mask = check_mask(be, mask, (*batch, num_actions))
-    stop = _checks.switch("stop_target_gradients", stop_target_gradients)
-    return _quantile_q_loss(
-        be, dist_tm1, taus, a_tm1, r_t, discount_t, selector, dist_t, kappa, mask, stop=stop
     )

@@ -5,27 +5,20 @@ import math
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
+from .._array_ops import ArrayLike, ArrayT, along, weighted
 from .._compile import fused
-from .._primitives.policy import surrogate
+from .._primitives.policy import capped, surrogate
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
 from ._policy import check_clips, clip_pair
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
-# Log-ratios are capped short of where exp overflows, which would make even a clipped ratio's
-# gradient NaN.
-_MAX_LOG_RATIO = {"float32": 80.0, "float64": 700.0}
-
-
-def _capped(be: Backend, log_ratios: Array) -> Array:
-    return clamp(be, log_ratios, high=_MAX_LOG_RATIO[be.dtype_name(log_ratios.dtype)])
 
 
 def _k3(be: Backend, log_ratios: Array) -> Array:
     """Return ``exp(x) - 1 - x``, by its Taylor series where the subtraction would cancel."""
     xp = be.xp
-    x = _capped(be, log_ratios)
+    x = capped(be, log_ratios)
     is_small = xp.abs(x) < _SERIES_BELOW
     small_x = xp.where(is_small, x, 0.0)
     series = 0.0
@@ -117,7 +110,7 @@ def _grpo_loss(
     log_ratios = zero_invalid(be, valid, log_probs - be.stop_gradient(old_log_probs))
     advantages = along(be, be.stop_gradient(advantages), log_probs)
     advantages = zero_invalid(be, valid, xp.broadcast_to(advantages, log_probs.shape))
-    ratios = xp.exp(_capped(be, log_ratios))
+    ratios = xp.exp(capped(be, log_ratios))
     (losses,) = surrogate(be, ratios, advantages, lower, upper, divisor=1)
     if ref_log_probs is not None:
         penalized = valid & (kl_coef != 0)

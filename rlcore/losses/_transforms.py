@@ -1,17 +1,38 @@
 """Values as classification targets, and invertible squashings of values."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
 from .._compile import fused
-from .._primitives.projection import two_hot
+from .._primitives.projection import two_hot, two_hot_on_bins
+
+
+def check_atoms(be: Backend, name: str, atoms: Array) -> Array:
+    if atoms.ndim != 1 or atoms.shape[0] == 0:
+        raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
+    if (known := be.known(atoms)) is not None:
+        previous = np.concatenate([(-np.inf,), known[:-1]])
+        _checks.require(name, known, known > previous, "strictly increasing")
+    return atoms
+
+
+def _check_given_bins(be: Backend, bins: ArrayLike, like: Array, *even_bins: Any) -> Array:
+    if any(option is not None for option in even_bins):
+        raise ValueError("bins replaces min_value, max_value and num_bins, so give only one kind")
+    bins = check_atoms(be, "bins", _checks.array(be, "bins", bins, like.dtype))
+    if bins.shape[0] < 2:
+        raise ValueError(f"bins must have at least 2 entries, got {bins.shape[0]}")
+    return be.stop_gradient(bins)
 
 
 def _check_bins(
-    min_value: float, max_value: float, num_bins: int, min_bins: int
+    min_value: Any, max_value: Any, num_bins: Any, min_bins: int
 ) -> tuple[float, float, int]:
     low = _checks.number("min_value", min_value, -math.inf)
     high = _checks.number("max_value", max_value, -math.inf)
@@ -34,8 +55,20 @@ def _two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: i
     return two_hot(be, x, low, bins_per_unit, bins=bins)[0]
 
 
-def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:
-    """Split each value between the nearest two of `num_bins` points (Schrittwieser et al. 2020).
+@fused
+def _two_hot_on_bins(be: Backend, x: Array, bins: Array) -> Array:
+    return two_hot_on_bins(be, x, bins)[0]
+
+
+def transform_to_2hot(
+    scalar: ArrayT,
+    min_value: float | None = None,
+    max_value: float | None = None,
+    num_bins: int | None = None,
+    *,
+    bins: ArrayLike = None,
+) -> ArrayT:
+    """Split each value between the nearest two of some points (Schrittwieser et al. 2020).
 
     The two shares sum to 1, and their mean position is the value.
 
@@ -47,6 +80,9 @@ def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bi
         Python numbers: the first and last of the evenly spaced points. Values are clipped to them.
     num_bins
         At least 2.
+    bins
+        Instead of those three: a vector of any increasing points, such as Dreamer's
+        ``signed_expm1(linspace(-20, 20, 255))``. They carry no gradient.
 
     Returns
     -------
@@ -58,33 +94,60 @@ def transform_to_2hot(scalar: ArrayT, min_value: float, max_value: float, num_bi
     >>> rlcore.losses.transform_to_2hot(0.25, -1, 1, 3)
     array([0.  , 0.75, 0.25], dtype=float32)
     """
-    be = resolve(scalar)
-    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=2)
+    be = resolve(scalar, bins)
     (x,) = _checks.floats(be, scalar=scalar)
+    if bins is not None:
+        points = _check_given_bins(be, bins, x, min_value, max_value, num_bins)
+        return be.asarray(_two_hot_on_bins(be, x, points), _checks.result_dtype(be, scalar))
+    low, high, count = _check_bins(min_value, max_value, num_bins, min_bins=2)
     # The range goes in as arrays, so that moving it during training compiles nothing anew.
     first_point = be.full((), low, x.dtype)
-    bins_per_unit = be.full((), (bins - 1) / (high - low), x.dtype)
-    probs = _two_hot(be, x, first_point, bins_per_unit, bins=bins)
+    bins_per_unit = be.full((), (count - 1) / (high - low), x.dtype)
+    probs = _two_hot(be, x, first_point, bins_per_unit, bins=count)
     return be.asarray(probs, _checks.result_dtype(be, scalar))
 
 
-def transform_from_2hot(probs: ArrayT, min_value: float, max_value: float, num_bins: int) -> ArrayT:
+@fused
+def _mean_of_bins(be: Backend, probs: Array, bins: Array) -> Array:
+    """Opposite bins' probabilities are subtracted first, so that equal ones cancel exactly.
+
+    Dreamer's bins reach 5e8, where the rounding of a plain sum would be a value of 1 or so.
+    """
+    xp = be.xp
+    has_opposite = xp.astype(bins == -xp.flip(bins), bins.dtype)
+    excess = probs - has_opposite * xp.flip(probs, axis=-1)
+    return be.sum_last(excess * (bins / (1 + has_opposite)))
+
+
+def transform_from_2hot(
+    probs: ArrayT,
+    min_value: float | None = None,
+    max_value: float | None = None,
+    num_bins: int | None = None,
+    *,
+    bins: ArrayLike = None,
+) -> ArrayT:
     """Return the mean of `probs` over the points of `transform_to_2hot`.
 
     Parameters
     ----------
     probs
         Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
-    min_value, max_value, num_bins
-        As for `transform_to_2hot`.
+    min_value, max_value, num_bins, bins
+        As for `transform_to_2hot`. If `bins` and `probs` are symmetric, the result is exactly 0.
 
     Returns
     -------
     scalar
-        ``sum(probs * linspace(min_value, max_value, num_bins))``, of shape ``(...)``.
+        ``sum(probs * points)``, of shape ``(...)``.
     """
-    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=2)
-    return _expectation(probs, low, (high - low) / (bins - 1), bins)
+    if bins is None:
+        low, high, count = _check_bins(min_value, max_value, num_bins, min_bins=2)
+        return _expectation(probs, low, (high - low) / (count - 1), count)
+    be = resolve(probs, bins)
+    (masses,) = _checks.floats(be, probs=probs)
+    bins = _check_given_bins(be, bins, masses, min_value, max_value, num_bins)
+    return _mean_of_bins(be, _checks.ends_with("probs", masses, bins.shape, "like bins"), bins)
 
 
 def _histogram(be: Backend, x: Array, sigma: Array, *, low: float, high: float, bins: int) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..shared import MAX_LOG_RATIO
 from ._platform import (
     HALF,
     INF,
@@ -22,6 +23,7 @@ from ._platform import (
     over_items,
     packs,
     real,
+    repeated,
     store,
     where,
 )
@@ -104,6 +106,51 @@ def _surrogate(
 
 def surrogate(plan: Any, *arrays: Any, divisor: int) -> None:
     over_items(plan, _surrogate, arrays[0].size, 2, arrays, divisor)
+
+
+@loop
+def _ppo_losses(
+    start: int,
+    stop: int,
+    log_probs: Any,
+    old_log_probs: Any,
+    advantages: Any,
+    lower: Any,
+    upper: Any,
+    dual: Any,
+    divisor: Any,
+    valid: Any,
+    losses: Any,
+    slopes: Any,
+    has_valid: int,
+    cap: int,
+) -> None:
+    highest = repeated(losses, cap)
+    largest_ratio = exp(highest)
+    for i in packs(start, stop):
+        log_ratio = load(log_probs, i, stop, ZERO) - load(old_log_probs, i, stop, ZERO)
+        advantage = load(advantages, i, stop, ZERO)
+        if has_valid:
+            counts = load(valid, i, stop, 0) != 0
+            log_ratio, advantage = where(counts, log_ratio, ZERO), where(counts, advantage, ZERO)
+        ratio = exp(where(log_ratio > highest, highest, log_ratio))
+        floor = where(advantage >= ZERO, ZERO, repeated(losses, ONE - lower[0]))
+        ceiling = where(advantage >= ZERO, ONE + upper[0], repeated(losses, dual[0]))
+        safe = largest_ratio / where(absolute(advantage) > ONE, absolute(advantage), ONE)
+        ceiling = where(ceiling > safe, safe, ceiling)
+        clipped = where(ratio < floor, floor, where(ratio > ceiling, ceiling, ratio))
+        clipped = where(floor + ceiling == floor + ceiling, clipped, NAN)
+        loss = (ZERO - advantage / divisor[0]) * clipped
+        is_flat = (ratio < floor) | (ratio > ceiling) | (log_ratio > highest)
+        store(losses, i, stop, loss)
+        store(slopes, i, stop, where(is_flat, ZERO, loss))
+
+
+def ppo_losses(plan: Any, *arrays: Any) -> None:
+    inputs, (*valid, losses, slopes) = arrays[:7], arrays[7:]
+    arrays = *inputs, valid[0] if valid else losses, losses, slopes
+    cap = MAX_LOG_RATIO["float32" if losses.dtype == "float32" else "float64"]
+    over_items(plan, _ppo_losses, losses.size, 2, arrays, len(valid), cap)
 
 
 @loop

@@ -5,11 +5,14 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
+from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample
+from ._bins import soft_cross_entropy, two_hot_on_bins
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
+from ._moments import updated_moments
 from ._n_step import n_step_sums
 from ._perturb import perturb
-from ._policy import epsilon_greedy, squashed_sample, surrogate
+from ._policy import epsilon_greedy, ppo_losses, squashed_sample, surrogate
 from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
@@ -27,9 +30,14 @@ from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
+from ._truncated import truncated_entropy, truncated_log_density, truncated_sample
 from ._windows import draw_goals, rows_to_write, valid_in_windows, zero_invalid
 
 __all__ = [
+    "beta_entropy",
+    "beta_kl",
+    "beta_log_density",
+    "beta_sample",
     "choose",
     "draw_goals",
     "entropy",
@@ -45,6 +53,7 @@ __all__ = [
     "logit_entropy_gradient",
     "n_step_sums",
     "perturb",
+    "ppo_losses",
     "projected_cross_entropy",
     "q_error",
     "quantile_losses",
@@ -53,6 +62,7 @@ __all__ = [
     "sample_rows",
     "scale_words",
     "scatter_scores",
+    "soft_cross_entropy",
     "softmax_mean",
     "sort_words",
     "squashed_sample",
@@ -64,8 +74,13 @@ __all__ = [
     "tree_find",
     "tree_update",
     "tree_write",
+    "truncated_entropy",
+    "truncated_log_density",
+    "truncated_sample",
     "two_hot",
+    "two_hot_on_bins",
     "uniform_draw",
+    "updated_moments",
     "valid_in_windows",
     "zero_invalid",
 ]

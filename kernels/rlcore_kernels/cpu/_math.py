@@ -82,7 +82,7 @@ def _by_precision(single: Jitted, double: Jitted) -> Jitted:
     return function
 
 
-# exp serves x <= 80, log positive normal numbers, and log1p 0 <= x <= 1. All keep NaN.
+# exp serves x <= 80, log positive normal numbers, and log1p -0.5 <= x <= 1. All keep NaN.
 exp = _by_precision(_exp32, lambda x: libm_exp(x))
 log = _by_precision(_log32, lambda x: libm_log(x))
 log1p = _by_precision(lambda x: _log_ratio(x / (x + 2)), lambda x: libm_log(x + 1))

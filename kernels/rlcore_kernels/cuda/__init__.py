@@ -5,13 +5,15 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
+from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample
+from ._bins import soft_cross_entropy, two_hot_on_bins
 from ._cells import padded_cells
 from ._choose import choose, sample_rows
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
 from ._n_step import n_step_sums
 from ._perturb import perturb
-from ._policy import epsilon_greedy, squashed_sample, surrogate
+from ._policy import epsilon_greedy, ppo_losses, squashed_sample, surrogate
 from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
@@ -27,8 +29,13 @@ from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
 from ._tree import tree_draw, tree_find, tree_update, tree_write
+from ._truncated import truncated_entropy, truncated_log_density, truncated_sample
 
 __all__ = [
+    "beta_entropy",
+    "beta_kl",
+    "beta_log_density",
+    "beta_sample",
     "checked_priorities",
     "choose",
     "discounts",
@@ -46,6 +53,7 @@ __all__ = [
     "n_step_sums",
     "padded_cells",
     "perturb",
+    "ppo_losses",
     "projected_cross_entropy",
     "q_error",
     "quantile_losses",
@@ -53,6 +61,7 @@ __all__ = [
     "sample_rows",
     "scale_words",
     "scatter_scores",
+    "soft_cross_entropy",
     "softmax_mean",
     "squashed_sample",
     "standardize",
@@ -63,6 +72,10 @@ __all__ = [
     "tree_find",
     "tree_update",
     "tree_write",
+    "truncated_entropy",
+    "truncated_log_density",
+    "truncated_sample",
     "two_hot",
+    "two_hot_on_bins",
     "uniform_draw",
 ]

@@ -6,14 +6,14 @@ from ..interface import Plan
 from ._groups import thread_number
 from ._jit import WARP, Jitted, block_size, device, launch
 from ._jit import device as helper
-from ._math import HALF, INF, NAN, ONE, ZERO, exp, log, log1p, real
+from ._math import HALF, INF, NAN, ONE, ZERO, exp, log, log1p, real, sqrt
 from ._math import log as log_of_number
 from ._math import real as repeated
 
 __all__ = [
     "HALF", "INF", "LANES", "NAN", "ONE", "ZERO", "absolute", "exp", "helper", "inside", "items",
     "lane", "largest", "load", "log", "log1p", "log_of_number", "loop", "over_items", "packs",
-    "real", "repeated", "store", "total", "unsigned", "where",
+    "real", "repeated", "sqrt", "store", "total", "unsigned", "where",
 ]  # fmt: skip
 
 LANES = 1

@@ -1,0 +1,125 @@
+"""Values as masses on a row of bins, and the cross-entropy of logits to such masses."""
+
+from typing import Any
+
+from ._platform import (
+    INF,
+    LANES,
+    NAN,
+    ONE,
+    ZERO,
+    exp,
+    helper,
+    items,
+    largest,
+    load,
+    log_of_number,
+    loop,
+    over_items,
+    repeated,
+    store,
+    total,
+    unsigned,
+    where,
+)
+from ._targets import clear
+
+
+@helper
+def row_peak(x: Any, start: int, stop: int) -> Any:
+    """Return the maximum, leaving out NaN, or 0 if that is -inf."""
+    peaks = repeated(x, -INF)
+    for i in range(start, stop, LANES):
+        values = load(x, i, stop, -INF)
+        peaks = where(values > peaks, values, peaks)
+    return largest(peaks) if largest(peaks) > -INF else ZERO
+
+
+@helper
+def increases(x: Any, size: int) -> Any:
+    faults = repeated(x, ZERO)
+    for i in range(1, size, LANES):
+        faults = where(load(x, i, size, ONE) > load(x, i - 1, size - 1, ZERO), faults, ONE)
+    return total(faults) == ZERO
+
+
+@helper
+def deposit(
+    atoms: Any, size: int, lower: int, position: Any, mass: Any, out: Any, first: int
+) -> int:
+    """Add `mass` to `out` at the atoms around `position`, and return the lower of the two.
+
+    The search starts from the atom `lower`, so positions in order take linear time in all.
+    """
+    if size == 1:
+        out[first] += mass
+        return 0
+    while lower > 0 and position < atoms[unsigned(lower)]:
+        lower -= 1
+    while lower < size - 2 and position >= atoms[unsigned(lower + 1)]:
+        lower += 1
+    below, above = atoms[unsigned(lower)], atoms[unsigned(lower + 1)]
+    upper_share = (position - below) / (above - below)
+    out[unsigned(first + lower)] += mass * (ONE - upper_share)
+    out[unsigned(first + lower + 1)] += mass * upper_share
+    return lower
+
+
+@helper
+def cross_entropy_in_place(logits: Any, slopes: Any, start: int, stop: int, scale: Any) -> Any:
+    """Return the loss against the target that `slopes` holds times `scale`, and replace that."""
+    peak = row_peak(logits, start, stop)
+    masses = target_masses = losses = repeated(logits, ZERO)
+    for i in range(start, stop, LANES):
+        x = load(logits, i, stop, -INF)
+        masses += exp(x - peak)
+        target_masses += where(x == -INF, ZERO, load(slopes, i, stop, ZERO) * scale)
+    log_mass = log_of_number(ONE if total(masses) == ZERO else total(masses))
+    for i in range(start, stop, LANES):
+        x, target = load(logits, i, stop, -INF), load(slopes, i, stop, ZERO) * scale
+        log_prob = x - peak - log_mass
+        losses -= where(target == ZERO, target, target * log_prob)
+        slope = exp(log_prob) * total(target_masses) - where(x == -INF, ZERO, target)
+        store(slopes, i, stop, slope)
+    return total(losses)
+
+
+@loop
+def _soft_cross_entropy(
+    start: int, stop: int, logits: Any, labels: Any, losses: Any, slopes: Any, width: int
+) -> None:
+    for row in items(start, stop):
+        first, end, sums = row * width, (row + 1) * width, repeated(labels, ZERO)
+        for i in range(first, end, LANES):
+            sums += load(labels, i, end, ZERO)
+            store(slopes, i, end, load(labels, i, end, ZERO))
+        scale = ZERO if total(sums) == ZERO else ONE / total(sums)
+        losses[row] = cross_entropy_in_place(logits, slopes, first, end, scale)
+
+
+def soft_cross_entropy(plan: Any, *arrays: Any) -> None:
+    width = arrays[0].shape[-1]
+    over_items(plan, _soft_cross_entropy, arrays[2].size, 20 + width, arrays, width)
+
+
+@loop
+def _two_hot_on_bins(start: int, stop: int, x: Any, bins: Any, probs: Any, size: int) -> None:
+    is_sound = increases(bins, size)
+    for row in items(start, stop):
+        first, position = row * size, min(max(x[row], bins[0]), bins[size - 1])
+        if x[row] != x[row] or not is_sound:
+            for i in range(first, first + size):
+                probs[i] = NAN
+            continue
+        lower, span = 0, size - 1
+        while span > 1:
+            half = span // 2
+            lower += half if bins[unsigned(lower + half)] <= position else 0
+            span -= half
+        clear(probs, first, first + size)
+        deposit(bins, size, lower, position, ONE, probs, first)
+
+
+def two_hot_on_bins(plan: Any, *arrays: Any) -> None:
+    size = arrays[1].size
+    over_items(plan, _two_hot_on_bins, arrays[0].size, 20 + size / 8, arrays, size)

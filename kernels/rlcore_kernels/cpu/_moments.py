@@ -1,0 +1,82 @@
+"""Running means and variances. Sums are float64, from which a float32 state gets its residuals."""
+
+from typing import Any
+
+import numpy as np
+
+from ..threads import in_parallel
+from ._jit import compiled, inlined
+from ._memory import load, store
+from ._vector import LANES, convert, fma, where
+
+
+@inlined
+def _wide(x: Any, start: int, stop: int) -> Any:
+    return convert(load(x, start, stop, 0), np.float64)
+
+
+@inlined
+def _store_sum(values: Any, residuals: Any, start: int, stop: int, base: Any, step: Any) -> None:
+    rounded = convert(convert(base + step, values.dtype.type), np.float64)
+    store(values, start, stop, rounded)
+    store(residuals, start, stop, step - (rounded - base))
+
+
+@compiled
+def _updated_moments(
+    start: int,
+    stop: int,
+    x: Any,
+    means: Any,
+    mean_residuals: Any,
+    variances: Any,
+    var_residuals: Any,
+    count: Any,
+    count_residual: Any,
+    valid: Any,
+    new_means: Any,
+    new_mean_residuals: Any,
+    new_variances: Any,
+    new_var_residuals: Any,
+    new_count: Any,
+    new_count_residual: Any,
+    rows: int,
+    has_valid: bool,
+) -> None:
+    width, batch_count = means.size, 0
+    for row in range(rows):
+        batch_count += 1 if not has_valid or valid[row] else 0
+    if start == 0:
+        step = _wide(count_residual, 0, 1) + batch_count
+        _store_sum(new_count, new_count_residual, 0, 1, _wide(count, 0, 1), step)
+    total = max(np.float64(count[0]) + count_residual[0] + batch_count, 1.0)
+    for i in range(start * LANES, min(stop * LANES, width), LANES):
+        sums = squares = convert(0, np.float64)
+        for row in range(rows):
+            if not has_valid or valid[row]:
+                sums += _wide(x, row * width + i, (row + 1) * width)
+        batch_mean = sums / max(batch_count, 1)
+        for row in range(rows):
+            if not has_valid or valid[row]:
+                deviation = _wide(x, row * width + i, (row + 1) * width) - batch_mean
+                squares = fma(deviation, deviation, squares)
+
+        mean, mean_residual = _wide(means, i, width), _wide(mean_residuals, i, width)
+        var, var_residual = _wide(variances, i, width), _wide(var_residuals, i, width)
+        if count[0] == 0 and batch_count:  # the stand-ins of an empty state must leave no rounding
+            mean, var, mean_residual = batch_mean, convert(0, var), convert(0, var)
+        share, gap = batch_count / total, batch_mean - mean - mean_residual
+        _store_sum(new_means, new_mean_residuals, i, width, mean, share * gap + mean_residual)
+        step = squares / total - share * (var + var_residual) + (share * gap) * ((1 - share) * gap)
+        step = where(var + step + var_residual < 0, 0 - var, step + var_residual)
+        _store_sum(new_variances, new_var_residuals, i, width, var, step)
+
+
+def updated_moments(plan: None, x: Any, mean: Any, *arrays: Any) -> None:
+    has_valid = len(arrays) > 11
+    rows = arrays[5].size if has_valid else x.size // max(mean.size, 1)
+    flat = map(
+        np.ndarray.ravel, (x, mean, *(arrays if has_valid else (*arrays[:5], x, *arrays[5:])))
+    )
+    items = max(-(-mean.size // LANES), 1)
+    in_parallel(_updated_moments, items, 4 * rows, *flat, rows, has_valid)

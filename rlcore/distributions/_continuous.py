@@ -1,0 +1,170 @@
+"""What distributions over vectors of real actions share."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, Shape, resolve
+
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT
+from ._base import Distribution, Readable
+
+
+def rounded_inside(be: Backend, x: Array, low: Array, high: Array, dtype_name: str) -> Array:
+    """Return actions in the named dtype. Rounding to half precision must not cross a bound."""
+    xp, dtype = be.xp, be.dtype(dtype_name)
+    if x.dtype == dtype:
+        return x
+    rounded = xp.astype(xp.astype(x, dtype), x.dtype)
+    step = xp.abs(x) * xp.finfo(dtype).eps
+    return xp.astype(
+        xp.where(rounded > high, x - step, xp.where(rounded < low, x + step, x)), dtype
+    )
+
+
+class Continuous(Distribution[ArrayT]):
+    """Its parameters all have shape ``(..., D)``, and log-densities sum over the last axis."""
+
+    _calls_set_up = True
+    #: The names of the parameters, each of which is stored with an underscore before it.
+    _parameter_names: ClassVar[tuple[str, ...]]
+
+    @property
+    def _leading(self) -> Array:
+        """The first parameter, which has set the shape, the dtype and the device."""
+        return getattr(self, "_" + self._parameter_names[0])
+
+    def _parameters(self, be: Backend) -> list[Array]:
+        return [be.asarray(getattr(self, "_" + name)) for name in self._parameter_names]
+
+    @Readable
+    def batch_shape(self) -> Shape:
+        """The shape of the batch, which is that of one sample's `log_prob`."""
+        return tuple(self._leading.shape[:-1])
+
+    def _sizes_shown(self) -> dict[str, Any]:
+        return {"dimensions": self._leading.shape[-1]}
+
+    def _per_dimension(self, be: Backend, name: str, x: Array) -> Array:
+        """Broadcast a parameter that is a scalar, one row for all, or of the first one's rank."""
+        shape = self._leading.shape
+        if x.shape == shape:
+            return x
+        reason = f" like {self._parameter_names[0]}"
+        if x.ndim == len(shape):
+            return _checks.broadcast(be, name, x, shape, reason)
+        if x.ndim:
+            row = (*[1] * (min(x.ndim, len(shape)) - 1), shape[-1])
+            is_one_row = x.ndim == 1 or x.shape == row
+            _checks.has_shape(name, x, row if is_one_row else shape, reason)
+        with be.scope():
+            return be.xp.broadcast_to(x, shape)
+
+    def _check_actions(self, be: Backend, x: ArrayLike, name: str = "x") -> Array:
+        leading, reason = be.asarray(self._leading), f"like {self._parameter_names[0]}"
+        x = _checks.array(be, name, x, leading.dtype)
+        if x.ndim == leading.ndim:
+            return _checks.broadcast(be, name, x, leading.shape, " " + reason, exact=1)
+        return _checks.ends_with(name, x, leading.shape, reason)
+
+    def sample(
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
+    ) -> ArrayT:
+        """Draw actions.
+
+        Parameters
+        ----------
+        rng
+            A key, a generator, or None for the array library's global generator.
+        shape
+            How many to draw from each distribution. These axes come before the batch axes.
+        reparameterize
+            If True the actions carry gradient to the parameters, as SAC needs. If False they are
+            constants, so that the gradient of their `log_prob` is REINFORCE's score function.
+        """
+        stop = not _checks.switch("reparameterize", reparameterize)
+        x = self._draw(rng, shape)
+        return resolve(x).stop_gradient(x) if stop else x
+
+    def _draw(self, rng: Any, shape: int | Shape) -> ArrayT:
+        """A subclass overrides this, or else `sample_and_log_prob`."""
+        return self.sample_and_log_prob(rng, shape)[0]
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions as `sample` does, and return their log-densities too."""
+        x = self.sample(rng, shape, reparameterize=reparameterize)
+        return x, self.log_prob(x)
+
+    def _both_parameters(
+        self, other: Any, family: "type[Continuous[Any]]"
+    ) -> tuple[Backend, list[Array]]:
+        """Return the first two parameters of this and of `other`, all in one shape, for a KL."""
+        if not isinstance(other, family):
+            raise TypeError(
+                f"other must be a {family.__name__} for a closed form, got "
+                f"{type(other).__name__}; average the difference of log_prob over samples instead"
+            )
+        be, (name, *_) = resolve(self._leading, other._leading), self._parameter_names
+        own, others = (
+            [getattr(x, "_" + n) for n in self._parameter_names[:2]] for x in (self, other)
+        )
+        arrays = _checks.floats(be, a=own[0], b=own[1], c=others[0], d=others[1])
+        shape = _checks.both_ways(be, arrays[0], f"other's {name}", arrays[2])[0].shape
+        return be, [_checks.broadcast(be, name, x, shape) for x in arrays]
+
+
+class Bounded(Continuous[ArrayT]):
+    """Its actions lie in ``[low, high]``."""
+
+    _low: Array
+    _high: Array
+
+    @Readable
+    def low(self) -> ArrayT:
+        """The lower bounds, of shape ``(..., D)``."""
+        return self._low
+
+    @Readable
+    def high(self) -> ArrayT:
+        """The upper bounds, of shape ``(..., D)``."""
+        return self._high
+
+    def _set_bounds(self, be: Backend, low: ArrayLike, high: ArrayLike) -> None:
+        xp, shape, dtype = be.xp, self._leading.shape, self._leading.dtype
+        if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
+            # The usual bounds, which are finite and apart in float32 too.
+            self._low, self._high = be.full(shape, low, dtype), be.full(shape, high, dtype)
+            return
+        low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)
+        self._low = self._per_dimension(be, "low", low)
+        self._high = self._per_dimension(be, "high", high)
+        known_low, known_high = be.known(low), be.known(high)
+        if known_low is None or known_high is None:  # bad bounds cannot raise, so they give NaN
+            with be.scope():
+                good = xp.isfinite(self._low) & xp.isfinite(self._high) & (self._low < self._high)
+                self._high = xp.where(good, self._high, math.nan)
+        else:
+            known_low, known_high = np.broadcast_arrays(known_low, known_high)
+            _checks.require("low", known_low, np.isfinite(known_low), "finite")
+            good = np.isfinite(known_high) & (known_high > known_low)
+            _checks.require("high", known_high, good, "finite and above low")
+
+    def _within_same_bounds(self, be: Backend, other: "Bounded[Any]", divergence: Array) -> Array:
+        """Return a KL that assumes equal bounds. Where they differ, raise or give NaN."""
+        low, high, other_low, other_high = map(
+            be.asarray, (self._low, self._high, other._low, other._high)
+        )
+        with be.scope():
+            same = (low == other_low) & (high == other_high)
+            if (known := be.known(be.asarray(same))) is None:
+                return be.xp.where(be.xp.all(same, axis=-1), divergence, math.nan)
+        if not known.all():
+            raise ValueError(
+                "other must have the same low and high for a closed form; "
+                "average the difference of log_prob over samples instead"
+            )
+        return divergence

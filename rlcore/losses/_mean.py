@@ -1,0 +1,60 @@
+"""Means that leave some entries out."""
+
+import math
+from collections.abc import Sequence
+
+from rlcore_backends import Array, Backend, resolve
+
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, shaped
+from .._compile import fused
+from .._reduce import check_valid, count_valid, zero_invalid
+
+
+@fused
+def _masked_mean(be: Backend, x: Array, valid: Array, *, axes: tuple[int, ...]) -> Array:
+    xp, kept = be.xp, [i for i in range(x.ndim) if i not in axes]
+    shape = (*[x.shape[i] for i in kept], math.prod([x.shape[i] for i in axes]))
+
+    def as_rows(y: Array) -> Array:
+        """Merge `axes` into one last axis, along which sums are accurate."""
+        if kept != list(range(len(kept))):
+            y = xp.permute_dims(y, (*kept, *axes))
+        return shaped(be, y, shape)
+
+    # Dividing first, the sum cannot overflow where the mean does not.
+    if valid is None:
+        return be.sum_last(as_rows(x) / max(shape[-1], 1))
+    valid = as_rows(valid)
+    return be.sum_last(
+        zero_invalid(be, valid, as_rows(x)) / count_valid(be, valid, x, -1)[..., None]
+    )
+
+
+def masked_mean(x: ArrayT, valid: ArrayLike, *, axis: int | Sequence[int] | None = None) -> ArrayT:
+    """Return the mean of the valid entries of `x`, or 0 where there is none.
+
+    Parameters
+    ----------
+    x
+        Of any shape. It carries gradient.
+    valid
+        True for the entries that count, in the same shape, or None for all. The others may hold
+        anything, even NaN, and get gradient 0.
+    axis
+        The axis or axes to average over. By default, all.
+
+    Examples
+    --------
+    >>> rlcore.losses.masked_mean([[1.0, 3.0], [5.0, np.nan]], [[1, 1], [1, 0]], axis=1)
+    array([2., 5.], dtype=float32)
+    """
+    be = resolve(x, valid)
+    (values,) = _checks.floats(be, x=x)
+    axes = list(range(values.ndim))
+    if axis is not None:
+        given = axis if isinstance(axis, tuple | list) else [axis]
+        axes = sorted([_checks.axis("axis", i, values.ndim) for i in given])
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"axis must name each axis once, got {axis}")
+    return _masked_mean(be, values, check_valid(be, valid, values.shape), axes=tuple(axes))

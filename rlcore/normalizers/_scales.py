@@ -1,0 +1,236 @@
+"""Divisors for rewards and advantages, from the spread of returns."""
+
+import math
+from typing import Any, NamedTuple
+
+from rlcore_backends import Array, Backend, Shape, resolve
+
+from .. import _checks
+from .._array_ops import ArrayLike, ArrayT, clamp, count_true, shaped
+from .._compile import fused
+from .._primitives.recurrence import discounted_sums
+from .._reduce import check_valid, zero_invalid
+from . import _samples
+from ._moments import RunningMoments
+
+
+@fused
+def _running_returns(
+    be: Backend,
+    returns: Array,
+    gamma: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array,
+) -> tuple[Array, Array]:
+    """Return each step's discounted sum of its episode so far, and the sums to go on from."""
+    xp, done = be.xp, terminated | truncated
+    if valid is not None:
+        rewards, gamma, done = (
+            xp.where(valid, rewards, 0.0),
+            xp.where(valid, gamma, 1.0),
+            done & valid,
+        )
+    if rewards.ndim == returns.ndim:
+        sums = rewards + gamma * returns
+        return sums, xp.where(done, 0.0, sums)
+    steps, envs = rewards.shape[0], math.prod(returns.shape)
+
+    def latest_first(*parts: Array) -> Array:
+        """The recurrence runs backwards in time, so these sums are given to it in reverse."""
+        return xp.flip(be.reshape(xp.concat(parts), (steps + 1, envs)), axis=0)
+
+    before, never = returns[None, ...], be.full((1, *returns.shape), False, xp.bool)
+    factors = latest_first(xp.zeros_like(before), xp.broadcast_to(gamma, rewards.shape))
+    ended = xp.concat([never, never, done])  # by step, from the one before `before` on
+    sums = discounted_sums(
+        be, latest_first(before, rewards), factors, latest_first(ended[:-1, ...])
+    )
+    sums = shaped(be, xp.flip(sums, axis=0), (steps + 1, *returns.shape))
+    return sums[1:, ...], xp.where(ended[-1, ...], 0.0, sums[-1, ...])
+
+
+class ReturnScale(NamedTuple):
+    """Divides rewards by the deviation of their discounted sums, as PPO does. Start with `init`.
+
+    Each environment keeps ``returns = gamma * returns + reward``, from 0 at the start of an episode
+    (Engstrom et al. 2020). Rewards are never shifted, since that would change the best policy.
+
+    Attributes
+    ----------
+    moments
+        The `RunningMoments` of all such sums so far.
+    returns
+        Each environment's current sum.
+    gamma
+        The discount.
+
+    Examples
+    --------
+    >>> scale = rlcore.normalizers.ReturnScale.init(2).update([0.0, 4.0], [0, 0], [0, 0])
+    >>> scale.normalize([0.0, 4.0])
+    array([0., 2.], dtype=float32)
+    """
+
+    moments: RunningMoments
+    returns: Any
+    gamma: Any
+
+    @classmethod
+    def init(cls, num_envs: int | Shape, *, gamma: ArrayLike = 0.99) -> "ReturnScale":
+        """Return the state before any step.
+
+        Parameters
+        ----------
+        num_envs
+            The number of environments, or the shape of one step's rewards: ``()`` for a scalar.
+        gamma
+            A scalar in ``[0, 1]``.
+        """
+        be = resolve(gamma)
+        shape, dtype = _checks.dimensions("num_envs", num_envs), be.dtype("float32")
+        gamma = _checks.setting(be, "gamma", gamma, dtype, 0, 1)
+        return cls(RunningMoments.init(gamma), be.full(shape, 0, dtype), gamma)
+
+    def update(
+        self,
+        rewards: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        *,
+        valid: ArrayLike = None,
+    ) -> "ReturnScale":
+        """Return the state after one step of each environment, or after a rollout.
+
+        Parameters
+        ----------
+        rewards, terminated, truncated
+            Shape ``(num_envs,)``, or ``(T, num_envs)``. `truncated` may be None.
+        valid
+            True for the steps that count, in the same shape. The others change nothing.
+        """
+        be = resolve(self.returns, rewards, terminated, truncated, valid)
+        dtype = _checks.working_dtype(be, self.returns)
+        returns, gamma = _samples.as_constants(be, dtype, self.returns, self.gamma)
+        rewards = be.stop_gradient(_checks.array(be, "rewards", rewards, dtype))
+        if rewards.shape != returns.shape:
+            rollout = (*rewards.shape[:1], *returns.shape)
+            _checks.has_shape("rewards", rewards, rollout, f" or {tuple(returns.shape)}")
+        valid = check_valid(be, valid, rewards.shape)
+        terminated = _checks.flags(be, "terminated", terminated, valid)
+        truncated = (
+            terminated if truncated is None else _checks.flags(be, "truncated", truncated, valid)
+        )
+        steps = _checks.like_first(be, rewards=rewards, terminated=terminated, truncated=truncated)
+        sums, returns = _running_returns(be, returns, gamma, *steps, valid)
+        _samples.refuse_overflow(be, "rewards", rewards, valid, sums)
+        return type(self)(self.moments.update(sums, valid=valid), returns, gamma)
+
+    def normalize(self, rewards: ArrayT, *, clip: ArrayLike = None) -> ArrayT:
+        """Return ``rewards / sqrt(moments.var + 1e-8)``, limited to plus or minus `clip` if given.
+
+        `rewards` have any shape, and carry gradient.
+        """
+        mean, var = self.moments.mean, self.moments.var
+        return _samples.normalize("rewards", rewards, mean, var, clip, centre=False)
+
+
+@fused
+def _moved_percentiles(
+    be: Backend, x: Array, valid: Array, percentiles: Array, levels: Array, rate: Array
+) -> Array:
+    xp, size = be.xp, math.prod(x.shape)
+    if size == 0:
+        return percentiles
+    is_sound = xp.all(xp.isfinite(zero_invalid(be, valid, x)))
+    count = be.full((), size, be.index)
+    if valid is not None:
+        x, count = (
+            xp.where(valid, x, math.inf),
+            xp.astype(be.asarray(count_true(be, valid)), be.index),
+        )
+    ordered, last = xp.sort(be.reshape(x, (size,)), stable=False), clamp(be, count - 1, 0)
+    positions = levels / 100 * xp.astype(last, x.dtype)
+    lower = xp.minimum(xp.astype(xp.where(positions > 0, positions, 0.0), be.index), last)
+    below, above = be.take(ordered, lower), be.take(ordered, xp.minimum(lower + 1, last))
+    of_batch = below + (positions - xp.astype(lower, x.dtype)) * (above - below)
+    step = xp.where(count > 0, rate * (of_batch - percentiles), 0.0)
+    return xp.where(is_sound, percentiles + step, math.nan)
+
+
+class PercentileScale(NamedTuple):
+    """The range of returns by which Dreamer divides its advantages (Hafner et al. 2023).
+
+    Start with `init`.
+
+    Attributes
+    ----------
+    percentiles
+        Moving averages of the low and the high percentile of each batch. They start at 0.
+    levels, rate, floor
+        The options of `init`. `levels` holds `low` and `high`.
+
+    Examples
+    --------
+    >>> float(rlcore.normalizers.PercentileScale.init(rate=0.5).update(np.arange(101)).scale)
+    45.0
+    """
+
+    percentiles: Any
+    levels: Any
+    rate: Any
+    floor: Any
+
+    @classmethod
+    def init(
+        cls, *, low: float = 5, high: float = 95, rate: ArrayLike = 0.01, floor: ArrayLike = 1.0
+    ) -> "PercentileScale":
+        """Return the state before any batch.
+
+        Parameters
+        ----------
+        low, high
+            The two percentiles, as Python numbers from 0 to 100.
+        rate
+            The weight of each new batch in the moving averages, in ``(0, 1]``.
+        floor
+            The least `scale`, so that the noise in sparse rewards is not magnified.
+        """
+        be = resolve(rate, floor)
+        dtype = be.dtype("float32")
+        low, high = _checks.number("low", low, 0, 100), _checks.number("high", high, 0, 100)
+        if low >= high:
+            raise ValueError(f"high must be above low, got {high:g} and {low:g}")
+        rate = _checks.setting(be, "rate", rate, dtype, 0, 1, positive=True)
+        floor = _checks.setting(be, "floor", floor, dtype)
+        with be.scope():
+            levels = be.xp.stack([be.full((), low, dtype), be.full((), high, dtype)])
+        return cls(be.full((2,), 0, dtype), levels, rate, floor)
+
+    def update(self, x: ArrayLike, *, valid: ArrayLike = None) -> "PercentileScale":
+        """Return the state after a batch of returns `x`, of any shape.
+
+        Only the entries where `valid`, of the same shape, is True count. Percentiles interpolate
+        linearly, as NumPy's and Torch's do.
+        """
+        be = resolve(self.percentiles, x, valid)
+        dtype = _checks.working_dtype(be, self.percentiles)
+        percentiles, levels, rate, floor = _samples.as_constants(be, dtype, *self)
+        x = be.stop_gradient(_checks.array(be, "x", x, dtype))
+        valid = check_valid(be, valid, x.shape)
+        percentiles = _moved_percentiles(be, x, valid, percentiles, levels, rate)
+        _samples.refuse_overflow(be, "x", x, valid, percentiles)
+        return type(self)(percentiles, levels, rate, floor)
+
+    @property
+    def scale(self) -> Any:
+        """The distance between the two `percentiles`, or `floor` if that is larger."""
+        be = resolve(self.percentiles, self.floor)
+        dtype = _checks.working_dtype(be, self.percentiles)
+        return _range(be, *_samples.as_constants(be, dtype, self.percentiles, self.floor))
+
+
+@fused
+def _range(be: Backend, percentiles: Array, floor: Array) -> Array:
+    return be.xp.maximum(percentiles[1] - percentiles[0], floor)
