@@ -157,3 +157,10 @@ def test_stateful_sources_refuse_to_be_frozen(lib, rng):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(random.key(0))
+
+
+def test_dirichlet_has_beta_marginals_and_skips_masked_actions(lib):
+    draws = host(random.dirichlet(lib(np.uint32([0, 1])), lib([0.1, 0.0, 0.9, 3.0]), 20_000))
+    assert not draws[:, 1].any()
+    for i, alpha in ((0, 0.1), (2, 0.9), (3, 3.0)):
+        assert_follows(draws[:, i], scipy.stats.beta(alpha, 4 - alpha))

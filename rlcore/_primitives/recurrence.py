@@ -101,7 +101,7 @@ def discounted_sums(be: Backend, terms: Array, factors: Array, ends: Array) -> A
 
 
 def _by_spans(
-    be: Backend, one_step: Array, terms: Array, factors: Array, ends: Array, n: int
+    be: Backend, n: int, one_step: Array, terms: Array, factors: Array, ends: Array
 ) -> Array:
     """Start from one-step returns, and prepend the other ``n - 1`` steps in spans of 1, 2, 4...
 
@@ -160,8 +160,8 @@ def n_step_sums(
         ends,
     ]
     if valid is None:
-        return (_by_spans(be, *steps, n=n),)
+        return (_by_spans(be, n, *steps),)
     valid_first = xp.argsort(xp.astype(~valid, xp.int8), axis=0, stable=True)
-    returns = _by_spans(be, *[be.take_along(x, valid_first, 0) for x in steps], n=n)
+    returns = _by_spans(be, n, *[be.take_along(x, valid_first, 0) for x in steps])
     places = clamp(be, be.cumsum(xp.astype(valid, be.index), 0) - 1, low=0)
     return (zero_invalid(be, valid, be.take_along(returns, places, 0)),)

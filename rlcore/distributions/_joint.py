@@ -96,7 +96,7 @@ class Joint(Distribution[ArrayT]):
     def _sum(self, parts: Sequence[Any], terms: Sequence[Array]) -> ArrayT:
         be = resolve(*terms)
         with be.scope():
-            totals = []
+            totals: list[Array] = []
             for part, term in zip(parts, terms, strict=True):
                 if isinstance(part, Bernoulli):
                     for _ in range(len(part.batch_shape) - len(self.batch_shape)):

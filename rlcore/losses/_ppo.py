@@ -138,7 +138,7 @@ def ratio_statistics(
     be = resolve(log_probs, old_log_probs, valid, lower, upper)
     new, old = _checks.floats(be, log_probs=log_probs, old_log_probs=old_log_probs)
     _, old = _checks.like_first(be, log_probs=new, old_log_probs=old)
-    clips = check_clips(be, "clip", lower, upper, new.dtype)
-    return _ratio_statistics(
-        be, *be.stop_gradients(new, old, *clips), check_valid(be, valid, new.shape)
+    new, old, lower, upper = be.stop_gradients(
+        new, old, *check_clips(be, "clip", lower, upper, new.dtype)
     )
+    return _ratio_statistics(be, new, old, lower, upper, check_valid(be, valid, new.shape))

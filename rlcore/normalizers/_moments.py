@@ -54,7 +54,7 @@ class RunningMoments(NamedTuple):
 
     mean: Any
     var: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     mean_residual: Any
     var_residual: Any
     count_residual: Any
@@ -98,7 +98,8 @@ class RunningMoments(NamedTuple):
             "x", "the example", self.mean, self.mean_residual, self.var, self.var_residual, x
         )
         be = resolve(self.count, valid, *[column[-1] for column in columns])
-        dtype, results = _checks.working_dtype(be, self.count), []
+        dtype = _checks.working_dtype(be, self.count)
+        results: list[tuple[Array, ...]] = []
         for *moments, leaf in columns:
             state = _samples.as_constants(be, dtype, *moments, self.count, self.count_residual)
             samples = be.stop_gradient(_samples.check_samples(be, "x", leaf, state[0]))

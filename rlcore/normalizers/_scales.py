@@ -122,8 +122,10 @@ class ReturnScale(NamedTuple):
         truncated = (
             terminated if truncated is None else _checks.flags(be, "truncated", truncated, valid)
         )
-        steps = _checks.like_first(be, rewards=rewards, terminated=terminated, truncated=truncated)
-        sums, returns = _running_returns(be, returns, gamma, *steps, valid)
+        _, terminated, truncated = _checks.like_first(
+            be, rewards=rewards, terminated=terminated, truncated=truncated
+        )
+        sums, returns = _running_returns(be, returns, gamma, rewards, terminated, truncated, valid)
         _samples.refuse_overflow(be, "rewards", rewards, valid, sums)
         return type(self)(self.moments.update(sums, valid=valid), returns, gamma)
 

@@ -214,3 +214,61 @@ def test_masking_with_the_least_float_leaves_gradients_finite(lib):
     least, masked = lib([0, 1, np.finfo("f").min]), lib([0, 1, -INF])
     assert_close(lib.grad(total)(least), lib.grad(total)(masked))
     assert_close(*(lib.grad(lambda t, x=x: total(x, t))(lib(0.5)) for x in (least, masked)))
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"top_p": 0.75}, [1, 3]),
+        ({"top_p": 0.7501}, [0, 1, 3]),
+        ({"top_p": 1e-9}, [1]),
+        ({"top_p": 1.0}, [0, 1, 2, 3]),
+        ({"top_k": 3}, [0, 1, 3]),
+        ({"top_k": 9}, [0, 1, 2, 3]),
+        ({"top_k": 2, "top_p": 0.6}, [1]),
+        ({"top_k": 2, "mask": [1, 0, 1, 1]}, [0, 3]),
+        ({"top_k": 3, "mask": [1, 0, 0, 0]}, [0]),
+        ({"top_p": 0.5, "mask": [0, 0, 0, 0]}, []),
+        ({"top_p": 0.7, "temperature": 0.5}, [1]),
+        ({"top_p": 0.5, "temperature": np.inf}, [1, 3]),
+        ({"top_p": 0.9, "temperature": 0.0}, [1]),
+    ],
+)
+def test_top_k_and_top_p(lib, options, kept):
+    probs = D.Categorical(probs=lib([0.125, 0.5, 0.125, 0.25]), **options).probs
+    assert np.flatnonzero(host(probs)).tolist() == kept
+
+
+@pytest.mark.parametrize("width", [10, 1000])
+def test_top_p_of_tied_and_of_vanishing_actions(lib, width):
+    kept = host(D.Categorical(lib(np.zeros(width)), top_p=0.3).probs) > 0
+    assert np.flatnonzero(kept).tolist() == list(range(3 * width // 10))
+    logits = lib(-50.0 * np.arange(width))
+    assert_close(D.Categorical(logits, top_p=1.0).log_probs, logits)
+
+
+def test_one_hot_draws_are_exact_and_follow_the_mixture(lib):
+    logits, key = lib([[0.0, 3.0, -np.inf, 1.0]]), lib(np.uint32([0, 1]))
+    policy, plain = D.OneHotCategorical(logits, unimix=0.3), D.EpsilonSoftmax(logits, 0.3)
+    (x, log_probs), (actions, expected) = (d.sample_and_log_prob(key, 99) for d in (policy, plain))
+    assert_equal((x, policy.sample(key, 99)), (np.eye(4)[host(actions)],) * 2)
+    assert_equal(
+        (log_probs, policy.log_prob(x), policy.mode()), (expected, expected, [[0, 1, 0, 0]])
+    )
+
+
+@pytest.mark.only("torch", "jax")
+def test_one_hot_gradients_pass_straight_through(lib):
+    logits, weights, key = lib(([0.0, 3.0, -np.inf, 1.0], [1.0, -2, 3, 5], np.uint32([0, 1])))
+
+    def gradient(read):
+        return lib.grad(lambda x: read(D.OneHotCategorical(x, unimix=0.1)))(logits)
+
+    expected = gradient(lambda policy: weights * policy.probs)
+    assert_close(gradient(lambda policy: weights * policy.sample(key)), expected)
+    assert_close(gradient(lambda policy: weights * policy.mode()), expected)
+    frozen = gradient(lambda d: weights * (d.sample(key, reparameterize=False) + d.probs))
+    assert_close(frozen, expected)
+    action = int(D.EpsilonSoftmax(logits, 0.1).sample(key))
+    score = gradient(lambda policy: policy.log_probs[action])
+    assert_close(gradient(lambda policy: policy.log_prob(policy.sample(key))), score)

@@ -72,3 +72,33 @@ def test_results_may_be_changed_in_place():
     assert_equal(policy.mode(), x)
     D.Categorical(x).entropy().mul_(2).backward()
     assert_close(x.grad, 2 * np.array([[0.196612, -0.196612]]))
+
+
+@pytest.mark.only("torch", "jax")
+@pytest.mark.parametrize(
+    "cls", [D.DiagonalGaussian, D.SquashedGaussian, D.TruncatedGaussian, D.Beta]
+)
+def test_without_reparameterisation_a_draws_log_prob_has_the_score_function(lib, cls):
+    point, key = lib([[0.5, 0.25], [0.5, 0.75]]), lib(np.uint32([0, 1]))
+    x = cls(*point).sample(key)
+
+    def in_one_call(point):
+        draw, log_prob = cls(point[0], point[1]).sample_and_log_prob(key, reparameterize=False)
+        return log_prob + draw.sum()
+
+    def in_two_calls(point):
+        policy = cls(point[0], point[1])
+        return policy.log_prob(policy.sample(key, reparameterize=False))
+
+    score = lib.grad(lambda point: cls(point[0], point[1]).log_prob(x))(point)
+    assert np.abs(host(score)).min() > 0.01
+    assert_close((lib.grad(in_one_call)(point), lib.grad(in_two_calls)(point)), (score, score))
+    assert_close(cls(*point).sample_and_log_prob(key, reparameterize=False)[0], x)
+
+
+def test_a_squashed_gaussian_rescored_through_its_base_has_a_ratio_of_exactly_one(lib):
+    policy, key = D.SquashedGaussian(lib([5.0, 5.0]), 2.0, high=3.0), lib(np.uint32([0, 1]))
+    u, log_probs = policy.base.sample_and_log_prob(key, 500)
+    assert_equal(policy.base.log_prob(u), log_probs)
+    assert_close(policy.squash(u), policy.sample(key, 500))
+    assert host(policy.squash(u)).max() == 3

@@ -95,3 +95,64 @@ def test_grpo_clips_a_huge_ratio_without_nan(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_ppo_clips_a_huge_ratio_without_nan(lib):
+    def loss(x):
+        return losses.ppo_loss(x, [0.0, -95.0], [1.0, 1.0])
+
+    assert_close(loss(lib([0.0, 0.0])), -1.1)
+    if lib.differentiates:
+        assert_close(lib.grad(loss)(lib([0.0, 0.0])), np.array([-0.5, 0]))
+
+
+@pytest.mark.parametrize("advantage", [-1.0, -1e30, 0.0, 1e30])
+def test_ppo_never_overflows(lib, advantage):
+    def loss(x):
+        return losses.ppo_loss(
+            x, [-1e4, -np.inf, -79.0, 0.0] * 5000, [advantage] * 20_000, (0.2, np.inf)
+        )
+
+    x = lib([0.0, 0.0, 0.0, -np.inf] * 5000)
+    assert np.isfinite(host((loss(x), *losses.ratio_statistics(x[:3], [-1e4, -np.inf, 0.0])))).all()
+    assert not lib.differentiates or np.isfinite(host(lib.grad(loss)(x))).all()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_ppo_equals_the_loss_of_its_ratios(lib, reduction):
+    new, old, advantages = np.random.default_rng(0).normal(size=(3, 5, 4))
+    for valid in (None, old > 0):
+        options = {"valid": valid, "reduction": reduction}
+        expected = losses.clipped_surrogate_pg_loss(
+            np.exp(new - old), advantages, (0.1, 0.4), **options
+        )
+        assert_close(losses.ppo_loss(lib(new), old, advantages, (0.1, 0.4), **options), expected)
+
+
+@pytest.mark.parametrize("axis", [None, 0, -1, (2, 0), ()])
+def test_masked_mean_along_any_axes(lib, axis):
+    x = np.random.default_rng(0).normal(size=(2, 3, 4))
+    expected = np.ma.array(x, mask=x < 0).mean(axis)
+    result = losses.masked_mean(lib(np.where(x < 0, np.nan, x)), lib(x >= 0), axis=axis)
+    assert_close(result, np.ma.filled(expected, 0))
+    assert_close(losses.masked_mean(lib(x), None, axis=axis), x.mean(axis))
+    assert_close(losses.masked_mean(lib(np.full(3, 3e38)), [1, 1, 0]), 3e38)
+
+
+@pytest.mark.only("torch", "jax")
+def test_dpg_moves_actions_up_the_clipped_slope(lib):
+    actions, slopes = lib((np.full((4, 2), 1e6), [[3e30, 4e30], [0.3, -0.4], [0, 0], [1e-3, 0]]))
+    gradient = lib.grad(lambda x: losses.dpg_loss(x, slopes, 1.0))(actions)
+    assert_close(gradient, -np.array([[0.6, 0.8], [0.3, -0.4], [0, 0], [1e-3, 0]]))
+
+
+@pytest.mark.only("torch", "jax")
+def test_clip_gradient_clips_each_leaf_of_a_tree(lib):
+    def loss(x):
+        clipped = losses.clip_gradient({"a": x, "b": (2 * x,)}, -1.0, 2.0)
+        return (clipped["a"] ** 2 + clipped["b"][0] ** 2) / 2
+
+    x, expected = lib([-3.0, 0.25, 5.0]), np.array([-3, 1.25, 6])
+    assert_close((lib.grad(loss)(x), lib.grad(lib.compile(loss))(x)), (expected, expected))
+    with pytest.raises(ValueError, match="gradient_max must be at least"):
+        losses.clip_gradient(np.ones(1), 1.0, -1.0)

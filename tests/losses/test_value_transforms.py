@@ -51,3 +51,34 @@ def test_transforms_invert(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_dreamers_bins_give_back_any_value_and_zero_for_uniform_probabilities(lib):
+    half = np.expm1(np.linspace(0, 20, 128))
+    bins, values = lib((np.concatenate([-half[:0:-1], half]), [-3e8, -7.5, 0, 1e-3, 42]))
+    probs = losses.transform_to_2hot(values, bins=bins)
+    assert_close(losses.transform_from_2hot(probs, bins=bins), values)
+    assert float(losses.transform_from_2hot(lib(np.full(255, 1 / 255)), bins=bins)) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bins": [0, 1], "num_bins": 2}, "bins replaces"),
+        ({"bins": [0, 1, 1]}, "bins must be strictly increasing"),
+        ({"bins": [0]}, "at least 2"),
+        ({}, "min_value must be"),
+    ],
+)
+def test_bad_bins(options, message):
+    for transform in (losses.transform_to_2hot, losses.transform_from_2hot):
+        with pytest.raises((TypeError, ValueError), match=message):
+            transform([0.5, 0.5], **options)
+
+
+def test_cross_entropy_with_masked_logits_and_an_empty_row(lib):
+    labels, logits = lib(([[2.0, 2, 0], [0, 0, 0], [0, 0, 1]], [[0, 0, -np.inf]] * 3))
+    assert_close(losses.categorical_cross_entropy(labels, logits), np.array([np.log(2), 0, np.inf]))
+    if lib.differentiates:
+        gradient = lib.grad(lambda x: losses.categorical_cross_entropy(labels[:2], x))(logits[:2])
+        assert_close(gradient, np.zeros((2, 3)))

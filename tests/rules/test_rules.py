@@ -36,6 +36,7 @@ BROADCASTING = [
 ]
 # These hold state or take no arrays, and have files of their own.
 ELSEWHERE = {"random.Generator", "mutation.skip_normalization", "trees.map"}
+ELSEWHERE |= {"distributions.Discrete", "distributions.Distribution"}
 
 
 def lead(arguments):

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 from scipy import special, stats
 
@@ -117,6 +119,75 @@ def _continuous(d):
     return {"mean": d.normal(2), "std": d.unit(2), "x": d.unit(2)}
 
 
+def _top(logits, mask, top_p, temperature):
+    kept = [i for i in np.argsort(-logits, kind="stable") if mask[i]][:3]
+    totals = np.cumsum(special.softmax(logits[kept] / temperature))
+    return softmax(logits / temperature, np.isin(range(ACTIONS), kept[: 1 + sum(totals < top_p)]))
+
+
+def _one_hot(logits, mask, unimix, x):
+    distribution = D.OneHotCategorical(logits, mask=mask, unimix=unimix)
+    return distribution.probs, distribution.log_prob(x), distribution.entropy()
+
+
+def _one_hot_oracle(logits, mask, unimix, x):
+    probs = mix(softmax(logits, mask), unimix, mask)
+    return probs, np.log(probs @ x), stats.entropy(probs)
+
+
+def _beta(alpha, beta, x):
+    distribution = D.Beta(alpha, beta, low=-1.0, high=3.0)
+    kl = distribution.kl(D.Beta(beta, 2.0, low=-1.0, high=3.0))
+    return distribution.mean, distribution.log_prob(x), distribution.entropy(), kl
+
+
+def beta_kl(a, b, c, d):
+    logs = special.betaln(c, d) - special.betaln(a, b)
+    digammas = special.digamma([a, b]) - special.digamma(a + b)
+    return logs + (a - c) * digammas[0] + (b - d) * digammas[1]
+
+
+def _beta_oracle(alpha, beta, x):
+    scipys = stats.beta(alpha, beta, -1, 4)
+    kl = beta_kl(alpha, beta, beta, 2)
+    return scipys.mean(), scipys.logpdf(x).sum(-1), scipys.entropy().sum(-1), kl.sum(-1)
+
+
+def _truncated(mean, std, x):
+    distribution = D.TruncatedGaussian(mean, std)
+    kl = distribution.kl(D.TruncatedGaussian(std, 2.0))
+    return distribution.mode(), distribution.log_prob(x), distribution.entropy(), kl
+
+
+def truncated_normal(mean, std, low=-1, high=1):
+    return stats.truncnorm((low - mean) / std, (high - mean) / std, mean, std)
+
+
+def _truncated_oracle(mean, std, x):
+    """SciPy's own entropy fails far in the tails, so its density is integrated instead."""
+    points, weights = special.roots_legendre(400)
+    log_p, log_q = (
+        truncated_normal(m[..., None], s[..., None]).logpdf(points)
+        for m, s in ((mean, std), (std, np.full_like(std, 2)))
+    )
+    entropy, kl = ((np.exp(log_p) * logs @ weights).sum(-1) for logs in (-log_p, log_p - log_q))
+    return np.clip(mean, -1, 1), truncated_normal(mean, std).logpdf(x).sum(-1), entropy, kl
+
+
+def _joint(logits, mean, x):
+    def joint(logits, mean):
+        return D.Joint({"gear": D.Categorical(logits), "rest": (D.DiagonalGaussian(mean, 1.0),)})
+
+    distribution, actions = joint(logits, mean), {"rest": (x,), "gear": D.Greedy(logits).mode()}
+    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(logits, x))
+
+
+def _joint_oracle(logits, mean, x):
+    probs, normal = softmax(logits), stats.norm(mean)
+    log_prob = np.log(probs.max()) + normal.logpdf(x).sum()
+    return log_prob, stats.entropy(probs) + normal.entropy().sum(), ((mean - x) ** 2).sum() / 2
+
+
 ROWS = [
     _discrete("Categorical", "logits", softmax, variables=("logits",), bad={"logits": np.nan}),
     _discrete(
@@ -125,6 +196,30 @@ ROWS = [
         lambda probs, mask: probs * mask / probs[mask].sum(),
         variables=("probs",),
         bad={"probs": -0.5},
+    ),
+    Row(
+        "distributions.Categorical[top]",
+        lambda d: {"logits": d.normal(ACTIONS), "mask": d.mask(ACTIONS), "top_p": d.unit()},
+        each(functools.partial(_top, temperature=4.0)),
+        call=lambda **given: D.Categorical(**given, top_k=3, temperature=4.0).probs,
+        variables=("logits",),
+        follows=(0,),
+        bad={"top_p": 0.0, "logits": np.nan},
+    ),
+    Row(
+        "distributions.OneHotCategorical",
+        lambda d: {
+            "logits": d.normal(ACTIONS),
+            "mask": d.mask(ACTIONS),
+            "unimix": d.unit(),
+            "x": np.eye(ACTIONS)[d.integers(1)],
+        },
+        each(_one_hot_oracle),
+        call=_one_hot,
+        variables=("logits", "unimix"),
+        constants=("x",),
+        follows=(0,),
+        bad={"unimix": 1.5, "x": 0.5},
     ),
     _discrete(
         "EpsilonSoftmax",
@@ -215,5 +310,46 @@ ROWS = [
         variables=("mean", "std"),
         shared=("rng",),
         follows=(0,),
+    ),
+    Row(
+        "distributions.Beta",
+        lambda d: {"alpha": 8 * d.unit(2), "beta": 4 * d.unit(2), "x": d.unit(2)},
+        _beta_oracle,
+        call=_beta,
+        variables=("alpha", "beta", "x"),
+        follows=(0,),
+        bad={"alpha": 0.0, "beta": -1.0},
+    ),
+    Row(
+        "distributions.Beta[sample]",
+        lambda d: {"alpha": 8 * d.unit(2), "beta": 1 + d.unit(2), "rng": d.key()},
+        call=lambda alpha, beta, rng: D.Beta(alpha, beta).sample(rng),
+        variables=("alpha", "beta"),
+        shared=("rng",),
+        follows=(0,),
+    ),
+    Row(
+        "distributions.TruncatedGaussian",
+        _continuous,
+        _truncated_oracle,
+        call=_truncated,
+        variables=("mean", "std", "x"),
+        follows=(0,),
+        bad={"std": 0.0},
+    ),
+    Row(
+        "distributions.TruncatedGaussian[sample]",
+        lambda d: {"mean": d.normal(2), "std": d.unit(2), "rng": d.key()},
+        call=lambda mean, std, rng: D.TruncatedGaussian(mean, std).sample(rng),
+        variables=("mean", "std"),
+        shared=("rng",),
+        follows=(0,),
+    ),
+    Row(
+        "distributions.Joint",
+        lambda d: {"logits": d.normal(ACTIONS), "mean": d.normal(2), "x": d.normal(2)},
+        each(_joint_oracle),
+        call=_joint,
+        variables=("logits", "mean", "x"),
     ),
 ]

@@ -69,6 +69,28 @@ def mean(x, valid):
     return np.where(valid, x, 0).sum() / max(valid.sum(), 1)
 
 
+def _log_probs(d):
+    logs = {name: -d.unit(TOKENS) for name in ("log_probs", "old_log_probs")}
+    return {**logs, "valid": d.mask(TOKENS)}
+
+
+def dual_clipped_ppo(log_probs, old_log_probs, valid, advantages, clip, dual_clip):
+    losses = ppo(np.exp(log_probs - old_log_probs), advantages, clip, clip)
+    return mean(
+        np.where(advantages < 0, np.minimum(losses, -dual_clip * advantages), losses), valid
+    )
+
+
+def ratio_statistics(log_probs, old_log_probs, valid, clip):
+    ratios = np.exp(log_probs - old_log_probs)
+    return mean(ratios - 1 - np.log(ratios), valid), mean(abs(ratios - 1) > clip, valid)
+
+
+def categorical_td(v_logits_tm1, r_t, discount_t, v_atoms_tm1, v_atoms_t, v_logits_t):
+    target = project(r_t + discount_t * v_atoms_t, special.softmax(v_logits_t), v_atoms_tm1)
+    return -target @ special.log_softmax(v_logits_tm1)
+
+
 def normalized(advantages, valid):
     kept = advantages[valid]
     return np.where(valid, (advantages - kept.mean()) / (kept.std(ddof=1) + 1e-8), 0)
@@ -410,6 +432,93 @@ ROWS = [
             "k2": lambda x: x**2 / 2,
             "k3": lambda x: np.expm1(x) - x,
         }.items()
+    ),
+    Row(
+        "losses.ppo_loss",
+        lambda d: {**_log_probs(d), "advantages": d.normal(TOKENS), "clip": 0.25, "dual_clip": 1.5},
+        dual_clipped_ppo,
+        variables=("log_probs", "clip", "dual_clip"),
+        constants=("old_log_probs", "advantages"),
+        shared=("clip", "dual_clip"),
+        bad={"clip": -0.1, "dual_clip": 0.5},
+    ),
+    Row(
+        "losses.ratio_statistics",
+        lambda d: {**_log_probs(d), "clip": 0.25},
+        ratio_statistics,
+        constants=("log_probs", "old_log_probs"),
+        shared=("clip",),
+        bad={"clip": -0.1},
+    ),
+    Row(
+        "losses.masked_mean",
+        lambda d: {"x": d.normal(TOKENS), "valid": d.flags(TOKENS)},
+        each(mean),
+        {"axis": -1},
+        variables=("x",),
+    ),
+    Row(
+        "losses.categorical_cross_entropy",
+        lambda d: {"logits": d.normal(ATOMS), "labels": d.unit(ATOMS)},
+        each(lambda logits, labels: -labels @ special.log_softmax(logits) / labels.sum()),
+        variables=("logits", "labels"),
+        bad={"labels": -0.5},
+    ),
+    Row(
+        "losses.categorical_td_learning",
+        lambda d: {
+            "v_logits_tm1": d.normal(ATOMS),
+            "r_t": d.normal(),
+            "discount_t": d.unit() * d.flags(),
+            "v_atoms_tm1": SUPPORT,
+            "v_atoms_t": SUPPORT[:4],
+            "v_logits_t": d.normal(4),
+        },
+        each(categorical_td, "v_atoms_tm1", "v_atoms_t"),
+        variables=("v_logits_tm1",),
+        constants=("r_t", "discount_t", "v_logits_t"),
+        shared=("v_atoms_tm1", "v_atoms_t"),
+    ),
+    Row(
+        "losses.transform_to_2hot[bins]",
+        lambda d: {"scalar": d.normal(), "bins": SUPPORT},
+        each(lambda scalar, bins: project([scalar], [1], bins), "bins"),
+        variables=("scalar",),
+        constants=("bins",),
+        shared=("bins",),
+        follows=(0,),
+    ),
+    Row(
+        "losses.transform_from_2hot[bins]",
+        lambda d: {"probs": d.unit(ATOMS), "bins": SUPPORT},
+        lambda probs, bins: probs @ bins,
+        variables=("probs",),
+        constants=("bins",),
+        shared=("bins",),
+    ),
+    Row(  # its gradient in `a_t` is not that of its value, and has a test of its own
+        "losses.dpg_loss",
+        lambda d: {"a_t": d.normal(2), "dqda_t": d.normal(2), "dqda_clipping": 1.5},
+        each(
+            lambda a_t, dqda_t, dqda_clipping: (
+                (dqda_t * min(1, dqda_clipping / np.linalg.norm(dqda_t))) ** 2 / 2
+            ),
+            "dqda_clipping",
+        ),
+        {"use_stop_gradient": False},
+        variables=("dqda_t",),
+        constants=("a_t",),
+        shared=("dqda_clipping",),
+        bad={"dqda_clipping": -1.0},
+    ),
+    Row(
+        "losses.clip_gradient",
+        lambda d: {"x": d.normal(2), "gradient_min": -2.0, "gradient_max": 2.0},
+        lambda x, gradient_min, gradient_max: x,
+        variables=("x",),
+        shared=("gradient_min", "gradient_max"),
+        follows=(0,),
+        first_order=True,
     ),
     *map(_grpo, ("sequence", "token", "fixed")),
 ]

@@ -44,6 +44,14 @@ ROWS = [
         {"shape": 19},
     ),
     Row("random.gumbel", _keys("rng"), options={"shape": 19}),
+    Row(
+        "random.dirichlet",
+        lambda d: {"alpha": d.unit(4), "rng": d.key()},
+        variables=("alpha",),
+        shared=("rng",),
+        follows=(0,),
+        bad={"alpha": -1.0},
+    ),
     Row("random.randint", _keys("rng"), options={"shape": 19, "low": -3, "high": 1000}),
     Row("random.permutation", _keys("rng"), options={"shape": 19}),
 ]
