@@ -155,9 +155,8 @@ class Bounded(Continuous[ArrayT]):
 
     def _within_same_bounds(self, be: Backend, other: "Bounded[Any]", divergence: Array) -> Array:
         """Return a KL that assumes equal bounds. Where they differ, raise or give NaN."""
-        low, high, other_low, other_high = map(
-            be.asarray, (self._low, self._high, other._low, other._high)
-        )
+        bounds = self._low, self._high, other._low, other._high
+        low, high, other_low, other_high = [be.asarray(x, divergence.dtype) for x in bounds]
         with be.scope():
             same = (low == other_low) & (high == other_high)
             if (known := be.known(be.asarray(same))) is None:

@@ -95,9 +95,11 @@ class Joint(Distribution[ArrayT]):
 
     def _sum(self, parts: Sequence[Any], terms: Sequence[Array]) -> ArrayT:
         be = resolve(*terms)
+        dtype = _checks.working_dtype(be, *terms)
         with be.scope():
             totals: list[Array] = []
             for part, term in zip(parts, terms, strict=True):
+                term = be.asarray(term, dtype)
                 if isinstance(part, Bernoulli):
                     for _ in range(len(part.batch_shape) - len(self.batch_shape)):
                         term = be.sum_last(term)
@@ -106,7 +108,7 @@ class Joint(Distribution[ArrayT]):
                     raise ValueError(
                         f"x must have the same leading axes in all parts, got {shapes}"
                     )
-                totals.append(be.asarray(term))
+                totals.append(term)
             return functools.reduce(operator.add, totals)
 
     def sample(
@@ -129,9 +131,8 @@ class Joint(Distribution[ArrayT]):
         def draw_part(i: int, key: Any) -> tuple[Any, Array]:
             if reparameterize:
                 return parts[i].sample_and_log_prob(key, shape)
-            if isinstance(
-                parts[i], SquashedGaussian | Joint
-            ):  # rescoring would be inexact at a bound
+            # Scoring a squashed action afresh would be inexact at a bound.
+            if isinstance(parts[i], SquashedGaussian | Joint):
                 return parts[i].sample_and_log_prob(key, shape, reparameterize=False)
             x = _without_gradient(parts[i].sample(key, shape))
             return x, parts[i].log_prob(x)

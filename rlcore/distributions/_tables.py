@@ -80,9 +80,8 @@ def most_likely(
     is_above, is_tied = logits > last, logits == last
     places_left = count - be.sum_last(xp.astype(is_above, be.index), keepdims=True)
     wins_tie = is_tied & (be.cumsum(xp.astype(is_tied, be.index), -1) <= places_left)
-    return ((is_above | wins_tie) & (logits > -math.inf)) | xp.isnan(
-        logits
-    )  # NaN is reported later
+    is_kept = (is_above | wins_tie) & (logits > -math.inf)
+    return is_kept | xp.isnan(logits)  # NaN is reported later
 
 
 @fused

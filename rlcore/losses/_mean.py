@@ -54,7 +54,8 @@ def masked_mean(x: ArrayT, valid: ArrayLike, *, axis: int | Sequence[int] | None
     axes = list(range(values.ndim))
     if axis is not None:
         given = axis if isinstance(axis, tuple | list) else [axis]
-        axes = sorted([_checks.axis("axis", i, values.ndim) for i in given])
-        if len(set(axes)) < len(axes):
+        given = [_checks.axis("axis", i, values.ndim) for i in given]
+        axes = [i for i in axes if i in given]
+        if len(axes) < len(given):
             raise ValueError(f"axis must name each axis once, got {axis}")
     return _masked_mean(be, values, check_valid(be, valid, values.shape), axes=tuple(axes))

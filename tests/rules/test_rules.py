@@ -34,6 +34,7 @@ BROADCASTING = [
     and row.batch_axis is not None
     and row not in (*transducers.ROWS, *pruning.ROWS)
 ]
+TAKE_TREES = "evolution", "trees", "losses.clip_gradient"  # where a list is a tree, not an array
 # These hold state or take no arrays, and have files of their own.
 ELSEWHERE = {"random.Generator", "mutation.skip_normalization", "trees.map"}
 ELSEWHERE |= {"distributions.Discrete", "distributions.Distribution"}
@@ -292,9 +293,7 @@ def test_a_masked_array_is_refused_unless_it_hides_nothing(row):
 
 @pytest.mark.parametrize(
     "row",
-    [
-        r for r in ROWS if r.variables and not r.name.startswith(("evolution", "trees"))
-    ],  # lists are trees there
+    [r for r in ROWS if r.variables and not r.name.startswith(TAKE_TREES)],
     ids=lambda row: row.name,
 )
 def test_a_list_of_tensors_that_need_gradients_is_refused_by_name(row):

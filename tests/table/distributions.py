@@ -174,18 +174,22 @@ def _truncated_oracle(mean, std, x):
     return np.clip(mean, -1, 1), truncated_normal(mean, std).logpdf(x).sum(-1), entropy, kl
 
 
-def _joint(logits, mean, x):
-    def joint(logits, mean):
-        return D.Joint({"gear": D.Categorical(logits), "rest": (D.DiagonalGaussian(mean, 1.0),)})
+def _joint(outputs, x):
+    """A network's `outputs` are the logits of one part, and then the mean of the other."""
 
-    distribution, actions = joint(logits, mean), {"rest": (x,), "gear": D.Greedy(logits).mode()}
-    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(logits, x))
+    def joint(scale):
+        gear = D.Categorical(outputs[..., :-2])
+        return D.Joint({"gear": gear, "rest": (D.DiagonalGaussian(scale * outputs[..., -2:], 1.0),)})
+
+    distribution = joint(1.0)
+    actions = {"rest": (x,), "gear": distribution.mode()["gear"]}
+    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(0.5))
 
 
-def _joint_oracle(logits, mean, x):
-    probs, normal = softmax(logits), stats.norm(mean)
+def _joint_oracle(outputs, x):
+    probs, normal = softmax(outputs[:-2]), stats.norm(outputs[-2:])
     log_prob = np.log(probs.max()) + normal.logpdf(x).sum()
-    return log_prob, stats.entropy(probs) + normal.entropy().sum(), ((mean - x) ** 2).sum() / 2
+    return log_prob, stats.entropy(probs) + normal.entropy().sum(), (outputs[-2:] ** 2).sum() / 8
 
 
 ROWS = [
@@ -347,9 +351,9 @@ ROWS = [
     ),
     Row(
         "distributions.Joint",
-        lambda d: {"logits": d.normal(ACTIONS), "mean": d.normal(2), "x": d.normal(2)},
+        lambda d: {"outputs": d.normal(ACTIONS + 2), "x": d.normal(2)},
         each(_joint_oracle),
         call=_joint,
-        variables=("logits", "mean", "x"),
+        variables=("outputs", "x"),
     ),
 ]
