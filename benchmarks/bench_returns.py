@@ -23,6 +23,26 @@ def ours(rewards, values, terminated):
     return rlcore.returns.gae(rewards, values[:-1], values[1:], terminated)
 
 
+def with_gaps(rewards, values, terminated, valid, gamma):
+    return rlcore.returns.gae(
+        rewards, values[:-1], values[1:], terminated, gamma=gamma, valid=valid
+    )
+
+
+def cost_of_gaps(steps, *options):
+    """Time GAE with `valid` and a discount for each step, against GAE without."""
+    tensors = [torch.from_numpy(x) for x in (*steps, *options)]
+    rivals = {
+        "Torch": (lambda: with_gaps(*tensors), lambda: ours(*tensors[: len(steps)])),
+        "jitted JAX": (jitted(with_gaps, *steps, *options), jitted(ours, *steps)),
+    }
+    for library, pair in rivals.items():
+        times = race(*pair)
+        within(
+            f"{steps[0].shape}, valid and discounts, {library}", times[0], "without", times[1], 1.5
+        )
+
+
 def main():
     rng = np.random.default_rng(0)
     for steps, envs in ((2048, 8), (128, 1024)):
@@ -41,3 +61,5 @@ def main():
         faster(f"{(steps, envs)}, Torch", times[0], "TorchRL's faster", min(times[1:]), 10)
         times = race(*(jitted(function, rewards, values, terminated) for function in (ours, rlaxs)))
         within(f"{(steps, envs)}, jitted JAX", times[0], "rlax", times[1], 1.2)
+        valid, gamma = rng.random((steps, envs)) < 0.9, rng.random((steps, envs), np.float32)
+        cost_of_gaps((rewards, values, terminated), valid, gamma)

@@ -108,14 +108,18 @@ def quantile():
     return *versions, normal(64, ACTIONS), taus, *transition(), normal(64, ACTIONS)
 
 
-def under_jit():
-    def compare(work, peer, ours, theirs, *arguments, tolerance=1e-4):
-        rivals = [jitted(function, *arguments) for function in (ours, theirs)]
-        for a, b in zip(*(jax.tree.leaves(rival()) for rival in rivals), strict=True):
+def compare(work, peer, ours, theirs, *arguments, tolerance=1e-4):
+    """Race two functions under `jit`. Their results must agree, unless `tolerance` is None."""
+    rivals = [jitted(function, *arguments) for function in (ours, theirs)]
+    for a, b in zip(*(jax.tree.leaves(rival()) for rival in rivals), strict=True):
+        assert a.shape == b.shape
+        if tolerance is not None:
             np.testing.assert_allclose(a, b, 0, tolerance * np.abs(b).max())
-        times = race(*rivals)
-        faster(f"{work}, jitted JAX", times[0], peer, times[1], 1)
+    times = race(*rivals)
+    faster(f"{work}, jitted JAX", times[0], peer, times[1], 1)
 
+
+def under_jit():
     *of_losses, of_two_hot, _ = by_hand.PAIRS
     for work, make in zip(of_losses, (double_q, ppo, sac, c51, quantile), strict=True):
         ours, theirs, *arguments = make()

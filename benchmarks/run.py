@@ -13,6 +13,7 @@ from rlcore_kernels.threads import thread_count
 TOPICS = (
     "training",
     "small_calls",
+    "agent_parts",
     "example",
     "startup",
     "transducer",

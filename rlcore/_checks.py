@@ -130,6 +130,8 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
 
 def flags(be: Backend, name: str, x: Any, valid: Array = None) -> Array:
     """Return booleans, given booleans or zeros and ones. Entries that are not `valid` are free."""
+    if be.owns(x) and x.dtype == be.xp.bool:
+        return x
     holder, x = array_without_moving(be, name, x)
     if kind(holder, x) != "bool":
         if (values := holder.known(x)) is not None:

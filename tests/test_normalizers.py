@@ -249,8 +249,10 @@ def test_gradient_reaches_what_is_normalised_and_not_the_statistics(lib):
 
 
 @pytest.mark.only("torch")
-def test_states_stay_on_their_device(lib):
-    states, results = step(all_states(), torch.ones(2, 2, device="meta"))
+def test_states_move_to_the_device_of_their_samples(lib):
+    with rlcore.use_backend("numpy"):
+        on_host = all_states()
+    states, results = step(on_host, torch.ones(2, 2, device="meta"))
     assert {x.device.type for x in tree_leaves((states, results))} == {"meta"}
 
 

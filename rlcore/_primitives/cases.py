@@ -195,11 +195,9 @@ def _updated_moments(rng: Any, width: int) -> Arguments:
     valid = [(), (rng.random(len(x)) < 0.5,)][rng.integers(2)]
     for counts in valid:
         x[~counts] = np.nan
-    (mean, var), zeros = (
-        rng.random((2, width)) if count else np.array([[0.0], [1]]).repeat(width, 1),
-        np.zeros(width),
-    )
-    return (x, mean, zeros, var, zeros, np.array(count), np.zeros(()), *valid), {}
+    mean, var = rng.random((2, width)) if count else (np.zeros(width), np.ones(width))
+    residuals = np.zeros(width), np.zeros(width), np.zeros(())
+    return (x, mean, var, np.array(count), *residuals, *valid), {}
 
 
 def _take(rng: Any, width: int) -> Arguments:
@@ -345,6 +343,8 @@ CASES = {
         Case(projection.two_hot, loss_cases.two_hot, FULL),
         Case(projection.two_hot_on_bins, loss_cases.two_hot_on_bins, FULL),
         Case(projection.soft_cross_entropy, loss_cases.soft_cross_entropy, FULL),
+        Case(projection.mean_of_bins, loss_cases.mean_of_bins, FULL),
+        Case(policy.dpg_losses, loss_cases.dpg_losses, FULL),
         Case(policy.ppo_losses, loss_cases.ppo_losses, FULL),
         Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
         Case(policy.surrogate, loss_cases.surrogate, FULL),

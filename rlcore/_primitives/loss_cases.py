@@ -89,6 +89,7 @@ def soft_cross_entropy(rng: Any, size: int) -> Arguments:
     logits = _scores(rng, size)
     labels = rng.integers(3, size=logits.shape) / 4
     labels[:-1][logits[:-1] == -np.inf], labels[1] = 0, 1
+    labels[2, -1] = -0.25
     return (logits, labels), {}
 
 
@@ -98,6 +99,20 @@ def ppo_losses(rng: Any, size: int) -> Arguments:
     settings = 0.25, rng.choice([0.5, np.inf]), rng.choice([3, np.inf]), rng.choice([1.0, 3])
     valid = [(), (rng.random((3, size)) < 0.7,)][rng.integers(2)]
     return (log_probs, np.zeros((3, size)), advantages, *map(np.array, settings), *valid), {}
+
+
+def dpg_losses(rng: Any, size: int) -> Arguments:
+    gradients = _values(rng, 4, size) * [[0], [1], [1], [1]]
+    gradients[1, -1] = np.nan
+    limit = [(), (np.array(rng.choice([0, 1.5, np.inf])),)][rng.integers(2)]
+    return (_values(rng, 4, size), gradients, *limit), {}
+
+
+def mean_of_bins(rng: Any, size: int) -> Arguments:
+    """Half the time, each bin has its opposite."""
+    bins = np.cumsum(rng.integers(1, 4, size)) / 4
+    bins = (bins - bins[::-1] if rng.integers(2) else bins - 1) / size
+    return (rng.integers(5, size=(3, size)) / 4 / size, bins), {}
 
 
 def epsilon_greedy(rng: Any, actions: int) -> Arguments:

@@ -76,23 +76,29 @@ def pooled(be: Backend, a: Moments, count_a: Array, b: Moments, count_b: Array) 
     return mixed(be, larger, smaller, share)
 
 
-def _like_the_state(be: Backend, x: Array, *state: Array) -> Any:
-    return [(y.shape, y.dtype) for y in state[:6]]
+def taken_apart(*state: Array) -> tuple[Moments, Array, Array]:
+    """Return the moments, the count and its residual, given the fields of a `RunningMoments`."""
+    mean, var, count, mean_residual, var_residual, count_residual = state
+    return Moments(mean, mean_residual, var, var_residual), count, count_residual
+
+
+def put_together(moments: Moments, count: Array, count_residual: Array) -> tuple[Array, ...]:
+    """Undo `taken_apart`."""
+    mean, mean_residual, var, var_residual = moments
+    return mean, var, count, mean_residual, var_residual, count_residual
+
+
+def _like_the_state(be: Backend, x: Array, mean: Array, *others: Array) -> Any:
+    return [(mean.shape, x.dtype), (mean.shape, x.dtype), ((), x.dtype)] * 2
 
 
 @primitive(_like_the_state, eager_only=True)
-def updated_moments(
-    be: Backend,
-    x: Array,
-    mean: Array,
-    mean_residual: Array,
-    var: Array,
-    var_residual: Array,
-    count: Array,
-    count_residual: Array,
-    valid: Array = None,
-) -> tuple[Array, ...]:
-    """Return the six arrays of the state, once it has taken in the `valid` samples of `x`."""
-    batch, batch_count = of_batch(be, x, valid, mean)
-    moments = pooled(be, Moments(mean, mean_residual, var, var_residual), count, batch, batch_count)
-    return *moments, *added(count, count_residual, batch_count)
+def updated_moments(be: Backend, x: Array, *arrays: Array) -> tuple[Array, ...]:
+    """Return the six fields of a `RunningMoments`, once it has taken in the samples of `x`.
+
+    `arrays` are those fields, and then optionally `valid`.
+    """
+    moments, count, count_residual = taken_apart(*arrays[:6])
+    batch, batch_count = of_batch(be, x, arrays[6] if arrays[6:] else None, moments.mean)
+    moments = pooled(be, moments, count, batch, batch_count)
+    return put_together(moments, *added(count, count_residual, batch_count))

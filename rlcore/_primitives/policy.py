@@ -1,4 +1,4 @@
-"""Epsilon-greedy and squashed Gaussian policies, and PPO's loss."""
+"""Epsilon-greedy and squashed Gaussian policies, and the losses of PPO and DPG."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from rlcore_kernels.shared import MAX_LOG_RATIO
 
 from .._array_ops import clamp, magnitude, masked
 from .._reduce import count_valid, zero_invalid
-from .softmax import like_first, normalized
+from .softmax import like_first, normalized, two_like_first
 
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
@@ -88,6 +88,27 @@ def ppo_losses(
     return (-advantages / divisor * clipped,)
 
 
+def _within_norm(be: Backend, x: Array, limit: Array) -> Array:
+    """Scale each vector on the last axis down to an L2 norm of at most `limit`."""
+    xp = be.xp
+    # Squares overflow from 1e19 on in float32, so they are taken in units of the vector's size.
+    unit = be.sum_last(xp.abs(be.stop_gradient(x)), keepdims=True)
+    squares = be.sum_last((x / xp.where(unit == 0, 1.0, unit)) ** 2, keepdims=True)
+    norm = unit * xp.sqrt(xp.where(unit == 0, 1.0, squares))
+    is_within = norm <= limit
+    shrinking = xp.where(is_within, 0.0, limit) / xp.where(is_within, 1.0, norm)
+    return x * xp.where(is_within, 1.0, shrinking)
+
+
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def dpg_losses(be: Backend, a_t: Array, dqda_t: Array, limit: Array = None) -> tuple[Array]:
+    """Return ``dqda_t**2 / 2`` with the slope ``-dqda_t``, once no row's norm exceeds `limit`."""
+    dqda_t = dqda_t if limit is None else _within_norm(be, dqda_t, limit)
+    # Adding `a_t` to `dqda_t` and subtracting it again would round a small gradient away.
+    errors = dqda_t - (a_t - be.stop_gradient(a_t))
+    return (0.5 * errors * errors,)
+
+
 def centre_and_radius(low: Array, high: Array) -> tuple[Array, Array]:
     # Halving comes first, as the sum or the difference of two bounds may overflow.
     return high / 2 + low / 2, high / 2 - low / 2
@@ -120,11 +141,7 @@ def squashed_log_densities(
     return gaussian_log_densities(be, noise, std) - xp.log(radius) - log_tanh_slope
 
 
-def _two_like_first(be: Backend, mean: Array, *others: Array) -> Any:
-    return [(mean.shape, mean.dtype)] * 2
-
-
-@primitive(_two_like_first, differentiable=True, slopes=2, num_outputs=2, eager_only=True)
+@primitive(two_like_first, differentiable=True, slopes=2, num_outputs=2, eager_only=True)
 def squashed_sample(
     be: Backend, mean: Array, std: Array, noise: Array, low: Array, high: Array, tanh_u: Array
 ) -> tuple[Array, Array]:

@@ -85,13 +85,29 @@ def two_hot_on_bins(be: Backend, x: Array, bins: Array) -> tuple[Array]:
     return (project(be, x[..., None], be.full((*x.shape, 1), 1, x.dtype), bins),)
 
 
-def _one_per_row(be: Backend, logits: Array, labels: Array) -> Any:
-    return [(logits.shape[:-1], logits.dtype)]
+def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
+    return [(x.shape[:-1], x.dtype)]
+
+
+@primitive(_one_per_row, differentiable=True, eager_only=True)
+def mean_of_bins(be: Backend, probs: Array, bins: Array) -> tuple[Array]:
+    """Return ``sum(probs * bins)``, in which equal probabilities of opposite bins cancel exactly.
+
+    Dreamer's bins reach 5e8, where the rounding of a plain sum would be a value of 1 or so.
+    """
+    xp = be.xp
+    has_opposite = xp.astype(bins == -xp.flip(bins), bins.dtype)
+    excess = probs - has_opposite * xp.flip(probs, axis=-1)
+    return (be.sum_last(excess * (bins / (1 + has_opposite))),)
 
 
 @primitive(_one_per_row, differentiable=True, slopes=1, eager_only=True)
 def soft_cross_entropy(be: Backend, logits: Array, labels: Array) -> tuple[Array]:
-    """Return the cross-entropy to `labels` over their sum. Where one is 0, a logit may be -inf."""
+    """Return the cross-entropy to `labels` over their sum, or NaN if one of them is negative.
+
+    Where a label is 0, its logit may be -inf.
+    """
+    labels = be.xp.where(labels < 0, math.nan, labels)
     total = be.sum_last(labels)
     losses = be.sum_last(weighted(be, labels, normalized(be, logits)))
     return (0 - losses / be.xp.where(total == 0, 1.0, total),)

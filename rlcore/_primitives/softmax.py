@@ -18,6 +18,10 @@ def like_first(be: Backend, x: Array, *others: Array, **options: int) -> Any:
     return [(x.shape, x.dtype)]
 
 
+def two_like_first(be: Backend, x: Array, *others: Array) -> Any:
+    return [(x.shape, x.dtype)] * 2
+
+
 def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
     return [(x.shape[:1], widened(be, x.dtype))]
 

@@ -20,7 +20,7 @@ from rlcore_kernels.shared import (
 )
 
 from .._array_ops import clamp, magnitude, never_negative
-from .softmax import like_first
+from .softmax import like_first, two_like_first
 
 
 class _Shape(NamedTuple):
@@ -118,11 +118,11 @@ def _hazard(be: Backend, offset: Array) -> Array:
     return (offset + be.xp.sqrt(offset * offset + 8 / math.pi)) / 2
 
 
-@primitive(like_first, differentiable=True, slopes=2, eager_only=True)
+@primitive(two_like_first, differentiable=True, slopes=2, num_outputs=2, eager_only=True)
 def truncated_sample(
     be: Backend, mean: Array, std: Array, low: Array, high: Array, uniforms: Array
-) -> tuple[Array]:
-    """Return the quantiles of `uniforms`."""
+) -> tuple[Array, Array]:
+    """Return the quantiles of `uniforms`, and the log-density at each."""
     xp, shape, rule = be.xp, _shape(be, mean, std, low, high), _rule(be, mean)
 
     def mass(offset: Array, length: Array) -> Array:
@@ -146,4 +146,5 @@ def truncated_sample(
         excess = tail * xp.exp(_drop(offset, t)) - mass(offset + t, length - t)
         hazard = _hazard(be, offset + t)
         t = t - xp.log1p(clamp(be, hazard * excess, -0.9)) / hazard
-    return (clamp(be, shape.mode + std * xp.where(is_below, -t, t), low, high),)
+    x = clamp(be, shape.mode + std * xp.where(is_below, -t, t), low, high)
+    return x, truncated_log_density.portable(be, mean, std, x, low, high)[0]

@@ -72,10 +72,12 @@ def most_likely(
     count = be.full((*logits.shape[:-1], 1), ordered.shape[-1], be.index)
     if top_p is not None:
         tempered = ordered if temperature is None else _tempered(be, ordered, temperature)
-        totals = be.cumsum(xp.exp(softmax.normalized(be, tempered)), -1)[..., :-1]
+        # These weights are not normalised, so that those of tied actions add up exactly.
+        totals = be.cumsum(xp.exp(tempered - tempered[..., :1]), -1)
         # A total that would be exactly `top_p`, but for rounding, has reached it.
         enough = xp.where(top_p >= 1, math.inf, top_p * (1 - _SLACK * xp.finfo(totals.dtype).eps))
-        count = 1 + be.sum_last(xp.astype(totals < enough[..., None], be.index), keepdims=True)
+        falls_short = totals[..., :-1] < enough[..., None] * totals[..., -1:]
+        count = 1 + be.sum_last(xp.astype(falls_short, be.index), keepdims=True)
     last = be.take_along(ordered, count - 1, -1)
     is_above, is_tied = logits > last, logits == last
     places_left = count - be.sum_last(xp.astype(is_above, be.index), keepdims=True)

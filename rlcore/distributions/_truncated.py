@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import UNIFORM
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to, clamp
+from .._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to, clamp, frozen
 from .._compile import fused
 from .._keys import draw, single_key
 from .._primitives.truncated import (
@@ -20,11 +20,13 @@ from ._gaussian import Gaussian
 
 
 @fused
-def _sample(be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_name: str) -> Array:
+def _sample(
+    be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_name: str
+) -> tuple[Array, Array]:
     mean, std, low, high = broadcast_all(be, (*shape, *parameters[0].shape), *parameters)
     uniforms = cast_to(be, draw(be, key, shape=tuple(mean.shape), form=UNIFORM), mean.dtype)
-    (x,) = truncated_sample(be, mean, std, low, high, uniforms)
-    return rounded_inside(be, x, low, high, dtype_name)
+    x, log_densities = truncated_sample(be, mean, std, low, high, uniforms)
+    return rounded_inside(be, x, low, high, dtype_name), be.sum_last(log_densities)
 
 
 @fused
@@ -81,10 +83,18 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
         self._set_mean_and_std(be, mean, std)
         self._set_bounds(be, low, high)
 
-    def _draw(self, rng: Any, shape: int | Shape) -> ArrayT:
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions as `sample` does, and return their log-densities too."""
         be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
+        reparameterize = _checks.switch("reparameterize", reparameterize)
         key = single_key(be, rng)
-        return _sample(be, key, *self._parameters(be), shape=shape, dtype_name=self._dtype)
+        x, log_prob = _sample(be, key, *self._parameters(be), shape=shape, dtype_name=self._dtype)
+        if reparameterize and x.dtype == log_prob.dtype:
+            return x, log_prob
+        x = frozen(be, x, not reparameterize)  # a constant, or rounded, so it is scored afresh
+        return x, self.log_prob(x)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`, which is ``-inf`` outside the bounds."""

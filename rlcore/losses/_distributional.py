@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
@@ -76,7 +78,11 @@ def categorical_cross_entropy(labels: ArrayLike, logits: ArrayT) -> ArrayT:
     be = resolve(labels, logits)
     scores, labels = _checks.floats(be, logits=logits, labels=labels)
     _, labels = _checks.like_first(be, 1, logits=_checks.classes("logits", scores), labels=labels)
-    return _cross_entropy(be, scores, _checks.in_range(be, "labels", labels, 0, math.inf))
+    losses = _cross_entropy(be, scores, labels)
+    # A bad label makes its row NaN, so the labels need to be read again only then.
+    if (known := be.known(be.asarray(losses))) is not None and np.count_nonzero(np.isnan(known)):
+        _checks.in_range(be, "labels", labels, 0, math.inf)
+    return losses
 
 
 @fused

@@ -3,34 +3,19 @@
 import math
 from typing import Any, TypeVar
 
-from rlcore_backends import Array, Backend, FirstOrder, resolve, trees
+from rlcore_backends import Array, Backend, FirstOrder, adapter_of, resolve, trees
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, cast_to, clamp, frozen, widened
+from .._array_ops import ArrayLike, ArrayT, cast_to, frozen, optional_arg, widened
 from .._compile import fused
+from .._primitives.policy import dpg_losses
 
 TreeT = TypeVar("TreeT")
 
 
 @fused
-def _within_norm(be: Backend, x: Array, limit: Array) -> Array:
-    """Scale each vector on the last axis down to an L2 norm of at most `limit`."""
-    xp = be.xp
-    # Squares overflow from 1e19 on in float32, so they are taken in units of the vector's size.
-    unit = be.sum_last(xp.abs(be.stop_gradient(x)), keepdims=True)
-    squares = be.sum_last((x / xp.where(unit == 0, 1.0, unit)) ** 2, keepdims=True)
-    norm = unit * xp.sqrt(xp.where(unit == 0, 1.0, squares))
-    is_within = norm <= limit
-    return x * xp.where(
-        is_within, 1.0, xp.where(is_within, 0.0, limit) / xp.where(is_within, 1.0, norm)
-    )
-
-
-@fused
-def _dpg_loss(be: Backend, a_t: Array, dqda_t: Array) -> Array:
-    # Adding `a_t` to `dqda_t` and subtracting it again would round a small gradient away.
-    errors = dqda_t - (a_t - be.stop_gradient(a_t))
-    return 0.5 * errors * errors
+def _dpg_loss(be: Backend, a_t: Array, dqda_t: Array, limit: Array) -> Array:
+    return dpg_losses(be, a_t, dqda_t, *optional_arg(limit))[0]
 
 
 def dpg_loss(
@@ -65,11 +50,11 @@ def dpg_loss(
     stop = _checks.switch("use_stop_gradient", use_stop_gradient)
     actions, dqda_t = _checks.floats(be, a_t=a_t, dqda_t=dqda_t)
     _, dqda_t = _checks.like_first(be, 1, a_t=_checks.classes("a_t", actions), dqda_t=dqda_t)
-    dqda_t = frozen(be, dqda_t, stop)
+    limit = None
     if dqda_clipping is not None:
         limit = _checks.setting(be, "dqda_clipping", dqda_clipping, actions.dtype, allow_bool=False)
-        dqda_t = _within_norm(be, dqda_t, be.stop_gradient(limit))
-    return _dpg_loss(be, frozen(be, actions, not stop), dqda_t)
+        limit = be.stop_gradient(limit)
+    return _dpg_loss(be, frozen(be, actions, not stop), frozen(be, dqda_t, stop), limit)
 
 
 def _unchanged(be: Backend, x: Array, low: Array, high: Array, *, save: bool) -> tuple[Array]:
@@ -77,11 +62,28 @@ def _unchanged(be: Backend, x: Array, low: Array, high: Array, *, save: bool) ->
 
 
 def _clipped(be: Backend, cotangent: Array, x: Array, low: Array, high: Array) -> tuple[Array]:
-    clipped = clamp(be, cast_to(be, cotangent, low.dtype), low, high)
-    return (cast_to(be, be.xp.where(low <= high, clipped, math.nan), x.dtype),)
+    clipped = be.xp.minimum(be.xp.maximum(cast_to(be, cotangent, low.dtype), low), high)
+    return (cast_to(be, clipped, x.dtype),)
 
 
 _clip_gradient = FirstOrder("clip_gradient", _unchanged, _clipped)
+
+
+def _clip_leaf(x: Any, gradient_min: ArrayLike, gradient_max: ArrayLike) -> Array:
+    be = resolve(x, gradient_min, gradient_max)
+    x = _checks.stored_floats(be, "x", x)
+    dtype = widened(be, x.dtype)
+    low = _checks.setting(be, "gradient_min", gradient_min, dtype, -math.inf, allow_bool=False)
+    high = _checks.setting(be, "gradient_max", gradient_max, dtype, -math.inf, allow_bool=False)
+    with be.scope():
+        bounds = gradient_min, gradient_max
+        if not all(isinstance(bound, int | float) for bound in bounds):
+            bounds = be.known(low), be.known(high)
+        if bounds[0] is None or bounds[1] is None:
+            low = be.xp.where(low <= high, low, math.nan)
+        elif bounds[0] > bounds[1]:
+            raise ValueError(f"gradient_max must be at least {bounds[0]}, got {bounds[1]}")
+        return _clip_gradient(be, x, low, high)
 
 
 def clip_gradient(x: TreeT, gradient_min: ArrayLike, gradient_max: ArrayLike) -> TreeT:
@@ -101,19 +103,7 @@ def clip_gradient(x: TreeT, gradient_min: ArrayLike, gradient_max: ArrayLike) ->
     >>> rlcore.losses.clip_gradient(np.array([3.0]), -1.0, 1.0)
     array([3.])
     """
-
-    def clip_leaf(leaf: Any) -> Array:
-        be = resolve(leaf, gradient_min, gradient_max)
-        leaf = _checks.stored_floats(be, "x", leaf)
-        low, high = (
-            _checks.setting(be, name, bound, widened(be, leaf.dtype), -math.inf, allow_bool=False)
-            for name, bound in (("gradient_min", gradient_min), ("gradient_max", gradient_max))
-        )
-        known_low, known_high = be.known(low), be.known(high)
-        if known_low is not None and known_high is not None and known_low > known_high:
-            raise ValueError(f"gradient_max must be at least {known_low}, got {known_high}")
-        with be.scope():
-            return _clip_gradient(be, leaf, low, high)
-
+    if adapter_of(x) is not None:
+        return _clip_leaf(x, gradient_min, gradient_max)
     _, leaves, rebuild = trees.flatten(x, _checks.is_list_of_numbers)
-    return rebuild([clip_leaf(leaf) for leaf in leaves])
+    return rebuild([_clip_leaf(leaf, gradient_min, gradient_max) for leaf in leaves])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, shaped
+from .._array_ops import ArrayLike, ArrayT, clamp, shaped
 from .._compile import fused
-from .._reduce import check_valid, count_valid, zero_invalid
+from .._reduce import check_valid
 
 
 @fused
@@ -26,9 +26,8 @@ def _masked_mean(be: Backend, x: Array, valid: Array, *, axes: tuple[int, ...]) 
     if valid is None:
         return be.sum_last(as_rows(x) / max(shape[-1], 1))
     valid = as_rows(valid)
-    return be.sum_last(
-        zero_invalid(be, valid, as_rows(x)) / count_valid(be, valid, x, -1)[..., None]
-    )
+    counts = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
+    return be.sum_last(xp.where(valid, as_rows(x) / clamp(be, counts, 1.0), 0.0))
 
 
 def masked_mean(x: ArrayT, valid: ArrayLike, *, axis: int | Sequence[int] | None = None) -> ArrayT:

@@ -5,8 +5,8 @@ import math
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, optional_arg
-from .._compile import fused
+from .._array_ops import ArrayLike, ArrayT, optional_arg, shaped
+from .._compile import eager, fused
 from .._primitives.policy import capped, ppo_losses
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._policy import check_clips, clip_pair
@@ -107,9 +107,26 @@ def _ratio_statistics(
     log_ratios = capped(be, zero_invalid(be, valid, log_probs - old_log_probs))
     changes = xp.expm1(log_ratios)
     is_clipped = xp.astype((changes > upper) | (changes < -lower), changes.dtype)
-    clip_fraction = reduce(be, is_clipped, valid, "mean")
-    clip_fraction = xp.where(xp.isnan(lower + upper), math.nan, clip_fraction)
-    return reduce(be, changes - log_ratios, valid, "mean"), clip_fraction
+    size = math.prod(changes.shape)
+    count = max(size, 1) if valid is None else count_valid(be, valid, changes)
+    clip_fraction = be.sum_last(shaped(be, is_clipped, (size,))) / count
+    approx_kl = be.sum_last(shaped(be, (changes - log_ratios) / count, (size,)))
+    return approx_kl, xp.where(xp.isnan(lower + upper), math.nan, clip_fraction)
+
+
+@eager
+def _checked_statistics(
+    be: Backend,
+    log_probs: ArrayLike,
+    old_log_probs: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    valid: ArrayLike,
+) -> tuple[Array, Array]:
+    new, old = _checks.floats(be, log_probs=log_probs, old_log_probs=old_log_probs)
+    _, old = _checks.like_first(be, log_probs=new, old_log_probs=old)
+    arrays = be.stop_gradients(new, old, *check_clips(be, "clip", lower, upper, new.dtype))
+    return _ratio_statistics(be, *arrays, check_valid(be, valid, new.shape))
 
 
 def ratio_statistics(
@@ -136,9 +153,5 @@ def ratio_statistics(
     """
     lower, upper = clip_pair("clip", clip)
     be = resolve(log_probs, old_log_probs, valid, lower, upper)
-    new, old = _checks.floats(be, log_probs=log_probs, old_log_probs=old_log_probs)
-    _, old = _checks.like_first(be, log_probs=new, old_log_probs=old)
-    new, old, lower, upper = be.stop_gradients(
-        new, old, *check_clips(be, "clip", lower, upper, new.dtype)
-    )
-    return _ratio_statistics(be, new, old, lower, upper, check_valid(be, valid, new.shape))
+    log_probs = be.stop_gradient(log_probs) if be.owns(log_probs) else log_probs
+    return _checked_statistics(be, log_probs, old_log_probs, lower, upper, valid)

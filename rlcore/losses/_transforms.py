@@ -10,13 +10,18 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
 from .._compile import fused
-from .._primitives.projection import two_hot, two_hot_on_bins
+from .._primitives.projection import mean_of_bins, two_hot, two_hot_on_bins
+
+
+def _increases(x: Array) -> bool:
+    return bool(x[0] > -math.inf) and np.count_nonzero(x[1:] > x[:-1]) == x.size - 1
 
 
 def check_atoms(be: Backend, name: str, atoms: Array) -> Array:
     if atoms.ndim != 1 or atoms.shape[0] == 0:
         raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
-    if (known := be.known(atoms)) is not None:
+    known = be.known(atoms)
+    if known is not None and not _increases(known):
         previous = np.concatenate([(-np.inf,), known[:-1]])
         _checks.require(name, known, known > previous, "strictly increasing")
     return atoms
@@ -109,14 +114,7 @@ def transform_to_2hot(
 
 @fused
 def _mean_of_bins(be: Backend, probs: Array, bins: Array) -> Array:
-    """Opposite bins' probabilities are subtracted first, so that equal ones cancel exactly.
-
-    Dreamer's bins reach 5e8, where the rounding of a plain sum would be a value of 1 or so.
-    """
-    xp = be.xp
-    has_opposite = xp.astype(bins == -xp.flip(bins), bins.dtype)
-    excess = probs - has_opposite * xp.flip(probs, axis=-1)
-    return be.sum_last(excess * (bins / (1 + has_opposite)))
+    return mean_of_bins(be, probs, bins)[0]
 
 
 def transform_from_2hot(

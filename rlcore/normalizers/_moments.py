@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rlcore_backends import Array, Backend, resolve, trees
+from rlcore_backends import Array, Backend, adapter_of, resolve, trees
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, optional_arg
-from .._compile import fused
-from .._primitives.moments import Moments, added, pooled, updated_moments
+from .._compile import eager, fused
+from .._primitives.moments import added, pooled, put_together, taken_apart, updated_moments
 from .._reduce import check_valid
 from . import _samples
 
@@ -18,18 +18,31 @@ def _shaped_like(template: Any, leaves: Sequence[Array]) -> Any:
     return trees.map(lambda _: next(remaining), template)
 
 
+# Below, a *leaf's state* is the six fields of `RunningMoments` in order, for one array.
+
+
 @fused
-def _updated(be: Backend, *arrays: Array) -> tuple[Array, ...]:
-    return updated_moments(be, *arrays)
+def updated(be: Backend, x: Array, valid: Array, *state: Array) -> tuple[Array, ...]:
+    """Return a leaf's state after the `valid` samples of `x`."""
+    return tuple(updated_moments(be, x, *state, *optional_arg(valid)))
+
+
+@eager
+def _checked_update(be: Backend, x: ArrayLike, valid: ArrayLike, *state: ArrayLike) -> Any:
+    state = _samples.as_constants(be, *state)
+    x = be.stop_gradient(_samples.check_samples(be, "x", x, state[0]))
+    valid = None if valid is None else check_valid(be, valid, x.shape[: x.ndim - state[0].ndim])
+    mean, var, *others = updated(be, x, valid, *state)
+    _samples.refuse_overflow(be, "x", x, valid, var)
+    return be.asarray(mean), var, *others
 
 
 @fused
 def _merged(be: Backend, own: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:
-    *moments, count, count_residual = own
-    *other_moments, other_count, other_count_residual = others
-    larger, smaller = be.xp.maximum(count, other_count), be.xp.minimum(count, other_count)
-    total = added(larger, count_residual + other_count_residual, smaller)
-    return *pooled(be, Moments(*moments), count, Moments(*other_moments), other_count), *total
+    (a, count_a, residual_a), (b, count_b, residual_b) = taken_apart(*own), taken_apart(*others)
+    larger, smaller = be.xp.maximum(count_a, count_b), be.xp.minimum(count_a, count_b)
+    total = added(larger, residual_a + residual_b, smaller)
+    return put_together(pooled(be, a, count_a, b, count_b), *total)
 
 
 class RunningMoments(NamedTuple):
@@ -94,23 +107,17 @@ class RunningMoments(NamedTuple):
         valid
             True for the samples that count, in the shape of the leading axes.
         """
-        columns = _checks.side_by_side(
-            "x", "the example", self.mean, self.mean_residual, self.var, self.var_residual, x
-        )
-        be = resolve(self.count, valid, *[column[-1] for column in columns])
-        dtype = _checks.working_dtype(be, self.count)
-        results: list[tuple[Array, ...]] = []
-        for *moments, leaf in columns:
-            state = _samples.as_constants(be, dtype, *moments, self.count, self.count_residual)
-            samples = be.stop_gradient(_samples.check_samples(be, "x", leaf, state[0]))
-            if not results:
-                batch = tuple(samples.shape[: samples.ndim - state[0].ndim])
-                valid = check_valid(be, valid, batch)
-            else:
-                _checks.has_shape("x", samples, (*batch, *state[0].shape), " like its first leaf")
-            results.append(_updated(be, samples, *state, *optional_arg(valid)))
-            _samples.refuse_overflow(be, "x", samples, valid, results[-1][2])
-        return _from_leaves(self, results)
+        if adapter_of(self.mean) is not None:  # an array, so that there is no tree to walk
+            return type(self)(*_checked_update(resolve(self.count, x, valid), x, valid, *self))
+        states = self._leaf_states("this state", self)
+        leaves = [leaf for _, leaf in _checks.side_by_side("x", "the example", self.mean, x)]
+        be, results, batch = resolve(self.count, valid, *leaves), [], None
+        for leaf, state in zip(leaves, states, strict=True):
+            results.append(_checked_update(be, leaf, valid, *state))
+            leaf, sample = _checks.array_without_moving(be, "x", leaf)[1], results[-1][0]
+            batch = tuple(leaf.shape[: leaf.ndim - sample.ndim]) if batch is None else batch
+            _checks.has_shape("x", leaf, (*batch, *sample.shape), " like its first leaf")
+        return self._from_leaf_states(results)
 
     def merge(self, other: "RunningMoments") -> "RunningMoments":
         """Return the state of this one's samples and those of `other` together.
@@ -120,17 +127,13 @@ class RunningMoments(NamedTuple):
         """
         if not isinstance(other, RunningMoments):
             raise TypeError(f"other must be a RunningMoments, got {type(other).__name__}")
-        be = resolve(self.count, other.count)
-        dtype, results = _checks.working_dtype(be, self.count), []
-        parts = [(x.mean, x.mean_residual, x.var, x.var_residual) for x in (self, other)]
-        for column in _checks.side_by_side("other", "this state", *parts[0], *parts[1]):
-            own = _samples.as_constants(be, dtype, *column[:4], self.count, self.count_residual)
-            others = _samples.as_constants(
-                be, dtype, *column[4:], other.count, other.count_residual
-            )
-            _checks.has_shape("other's mean", others[0], own[0].shape)
-            results.append(_merged(be, own, others))
-        return _from_leaves(self, results)
+        be, results = resolve(self.count, other.count), []
+        states = self._leaf_states("this state", self), self._leaf_states("other", other)
+        for own, others in zip(*states, strict=True):
+            arrays = _samples.as_constants(be, *own, *others)
+            _checks.has_shape("other's mean", arrays[len(own)], arrays[0].shape)
+            results.append(_merged(be, arrays[: len(own)], arrays[len(own) :]))
+        return self._from_leaf_states(results)
 
     def normalize(self, x: ArrayT, *, clip: ArrayLike = None) -> ArrayT:
         """Return ``(x - mean) / sqrt(var + 1e-8)``.
@@ -142,6 +145,8 @@ class RunningMoments(NamedTuple):
         clip
             If given, results are limited to plus or minus this positive scalar.
         """
+        if adapter_of(self.mean) is not None:
+            return _samples.normalize("x", x, self.mean, self.var, clip)
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
         results = [_samples.normalize("x", leaf, mean, var, clip) for mean, var, leaf in columns]
         return _shaped_like(self.mean, results)
@@ -152,9 +157,18 @@ class RunningMoments(NamedTuple):
         results = [_samples.unnormalize(leaf, mean, var) for mean, var, leaf in columns]
         return _shaped_like(self.mean, results)
 
+    def _leaf_states(self, name: str, of: "RunningMoments") -> list[tuple[Any, ...]]:
+        """Return the state of each leaf of `of`, in the order of this one's leaves."""
+        parts = of.mean, of.var, of.mean_residual, of.var_residual
+        return [
+            (mean, var, of.count, *residuals, of.count_residual)
+            for _, mean, var, *residuals in _checks.side_by_side(
+                name, "this one", self.mean, *parts
+            )
+        ]
 
-def _from_leaves(old: RunningMoments, results: Sequence[Sequence[Array]]) -> RunningMoments:
-    """Build a state like `old`, from the results of `updated_moments` for each leaf."""
-    *moments, counts, count_residuals = zip(*results, strict=True)
-    mean, mean_residual, var, var_residual = [_shaped_like(old.mean, x) for x in moments]
-    return type(old)(mean, var, counts[0], mean_residual, var_residual, count_residuals[0])
+    def _from_leaf_states(self, states: Sequence[Sequence[Array]]) -> "RunningMoments":
+        fields = zip(self._fields, zip(*states, strict=True), strict=True)
+        return type(self)(
+            *[x[0] if "count" in name else _shaped_like(self.mean, x) for name, x in fields]
+        )

@@ -7,7 +7,7 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
-from .._compile import fused
+from .._compile import eager, fused
 from .._primitives.moments import Moments, mixed, of_batch
 from .._reduce import check_valid
 from . import _samples
@@ -30,8 +30,41 @@ def _updated(
     new_std = _samples.deviation(be, new.var)
     ratio, shift = _samples.deviation(be, old.var) / new_std, (old.mean - new.mean) / new_std
     by_unit = (-1, *[1] * (weight.ndim - 1 - unit_axis))
-    bias = bias * be.reshape(ratio, (-1,) * bias.ndim) + be.reshape(shift, (-1,) * bias.ndim)
+    bias = bias * be.reshape(ratio, bias.shape) + be.reshape(shift, bias.shape)
     return weight * be.reshape(ratio, by_unit), bias, *new
+
+
+@eager
+def _checked_update(
+    be: Backend,
+    targets: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike,
+    valid: ArrayLike,
+    *state: ArrayLike,
+    unit_axis: int,
+) -> tuple[Array, ...]:
+    """Return the new weight and bias, and then the fields of the new state."""
+    mean, var, rate, mean_residual, var_residual = _samples.as_constants(be, *state)
+    targets = be.stop_gradient(_samples.check_samples(be, "targets", targets, mean))
+    valid = check_valid(be, valid, targets.shape)
+    weight_dtype, bias_dtype = _checks.result_dtype(be, weight), _checks.result_dtype(be, bias)
+    weight, bias = _checks.floats(be, weight=weight, bias=bias)
+    units, unit_axis = math.prod(mean.shape), _checks.axis("unit_axis", unit_axis, weight.ndim)
+    if weight.shape[unit_axis] != units:
+        raise ValueError(
+            f"weight must have {units} output units along unit_axis {unit_axis}, "
+            f"got shape {tuple(weight.shape)}"
+        )
+    if bias.ndim or units > 1:
+        _checks.has_shape("bias", bias, (units,))
+    moments = mean, mean_residual, var, var_residual
+    weight, bias, mean, mean_residual, var, var_residual = _updated(
+        be, targets, valid, weight, bias, rate, *moments, unit_axis=unit_axis
+    )
+    _samples.refuse_overflow(be, "targets", targets, valid, var)
+    layer = be.asarray(weight, weight_dtype), be.asarray(bias, bias_dtype)
+    return *layer, mean, var, rate, mean_residual, var_residual
 
 
 class PopArt(NamedTuple):
@@ -110,28 +143,11 @@ class PopArt(NamedTuple):
             New arrays without gradient, for you to copy into the network.
         """
         be = resolve(self.mean, targets, weight, bias, valid)
-        dtype = _checks.working_dtype(be, self.mean)
-        mean, var, rate, mean_residual, var_residual = _samples.as_constants(be, dtype, *self)
-        targets = _samples.check_samples(be, "targets", targets, mean)
-        valid = check_valid(be, valid, targets.shape)
-        layer_dtypes = _checks.result_dtype(be, weight), _checks.result_dtype(be, bias)
-        weight, bias = _checks.floats(be, weight=weight, bias=bias)
-        units, unit_axis = math.prod(mean.shape), _checks.axis("unit_axis", unit_axis, weight.ndim)
-        if weight.shape[unit_axis] != units:
-            raise ValueError(
-                f"weight must have {units} output units along unit_axis {unit_axis}, "
-                f"got shape {tuple(weight.shape)}"
-            )
-        if bias.ndim or units > 1:
-            _checks.has_shape("bias", bias, (units,))
-        targets, weight, bias = be.stop_gradients(targets, weight, bias)
-        moments = mean, mean_residual, var, var_residual
-        weight, bias, mean, mean_residual, var, var_residual = _updated(
-            be, targets, valid, weight, bias, rate, *moments, unit_axis=unit_axis
+        weight, bias = (be.stop_gradient(x) if be.owns(x) else x for x in (weight, bias))
+        weight, bias, *state = _checked_update(
+            be, targets, weight, bias, valid, *self, unit_axis=unit_axis
         )
-        _samples.refuse_overflow(be, "targets", targets, valid, var)
-        state = type(self)(mean, var, rate, mean_residual, var_residual)
-        return state, be.asarray(weight, layer_dtypes[0]), be.asarray(bias, layer_dtypes[1])
+        return type(self)(*state), weight, bias
 
     def normalize(self, x: ArrayT) -> ArrayT:
         """Return ``(x - mean) / sqrt(var + 1e-8)``: targets, as the network should predict them."""

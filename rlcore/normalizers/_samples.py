@@ -1,22 +1,25 @@
 """Checking samples against a state, and standardising them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rlcore_backends import Array, Backend, DType, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, along, widened
-from .._compile import fused
+from .._compile import eager, fused
 
 #: Added to a variance, so that a feature that never changes is not divided by 0.
 EPSILON = 1e-8
 
 
-def as_constants(be: Backend, dtype: DType, *arrays: ArrayLike) -> list[Array]:
+def as_constants(be: Backend, *state: ArrayLike) -> Sequence[Array]:
     """Return a state's arrays on `be`, without gradient. They may be host data, as when loaded."""
-    if not be.all_float32(arrays) or arrays[0].dtype != dtype:
-        arrays = tuple(be.asarray(x, dtype) for x in arrays)
-    return list(be.stop_gradients(*arrays))
+    if not be.all_float32(state):
+        dtype = _checks.working_dtype(be, state[0])
+        state = tuple(be.asarray(x, dtype) for x in state)
+    return be.stop_gradients(*state)
 
 
 def check_samples(be: Backend, name: str, x: ArrayLike, like: Array) -> Array:
@@ -62,18 +65,24 @@ def _check_scaling(
     if be.all_float32((x, mean, var)):
         mean, var = be.stop_gradients(mean, var)
         return x.dtype, _checks.ends_with(name, x, var.shape, "like one sample"), mean, var
-    mean, var = as_constants(be, _checks.working_dtype(be, x, var), mean, var)
+    dtype = _checks.working_dtype(be, x, var)
+    mean, var = be.stop_gradients(be.asarray(mean, dtype), be.asarray(var, dtype))
     return _checks.result_dtype(be, x), check_samples(be, name, x, var), mean, var
 
 
-def normalize(
-    name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike, centre: bool = True
+@eager
+def _checked_normalize(
+    be: Backend, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike, *, name: str
 ) -> Array:
-    be = resolve(x, var, clip)
-    dtype, x, mean, var = _check_scaling(be, name, x, mean, var)
+    dtype, x, centre, var = _check_scaling(be, name, x, var if mean is None else mean, var)
     if clip is not None:
         clip = _checks.setting(be, "clip", clip, x.dtype, positive=True, allow_bool=False)
-    return be.asarray(_normalized(be, x, mean if centre else None, var, clip), dtype)
+    return be.asarray(_normalized(be, x, None if mean is None else centre, var, clip), dtype)
+
+
+def normalize(name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike) -> Array:
+    """A `mean` of None leaves `x` uncentred."""
+    return _checked_normalize(resolve(x, var, clip), x, mean, var, clip, name=name)
 
 
 def unnormalize(x: ArrayLike, mean: ArrayLike, var: ArrayLike) -> Array:

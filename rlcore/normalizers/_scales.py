@@ -7,11 +7,11 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, count_true, shaped
-from .._compile import fused
+from .._compile import eager, fused
 from .._primitives.recurrence import discounted_sums
 from .._reduce import check_valid, zero_invalid
 from . import _samples
-from ._moments import RunningMoments
+from ._moments import RunningMoments, updated
 
 
 @fused
@@ -27,11 +27,8 @@ def _running_returns(
     """Return each step's discounted sum of its episode so far, and the sums to go on from."""
     xp, done = be.xp, terminated | truncated
     if valid is not None:
-        rewards, gamma, done = (
-            xp.where(valid, rewards, 0.0),
-            xp.where(valid, gamma, 1.0),
-            done & valid,
-        )
+        rewards, gamma = xp.where(valid, rewards, 0.0), xp.where(valid, gamma, 1.0)
+        done = done & valid
     if rewards.ndim == returns.ndim:
         sums = rewards + gamma * returns
         return sums, xp.where(done, 0.0, sums)
@@ -49,6 +46,33 @@ def _running_returns(
     )
     sums = shaped(be, xp.flip(sums, axis=0), (steps + 1, *returns.shape))
     return sums[1:, ...], xp.where(ended[-1, ...], 0.0, sums[-1, ...])
+
+
+@eager
+def _checked_return_update(
+    be: Backend,
+    rewards: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    valid: ArrayLike,
+    *state: ArrayLike,
+) -> tuple[Array, ...]:
+    """Return the new `state`: the running sums, `gamma`, and then the fields of the moments."""
+    returns, gamma, *moments = _samples.as_constants(be, *state)
+    rewards = be.stop_gradient(_checks.array(be, "rewards", rewards, returns.dtype))
+    if rewards.shape != returns.shape:
+        rollout = (*rewards.shape[:1], *returns.shape)
+        _checks.has_shape("rewards", rewards, rollout, f" or {tuple(returns.shape)}")
+    valid = check_valid(be, valid, rewards.shape)
+    terminated = _checks.flags(be, "terminated", terminated, valid)
+    truncated = (
+        terminated if truncated is None else _checks.flags(be, "truncated", truncated, valid)
+    )
+    steps = _checks.like_first(be, rewards=rewards, terminated=terminated, truncated=truncated)
+    sums, returns = _running_returns(be, returns, gamma, *steps, valid)
+    mean, var, *others = updated(be, be.asarray(sums), valid, *moments)
+    _samples.refuse_overflow(be, "rewards", rewards, valid, var)
+    return returns, gamma, be.asarray(mean), var, *others
 
 
 class ReturnScale(NamedTuple):
@@ -111,31 +135,17 @@ class ReturnScale(NamedTuple):
             True for the steps that count, in the same shape. The others change nothing.
         """
         be = resolve(self.returns, rewards, terminated, truncated, valid)
-        dtype = _checks.working_dtype(be, self.returns)
-        returns, gamma = _samples.as_constants(be, dtype, self.returns, self.gamma)
-        rewards = be.stop_gradient(_checks.array(be, "rewards", rewards, dtype))
-        if rewards.shape != returns.shape:
-            rollout = (*rewards.shape[:1], *returns.shape)
-            _checks.has_shape("rewards", rewards, rollout, f" or {tuple(returns.shape)}")
-        valid = check_valid(be, valid, rewards.shape)
-        terminated = _checks.flags(be, "terminated", terminated, valid)
-        truncated = (
-            terminated if truncated is None else _checks.flags(be, "truncated", truncated, valid)
+        returns, gamma, *moments = _checked_return_update(
+            be, rewards, terminated, truncated, valid, self.returns, self.gamma, *self.moments
         )
-        _, terminated, truncated = _checks.like_first(
-            be, rewards=rewards, terminated=terminated, truncated=truncated
-        )
-        sums, returns = _running_returns(be, returns, gamma, rewards, terminated, truncated, valid)
-        _samples.refuse_overflow(be, "rewards", rewards, valid, sums)
-        return type(self)(self.moments.update(sums, valid=valid), returns, gamma)
+        return type(self)(RunningMoments(*moments), returns, gamma)
 
     def normalize(self, rewards: ArrayT, *, clip: ArrayLike = None) -> ArrayT:
         """Return ``rewards / sqrt(moments.var + 1e-8)``, limited to plus or minus `clip` if given.
 
         `rewards` have any shape, and carry gradient.
         """
-        mean, var = self.moments.mean, self.moments.var
-        return _samples.normalize("rewards", rewards, mean, var, clip, centre=False)
+        return _samples.normalize("rewards", rewards, None, self.moments.var, clip)
 
 
 @fused
@@ -145,13 +155,10 @@ def _moved_percentiles(
     xp, size = be.xp, math.prod(x.shape)
     if size == 0:
         return percentiles
-    is_sound = xp.all(xp.isfinite(zero_invalid(be, valid, x)))
-    count = be.full((), size, be.index)
+    is_sound, count = xp.all(xp.isfinite(zero_invalid(be, valid, x))), be.full((), size, be.index)
     if valid is not None:
-        x, count = (
-            xp.where(valid, x, math.inf),
-            xp.astype(be.asarray(count_true(be, valid)), be.index),
-        )
+        x = xp.where(valid, x, math.inf)  # which sorts last
+        count = xp.astype(be.asarray(count_true(be, valid)), be.index)
     ordered, last = xp.sort(be.reshape(x, (size,)), stable=False), clamp(be, count - 1, 0)
     positions = levels / 100 * xp.astype(last, x.dtype)
     lower = xp.minimum(xp.astype(xp.where(positions > 0, positions, 0.0), be.index), last)
@@ -217,9 +224,8 @@ class PercentileScale(NamedTuple):
         linearly, as NumPy's and Torch's do.
         """
         be = resolve(self.percentiles, x, valid)
-        dtype = _checks.working_dtype(be, self.percentiles)
-        percentiles, levels, rate, floor = _samples.as_constants(be, dtype, *self)
-        x = be.stop_gradient(_checks.array(be, "x", x, dtype))
+        percentiles, levels, rate, floor = _samples.as_constants(be, *self)
+        x = be.stop_gradient(_checks.array(be, "x", x, percentiles.dtype))
         valid = check_valid(be, valid, x.shape)
         percentiles = _moved_percentiles(be, x, valid, percentiles, levels, rate)
         _samples.refuse_overflow(be, "x", x, valid, percentiles)
@@ -229,8 +235,7 @@ class PercentileScale(NamedTuple):
     def scale(self) -> Any:
         """The distance between the two `percentiles`, or `floor` if that is larger."""
         be = resolve(self.percentiles, self.floor)
-        dtype = _checks.working_dtype(be, self.percentiles)
-        return _range(be, *_samples.as_constants(be, dtype, self.percentiles, self.floor))
+        return _range(be, *_samples.as_constants(be, self.percentiles, self.floor))
 
 
 @fused

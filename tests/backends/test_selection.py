@@ -73,6 +73,10 @@ def test_kernels_switch_decides_whether_a_kernel_is_looked_up(monkeypatch):
     assert asked == ["threefry"]
 
 
+def test_an_empty_slice_of_a_reversed_array_converts(lib):
+    assert rlcore.asarray(np.zeros((3, 2), "f")[::-1][:0]).shape == (0, 2)
+
+
 @pytest.mark.parametrize(
     "source",
     [

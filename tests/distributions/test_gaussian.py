@@ -97,7 +97,7 @@ def test_without_reparameterisation_a_draws_log_prob_has_the_score_function(lib,
 
 
 def test_a_squashed_gaussian_rescored_through_its_base_has_a_ratio_of_exactly_one(lib):
-    policy, key = D.SquashedGaussian(lib([5.0, 5.0]), 2.0, high=3.0), lib(np.uint32([0, 1]))
+    policy, key = D.SquashedGaussian(lib([5.0, 25.0]), 2.0, high=3.0), lib(np.uint32([0, 1]))
     u, log_probs = policy.base.sample_and_log_prob(key, 500)
     assert_equal(policy.base.log_prob(u), log_probs)
     assert_close(policy.squash(u), policy.sample(key, 500))

@@ -22,8 +22,9 @@ def test_steps_that_are_not_valid_may_hold_anything(lib, row, none_valid):
     for name, x in spoilt.items():
         if x.shape[: valid.ndim] == valid.shape and x.dtype != bool:
             x[~valid] = -100 if name in ("a_t", "tokens") else NAN
-    (result,), spoilt = row(lib(spoilt)), lib(spoilt)
-    assert_close(result, np.zeros(result.shape) if none_valid else row.expected(arguments)[0])
+    results, spoilt = row(lib(spoilt)), lib(spoilt)
+    zeros = tuple(np.zeros(x.shape) for x in results)
+    assert_close(results, zeros if none_valid else row.expected(arguments))
     if lib.differentiates and row.variables:
         name = row.variables[0]
         gradient = host(lib.grad(lambda x: row({**spoilt, name: x})[0])(spoilt[name]))
@@ -120,7 +121,7 @@ def test_ppo_never_overflows(lib, advantage):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_ppo_equals_the_loss_of_its_ratios(lib, reduction):
-    new, old, advantages = np.random.default_rng(0).normal(size=(3, 5, 4))
+    new, old, advantages = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("f")
     for valid in (None, old > 0):
         options = {"valid": valid, "reduction": reduction}
         expected = losses.clipped_surrogate_pg_loss(

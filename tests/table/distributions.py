@@ -179,7 +179,9 @@ def _joint(outputs, x):
 
     def joint(scale):
         gear = D.Categorical(outputs[..., :-2])
-        return D.Joint({"gear": gear, "rest": (D.DiagonalGaussian(scale * outputs[..., -2:], 1.0),)})
+        return D.Joint(
+            {"gear": gear, "rest": (D.DiagonalGaussian(scale * outputs[..., -2:], 1.0),)}
+        )
 
     distribution = joint(1.0)
     actions = {"rest": (x,), "gear": distribution.mode()["gear"]}

@@ -10,7 +10,8 @@ from .._primitive import FIRST_ORDER_RULES, FirstOrder
 from .._types import Array, Arrays, Options
 from . import via_numpy
 from .lookup import backend_of
-from .tensors import operations_are_intercepted
+from .private import apply_eagerly
+from .tensors import is_plain, operations_are_intercepted
 
 
 class _BoundRule:
@@ -45,9 +46,13 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array, *_: None) -> Arrays:
-        gradients = ()
-        if cotangent is not None:
+        gradients: Arrays
+        if cotangent is None:
+            gradients = ()
+        elif torch.is_grad_enabled() or operations_are_intercepted():
             gradients = _Backward.apply(ctx.bound, cotangent, *ctx.saved_tensors)
+        else:  # nothing can differentiate this
+            gradients = ctx.bound.run(ctx.bound.rule.backward, (cotangent, *ctx.saved_tensors))
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
 
     @staticmethod
@@ -75,7 +80,23 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
     jvp = backward
 
 
+class _EagerForward(torch.autograd.Function):  # type: ignore[misc]
+    """`_Forward` in the older form, which `torch.func` refuses and which takes half as long."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Arrays:
+        output = _Forward.forward(*inputs)
+        _Forward.setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_Forward.backward)
+
+
+_forward_eagerly = apply_eagerly(_EagerForward)
+
+
 def first_order(name: str, kernels: bool, *inputs: Array, **options: Any) -> Array:
     """Apply the `FirstOrder` rule of that name. A compiled graph can hold all these arguments."""
     bound = _BoundRule(FIRST_ORDER_RULES[name], backend_of(inputs[0], kernels), options)
-    return _Forward.apply(bound, *inputs)[0]
+    is_eager = not operations_are_intercepted() and all(map(is_plain, inputs))
+    return (_forward_eagerly if is_eager else _Forward.apply)(bound, *inputs)[0]

@@ -38,6 +38,7 @@ def as_cpu_tensor(x: Array) -> Array:
     """Return a NumPy array or scalar as a tensor, which shares its memory wherever Torch can."""
     if type(x) is not np.ndarray:
         x = np.asarray(x)
-    # NumPy counts an array as contiguous even if an axis of length 1 has a negative stride.
-    shareable = x.flags.carray and (1 not in x.shape or min(x.strides) >= 0)
+    # NumPy counts an array as contiguous despite a negative stride, if the array is empty or that
+    # axis has length 1.
+    shareable = x.flags.carray and ((x.size and 1 not in x.shape) or min(x.strides) >= 0)
     return torch.from_numpy(x if shareable else x.copy())

@@ -65,36 +65,30 @@ def deposit(
     return lower
 
 
-@helper
-def cross_entropy_in_place(logits: Any, slopes: Any, start: int, stop: int, scale: Any) -> Any:
-    """Return the loss against the target that `slopes` holds times `scale`, and replace that."""
-    peak = row_peak(logits, start, stop)
-    masses = target_masses = losses = repeated(logits, ZERO)
-    for i in range(start, stop, LANES):
-        x = load(logits, i, stop, -INF)
-        masses += exp(x - peak)
-        target_masses += where(x == -INF, ZERO, load(slopes, i, stop, ZERO) * scale)
-    log_mass = log_of_number(ONE if total(masses) == ZERO else total(masses))
-    for i in range(start, stop, LANES):
-        x, target = load(logits, i, stop, -INF), load(slopes, i, stop, ZERO) * scale
-        log_prob = x - peak - log_mass
-        losses -= where(target == ZERO, target, target * log_prob)
-        slope = exp(log_prob) * total(target_masses) - where(x == -INF, ZERO, target)
-        store(slopes, i, stop, slope)
-    return total(losses)
-
-
 @loop
 def _soft_cross_entropy(
     start: int, stop: int, logits: Any, labels: Any, losses: Any, slopes: Any, width: int
 ) -> None:
     for row in items(start, stop):
-        first, end, sums = row * width, (row + 1) * width, repeated(labels, ZERO)
+        first, end = row * width, (row + 1) * width
+        peak = row_peak(logits, first, end)
+        masses = sums = legal_sums = products = repeated(logits, ZERO)
         for i in range(first, end, LANES):
-            sums += load(labels, i, end, ZERO)
-            store(slopes, i, end, load(labels, i, end, ZERO))
+            z, label = load(logits, i, end, -INF) - peak, load(labels, i, end, ZERO)
+            mass = exp(z)
+            store(slopes, i, end, mass)
+            masses, sums = masses + mass, sums + where(label < ZERO, NAN, label)
+            legal_sums += where(z == -INF, ZERO, label)
+            products += where(label == ZERO, label, label * z)
         scale = ZERO if total(sums) == ZERO else ONE / total(sums)
-        losses[row] = cross_entropy_in_place(logits, slopes, first, end, scale)
+        row_mass = ONE if total(masses) == ZERO else total(masses)
+        legal_share = total(legal_sums) * scale
+        loss = legal_share * log_of_number(row_mass) - total(products) * scale
+        losses[row] = ZERO if total(sums) == ZERO else loss
+        for i in range(first, end, LANES):
+            target = where(load(logits, i, end, -INF) == -INF, ZERO, load(labels, i, end, ZERO))
+            prob_term = load(slopes, i, end, ZERO) * (legal_share / row_mass)
+            store(slopes, i, end, prob_term - target * scale)
 
 
 def soft_cross_entropy(plan: Any, *arrays: Any) -> None:

@@ -1,4 +1,4 @@
-"""Epsilon-greedy and squashed Gaussian policies, and PPO's loss."""
+"""Epsilon-greedy and squashed Gaussian policies, and the losses of PPO and DPG."""
 
 import math
 from typing import Any
@@ -9,12 +9,14 @@ from ..shared import MAX_LOG_RATIO
 from ._platform import (
     HALF,
     INF,
+    LANES,
     NAN,
     ONE,
     ZERO,
     absolute,
     exp,
     items,
+    lane,
     load,
     log,
     log1p,
@@ -24,7 +26,9 @@ from ._platform import (
     packs,
     real,
     repeated,
+    sqrt,
     store,
+    total,
     where,
 )
 from ._targets import is_allowed, mask_and_stride, stride
@@ -151,6 +155,43 @@ def ppo_losses(plan: Any, *arrays: Any) -> None:
     arrays = *inputs, valid[0] if valid else losses, losses, slopes
     cap = MAX_LOG_RATIO["float32" if losses.dtype == "float32" else "float64"]
     over_items(plan, _ppo_losses, losses.size, 2, arrays, len(valid), cap)
+
+
+@loop
+def _dpg_losses(
+    start: int,
+    stop: int,
+    actions: Any,
+    gradients: Any,
+    limit: Any,
+    losses: Any,
+    slopes: Any,
+    width: int,
+    has_limit: int,
+) -> None:
+    for row in items(start, stop):
+        first, end, scale = row * width, (row + 1) * width, real(losses, ONE)
+        if has_limit:
+            sizes = squares = repeated(losses, ZERO)
+            for i in range(first, end, LANES):
+                sizes += absolute(load(gradients, i, end, ZERO))
+            unit = ONE if total(sizes) == ZERO else total(sizes)
+            for i in range(first, end, LANES):
+                share = load(gradients, i, end, ZERO) / unit
+                squares += share * share
+            norm = unit * lane(sqrt(repeated(losses, total(squares))), 0)
+            scale = scale if norm <= limit[0] else limit[0] / norm
+        for i in range(first, end, LANES):
+            action = load(actions, i, end, ZERO)
+            slope = (action - action) - scale * load(gradients, i, end, ZERO)  # NaN shows
+            store(losses, i, end, HALF * slope * slope)
+            store(slopes, i, end, slope)
+
+
+def dpg_losses(plan: Any, *arrays: Any) -> None:
+    actions, gradients, *limit, losses, slopes = arrays
+    width, arrays = actions.shape[-1], (actions, gradients, *(limit or [actions]), losses, slopes)
+    over_items(plan, _dpg_losses, actions.size // width, 15 + width, arrays, width, len(limit))
 
 
 @loop

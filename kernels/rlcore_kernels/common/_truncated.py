@@ -88,6 +88,16 @@ def _both_sides(array: Any, mean: Any, std: Any, low: Any, high: Any) -> Any:
     return mode, down[0], up[0], means
 
 
+@helper
+def _log_density(x: Any, mean: Any, std: Any, summary: Any) -> Any:
+    """Return it and its slopes by `mean`, `std` and `x`. `summary` is from `_both_sides`."""
+    mode, lower_mass, upper_mass, (mean_t, mean_drop, _, _) = summary
+    offset, t = (mode - mean) / std, (x - mode) / std
+    value = ZERO - _drop(offset, t) - log(lower_mass + upper_mass) - log(std)
+    by_std = _TWO * (_drop(offset, t) - mean_drop) / std
+    return value, (t - mean_t) / std, by_std, ZERO - (offset + t) / std
+
+
 @loop
 def _truncated_log_density(
     start: int,
@@ -104,20 +114,14 @@ def _truncated_log_density(
 ) -> None:
     for i in packs(start, stop):
         mean, std = load(means, i, stop, ZERO), load(stds, i, stop, ONE)
-        x, low, high = (
-            load(actions, i, stop, ZERO),
-            load(lows, i, stop, ZERO),
-            load(highs, i, stop, ONE),
-        )
-        mode, lower_mass, upper_mass, (mean_t, mean_drop, _, _) = _both_sides(
-            means, mean, std, low, high
-        )
-        offset, t, outside = (mode - mean) / std, (x - mode) / std, (x < low) | (x > high)
-        value = ZERO - _drop(offset, t) - log(lower_mass + upper_mass) - log(std)
-        store(values, i, stop, where(outside, -INF, value))
-        store(by_mean, i, stop, where(outside, ZERO, (t - mean_t) / std))
-        store(by_std, i, stop, where(outside, ZERO, _TWO * (_drop(offset, t) - mean_drop) / std))
-        store(by_action, i, stop, where(outside, ZERO, ZERO - (offset + t) / std))
+        low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
+        x = load(actions, i, stop, ZERO)
+        density = _log_density(x, mean, std, _both_sides(means, mean, std, low, high))
+        outside = (x < low) | (x > high)
+        store(values, i, stop, where(outside, -INF, density[0]))
+        store(by_mean, i, stop, where(outside, ZERO, density[1]))
+        store(by_std, i, stop, where(outside, ZERO, density[2]))
+        store(by_action, i, stop, where(outside, ZERO, density[3]))
 
 
 def truncated_log_density(plan: Any, *arrays: Any) -> None:
@@ -165,15 +169,17 @@ def _truncated_sample(
     highs: Any,
     uniforms: Any,
     actions: Any,
-    by_mean: Any,
-    by_std: Any,
+    log_densities: Any,
+    action_by_mean: Any,
+    action_by_std: Any,
+    log_density_by_mean: Any,
+    log_density_by_std: Any,
 ) -> None:
     for i in packs(start, stop):
         mean, std = load(means, i, stop, ZERO), load(stds, i, stop, ONE)
         low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
-        mode, lower_mass, upper_mass, (mean_t, mean_drop, _, _) = _both_sides(
-            means, mean, std, low, high
-        )
+        summary = _both_sides(means, mean, std, low, high)
+        mode, lower_mass, upper_mass, (mean_t, mean_drop, _, _) = summary
         offset, u = absolute(mode - mean) / std, load(uniforms, i, stop, HALF) + _HALF_STEP
         is_below = u * (lower_mass + upper_mass) <= lower_mass
         tail = where(is_below, u, ONE - u) * (lower_mass + upper_mass)
@@ -192,9 +198,17 @@ def _truncated_sample(
         # The mass beyond the draw is a fixed share of the whole. That gives the draw's slopes.
         mass, of_t, of_drop, _, _ = _integrals(means, offset + t, length - t)
         sign = where(is_below, repeated(means, -ONE), ONE)
-        store(actions, i, stop, _clamp(mode + std * sign * t, low, high))
-        store(by_mean, i, stop, (t - sign * mean_t) * mass + of_t)
-        store(by_std, i, stop, sign * _TWO * ((_drop(offset, t) - mean_drop) * mass + of_drop))
+        x = _clamp(mode + std * sign * t, low, high)
+        by_mean = (t - sign * mean_t) * mass + of_t
+        by_std = sign * _TWO * ((_drop(offset, t) - mean_drop) * mass + of_drop)
+        store(actions, i, stop, x)
+        store(action_by_mean, i, stop, by_mean)
+        store(action_by_std, i, stop, by_std)
+
+        density = _log_density(x, mean, std, summary)
+        store(log_densities, i, stop, density[0])
+        store(log_density_by_mean, i, stop, density[1] + density[3] * by_mean)
+        store(log_density_by_std, i, stop, density[2] + density[3] * by_std)
 
 
 def truncated_sample(plan: Any, *arrays: Any) -> None:

@@ -12,8 +12,8 @@ from ._lattice import lattice
 from ._moments import updated_moments
 from ._n_step import n_step_sums
 from ._perturb import perturb
-from ._policy import epsilon_greedy, ppo_losses, squashed_sample, surrogate
-from ._projection import projected_cross_entropy, two_hot
+from ._policy import dpg_losses, epsilon_greedy, ppo_losses, squashed_sample, surrogate
+from ._projection import mean_of_bins, projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
@@ -39,6 +39,7 @@ __all__ = [
     "beta_log_density",
     "beta_sample",
     "choose",
+    "dpg_losses",
     "draw_goals",
     "entropy",
     "entropy_gradient",
@@ -51,6 +52,7 @@ __all__ = [
     "log_softmax_gradient",
     "logit_entropy",
     "logit_entropy_gradient",
+    "mean_of_bins",
     "n_step_sums",
     "perturb",
     "ppo_losses",

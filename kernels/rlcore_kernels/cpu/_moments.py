@@ -28,17 +28,17 @@ def _updated_moments(
     stop: int,
     x: Any,
     means: Any,
-    mean_residuals: Any,
     variances: Any,
-    var_residuals: Any,
     count: Any,
+    mean_residuals: Any,
+    var_residuals: Any,
     count_residual: Any,
     valid: Any,
     new_means: Any,
-    new_mean_residuals: Any,
     new_variances: Any,
-    new_var_residuals: Any,
     new_count: Any,
+    new_mean_residuals: Any,
+    new_var_residuals: Any,
     new_count_residual: Any,
     rows: int,
     has_valid: bool,
@@ -72,11 +72,9 @@ def _updated_moments(
         _store_sum(new_variances, new_var_residuals, i, width, var, step)
 
 
-def updated_moments(plan: None, x: Any, mean: Any, *arrays: Any) -> None:
-    has_valid = len(arrays) > 11
-    rows = arrays[5].size if has_valid else x.size // max(mean.size, 1)
-    flat = map(
-        np.ndarray.ravel, (x, mean, *(arrays if has_valid else (*arrays[:5], x, *arrays[5:])))
-    )
+def updated_moments(plan: None, *arrays: Any) -> None:
+    (x, mean, *_), valid, new_state = arrays[:7], arrays[7:-6], arrays[-6:]
+    rows = valid[0].size if valid else x.size // max(mean.size, 1)
+    flat = map(np.ndarray.ravel, (*arrays[:7], *(valid or [x]), *new_state))
     items = max(-(-mean.size // LANES), 1)
-    in_parallel(_updated_moments, items, 4 * rows, *flat, rows, has_valid)
+    in_parallel(_updated_moments, items, 4 * rows, *flat, rows, bool(valid))

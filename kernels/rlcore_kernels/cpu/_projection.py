@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._bins import cross_entropy_in_place, deposit, increases, row_peak
+from ._bins import deposit, increases, row_peak
 from ._platform import (
     INF,
     LANES,
@@ -10,18 +10,41 @@ from ._platform import (
     ONE,
     ZERO,
     exp,
+    helper,
     inside,
     items,
     lane,
     load,
+    log_of_number,
     loop,
     over_items,
     real,
     repeated,
+    store,
     total,
     where,
 )
 from ._targets import clear, greedy_action, mask_and_stride, stride, weighted
+from ._vector import flipped
+
+
+@helper
+def _cross_entropy_in_place(logits: Any, slopes: Any, start: int, stop: int, scale: Any) -> Any:
+    """Return the loss against the target that `slopes` holds times `scale`, and replace that."""
+    peak = row_peak(logits, start, stop)
+    masses = target_masses = losses = repeated(logits, ZERO)
+    for i in range(start, stop, LANES):
+        x = load(logits, i, stop, -INF)
+        masses += exp(x - peak)
+        target_masses += where(x == -INF, ZERO, load(slopes, i, stop, ZERO) * scale)
+    log_mass = log_of_number(ONE if total(masses) == ZERO else total(masses))
+    for i in range(start, stop, LANES):
+        x, target = load(logits, i, stop, -INF), load(slopes, i, stop, ZERO) * scale
+        log_prob = x - peak - log_mass
+        losses -= where(target == ZERO, target, target * log_prob)
+        slope = exp(log_prob) * total(target_masses) - where(x == -INF, ZERO, target)
+        store(slopes, i, stop, slope)
+    return total(losses)
 
 
 @loop
@@ -70,7 +93,7 @@ def _projected_cross_entropy(
                 position, mass = lane(at, j), lane(masses, j)
                 lower = deposit(atoms_tm1, size_tm1, lower, position, mass, slopes, taken)
         scale = (ZERO if total(sums) == ZERO else ONE / total(sums)) if is_sound else NAN
-        losses[row] = cross_entropy_in_place(logits_tm1, slopes, taken, taken + size_tm1, scale)
+        losses[row] = _cross_entropy_in_place(logits_tm1, slopes, taken, taken + size_tm1, scale)
 
 
 def projected_cross_entropy(plan: Any, *arrays: Any) -> None:
@@ -103,3 +126,25 @@ def _two_hot(
 
 def two_hot(plan: Any, *arrays: Any, bins: int) -> None:
     over_items(plan, _two_hot, arrays[0].size, 5 + bins / 8, arrays, bins)
+
+
+@loop
+def _mean_of_bins(start: int, stop: int, probs: Any, bins: Any, means: Any, size: int) -> None:
+    """Each bin of the lower half is taken together with its mirror image in the upper half."""
+    half = size // 2
+    for row in items(start, stop):
+        first, end, sums = row * size, (row + 1) * size, repeated(probs, ZERO)
+        for i in range(0, half if size >= 2 * LANES else 0, LANES):
+            mirrored = flipped(load(probs, end - i - LANES, end, ZERO))
+            mirrored *= flipped(load(bins, size - i - LANES, size, ZERO))
+            pairs = load(probs, first + i, end, ZERO) * load(bins, i, size, ZERO) + mirrored
+            sums += where(inside(i, half), pairs, ZERO)
+        mean = total(sums)
+        for i in range(0 if size >= 2 * LANES else half):
+            mean += probs[first + i] * bins[i] + probs[end - 1 - i] * bins[size - 1 - i]
+        means[row] = mean + probs[first + half] * bins[half] if size % 2 else mean
+
+
+def mean_of_bins(plan: Any, *arrays: Any) -> None:
+    size = arrays[1].size
+    over_items(plan, _mean_of_bins, arrays[2].size, 5 + size / 8, arrays, size)

@@ -260,6 +260,16 @@ def running_total(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def flipped(_: Any, x: Any) -> Any:
+    """Reverse the order of the lanes."""
+
+    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.shuffle_vector(args[0], args[0], constant(I32, range(LANES)[::-1]))
+
+    return x(x), lower
+
+
+@intrinsic
 def lane(_: Any, x: Any, index: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.extract_element(args[0], builder.and_(args[1], args[1].type(LANES - 1)))
