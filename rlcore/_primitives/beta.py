@@ -31,13 +31,12 @@ def _remainders(be: Backend, z: Array) -> tuple[Array, Array]:
     log_gamma = inverse * polynomial(LOG_GAMMA_SERIES, inverse * inverse)
     digamma = -inverse * (0.5 + inverse * polynomial(DIGAMMA_SERIES, inverse * inverse))
     # A small `z` is brought back down by gamma(z + 1) = z * gamma(z).
-    product, reciprocals, log_ratio = 1.0, 1 / small, xp.log(shifted / small)
-    for i in range(1, STIRLING_FROM):
-        product, reciprocals = (
-            product * (small + i) / (small + STIRLING_FROM),
-            reciprocals + 1 / (small + i),
-        )
-    log_gamma_shift = (small + 0.5) * log_ratio - xp.log(product) - STIRLING_FROM
+    product, slope = small + 1, 1.0  # of (small + 1) * (small + 2) * ...
+    for i in range(2, STIRLING_FROM):
+        product, slope = product * (small + i), slope * (small + i) + product
+    reciprocals, log_ratio = 1 / small + slope / product, xp.log(shifted / small)
+    log_product = xp.log(product * (1 / (small + STIRLING_FROM)) ** (STIRLING_FROM - 1))
+    log_gamma_shift = (small + 0.5) * log_ratio - log_product - STIRLING_FROM
     return (
         log_gamma + xp.where(is_small, log_gamma_shift, 0.0),
         digamma + xp.where(is_small, log_ratio - reciprocals, 0.0),

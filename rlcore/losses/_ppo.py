@@ -125,8 +125,9 @@ def _checked_statistics(
 ) -> tuple[Array, Array]:
     new, old = _checks.floats(be, log_probs=log_probs, old_log_probs=old_log_probs)
     _, old = _checks.like_first(be, log_probs=new, old_log_probs=old)
-    arrays = be.stop_gradients(new, old, *check_clips(be, "clip", lower, upper, new.dtype))
-    return _ratio_statistics(be, *arrays, check_valid(be, valid, new.shape))
+    clips = check_clips(be, "clip", lower, upper, new.dtype)
+    new, old, lower, upper = be.stop_gradients(new, old, *clips)
+    return _ratio_statistics(be, new, old, lower, upper, check_valid(be, valid, new.shape))
 
 
 def ratio_statistics(

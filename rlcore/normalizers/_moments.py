@@ -29,10 +29,10 @@ def updated(be: Backend, x: Array, valid: Array, *state: Array) -> tuple[Array, 
 
 @eager
 def _checked_update(be: Backend, x: ArrayLike, valid: ArrayLike, *state: ArrayLike) -> Any:
-    state = _samples.as_constants(be, *state)
-    x = be.stop_gradient(_samples.check_samples(be, "x", x, state[0]))
-    valid = None if valid is None else check_valid(be, valid, x.shape[: x.ndim - state[0].ndim])
-    mean, var, *others = updated(be, x, valid, *state)
+    mean, *others = _samples.as_constants(be, *state)
+    x = be.stop_gradient(_samples.check_samples(be, "x", x, mean))
+    valid = None if valid is None else check_valid(be, valid, x.shape[: x.ndim - mean.ndim])
+    mean, var, *others = updated(be, x, valid, mean, *others)
     _samples.refuse_overflow(be, "x", x, valid, var)
     return be.asarray(mean), var, *others
 
@@ -146,9 +146,13 @@ class RunningMoments(NamedTuple):
             If given, results are limited to plus or minus this positive scalar.
         """
         if adapter_of(self.mean) is not None:
-            return _samples.normalize("x", x, self.mean, self.var, clip)
+            be = resolve(x, self.var, clip)
+            return _samples.normalize(be, x, clip, self.var, self.mean, name="x")
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
-        results = [_samples.normalize("x", leaf, mean, var, clip) for mean, var, leaf in columns]
+        results = [
+            _samples.normalize(resolve(leaf, var, clip), leaf, clip, var, mean, name="x")
+            for mean, var, leaf in columns
+        ]
         return _shaped_like(self.mean, results)
 
     def unnormalize(self, x: ArrayT) -> ArrayT:

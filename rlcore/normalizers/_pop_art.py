@@ -151,7 +151,7 @@ class PopArt(NamedTuple):
 
     def normalize(self, x: ArrayT) -> ArrayT:
         """Return ``(x - mean) / sqrt(var + 1e-8)``: targets, as the network should predict them."""
-        return _samples.normalize("x", x, self.mean, self.var, None)
+        return _samples.normalize(resolve(x, self.var), x, None, self.var, self.mean, name="x")
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
         """Return ``x * sqrt(var + 1e-8) + mean``: the values that the network predicts."""

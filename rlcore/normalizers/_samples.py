@@ -48,7 +48,7 @@ def deviation(be: Backend, var: Array) -> Array:
 
 
 @fused
-def _normalized(be: Backend, x: Array, mean: Array, var: Array, clip: Array) -> Array:
+def _normalized(be: Backend, x: Array, clip: Array, var: Array, mean: Array = None) -> Array:
     x = (x if mean is None else x - mean) / deviation(be, var)
     return x if clip is None else be.xp.maximum(be.xp.minimum(x, clip), -clip)
 
@@ -59,34 +59,27 @@ def _unnormalized(be: Backend, x: Array, mean: Array, var: Array) -> Array:
 
 
 def _check_scaling(
-    be: Backend, name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike
-) -> tuple[DType, Array, Array, Array]:
-    """Return the dtype of the result, and the three arrays in the wider of their dtypes."""
-    if be.all_float32((x, mean, var)):
-        mean, var = be.stop_gradients(mean, var)
-        return x.dtype, _checks.ends_with(name, x, var.shape, "like one sample"), mean, var
-    dtype = _checks.working_dtype(be, x, var)
-    mean, var = be.stop_gradients(be.asarray(mean, dtype), be.asarray(var, dtype))
-    return _checks.result_dtype(be, x), check_samples(be, name, x, var), mean, var
+    be: Backend, name: str, x: ArrayLike, *statistics: ArrayLike
+) -> tuple[DType, Array, Sequence[Array]]:
+    """Return the dtype of the result, and the arrays in the widest of their dtypes."""
+    if be.all_float32((x, *statistics)) and x.shape[1:] == statistics[0].shape:
+        return x.dtype, x, be.stop_gradients(*statistics)
+    dtype = _checks.working_dtype(be, x, statistics[0])
+    constants = be.stop_gradients(*[be.asarray(y, dtype) for y in statistics])
+    return _checks.result_dtype(be, x), check_samples(be, name, x, constants[0]), constants
 
 
 @eager
-def _checked_normalize(
-    be: Backend, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike, *, name: str
-) -> Array:
-    dtype, x, centre, var = _check_scaling(be, name, x, var if mean is None else mean, var)
+def normalize(be: Backend, x: ArrayLike, clip: ArrayLike, *statistics: Array, name: str) -> Array:
+    """`statistics` are the variance, and then the mean if `x` is to be centred."""
+    dtype, x, constants = _check_scaling(be, name, x, *statistics)
     if clip is not None:
         clip = _checks.setting(be, "clip", clip, x.dtype, positive=True, allow_bool=False)
-    return be.asarray(_normalized(be, x, None if mean is None else centre, var, clip), dtype)
-
-
-def normalize(name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike) -> Array:
-    """A `mean` of None leaves `x` uncentred."""
-    return _checked_normalize(resolve(x, var, clip), x, mean, var, clip, name=name)
+    return be.asarray(_normalized(be, x, clip, *constants), dtype)
 
 
 def unnormalize(x: ArrayLike, mean: ArrayLike, var: ArrayLike) -> Array:
     """Half precision is widened, since it could hold neither the size nor the digits."""
     be = resolve(x, var)
-    dtype, x, mean, var = _check_scaling(be, "x", x, mean, var)
+    dtype, x, (mean, var) = _check_scaling(be, "x", x, mean, var)
     return be.asarray(_unnormalized(be, x, mean, var), widened(be, dtype))

@@ -68,8 +68,10 @@ def _checked_return_update(
     truncated = (
         terminated if truncated is None else _checks.flags(be, "truncated", truncated, valid)
     )
-    steps = _checks.like_first(be, rewards=rewards, terminated=terminated, truncated=truncated)
-    sums, returns = _running_returns(be, returns, gamma, *steps, valid)
+    _, terminated, truncated = _checks.like_first(
+        be, rewards=rewards, terminated=terminated, truncated=truncated
+    )
+    sums, returns = _running_returns(be, returns, gamma, rewards, terminated, truncated, valid)
     mean, var, *others = updated(be, be.asarray(sums), valid, *moments)
     _samples.refuse_overflow(be, "rewards", rewards, valid, var)
     return returns, gamma, be.asarray(mean), var, *others
@@ -145,7 +147,8 @@ class ReturnScale(NamedTuple):
 
         `rewards` have any shape, and carry gradient.
         """
-        return _samples.normalize("rewards", rewards, None, self.moments.var, clip)
+        be = resolve(rewards, self.moments.var, clip)
+        return _samples.normalize(be, rewards, clip, self.moments.var, name="rewards")
 
 
 @fused
