@@ -43,6 +43,8 @@ nav:
       - replay.md
       - replay-research.md
       - replay-saving.md
+      - returns.md
+      - normalizers.md
       - losses.md
       - transducers.md
       - evolution.md
@@ -60,6 +62,7 @@ nav:
       - api/distributions.md
       - api/replay.md
       - api/returns.md
+      - api/normalizers.md
       - api/losses.md
       - api/mutation.md
       - api/evolution.md

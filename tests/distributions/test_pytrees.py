@@ -24,6 +24,10 @@ MAKERS = {
     D.Bernoulli: lambda cls, x: cls(x),
     D.DiagonalGaussian: lambda cls, x: cls(x, 0.5),
     D.SquashedGaussian: lambda cls, x: cls(x, 0.5, high=2.0),
+    D.TruncatedGaussian: lambda cls, x: cls(x, 0.5, high=2.0),
+    D.Beta: lambda cls, x: cls(x + 4, 1.5, high=2.0),
+    D.OneHotCategorical: lambda cls, x: cls(x, mask=x > -1, unimix=0.1),
+    D.Joint: lambda cls, x: cls({"b": D.Categorical(x), "a": D.DiagonalGaussian(x, 0.5)}),
 }
 every_class = pytest.mark.parametrize("base", MAKERS, ids=lambda cls: cls.__name__)
 pytestmark = pytest.mark.only("torch", "jax", kernels=True)

@@ -16,10 +16,10 @@ from slopes import WITH_SLOPES, assert_slopes_agree
 from support import assert_close, assert_equal
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import agent_parts
 import by_hand
 
 ON_TORCH = pytest.mark.only("torch", kernels=True)
-PAIRS = pytest.mark.parametrize("pair", by_hand.PAIRS.values(), ids=lambda pair: pair.__name__)
 
 
 @ON_TORCH
@@ -29,12 +29,14 @@ def test_slopes_equal_the_definitions_gradient(lib, name, dtype):
     assert_slopes_agree(current(), name, dtype)
 
 
-@PAIRS
+@pytest.mark.parametrize(
+    "pair", [*by_hand.PAIRS.values(), *agent_parts.PAIRS.values()], ids=lambda pair: pair.__name__
+)
 def test_results_and_gradients_equal_those_of_hand_written_torch(pair):
     by_hand.assert_same_numbers(pair)
 
 
-@PAIRS
+@pytest.mark.parametrize("pair", by_hand.PAIRS.values(), ids=lambda pair: pair.__name__)
 def test_a_gpu_would_launch_no_more_than_for_hand_written_torch(pair):
     ours, theirs = by_hand.count_operations(pair)
     assert 0 < ours <= theirs

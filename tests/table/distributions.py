@@ -174,24 +174,28 @@ def _truncated_oracle(mean, std, x):
     return np.clip(mean, -1, 1), truncated_normal(mean, std).logpdf(x).sum(-1), entropy, kl
 
 
-def _joint(outputs, x):
-    """A network's `outputs` are the logits of one part, and then the mean of the other."""
+def _joint(logits, x):
+    """The mean of the continuous part is made from the first two log-probabilities of the other."""
 
     def joint(scale):
-        gear = D.Categorical(outputs[..., :-2])
-        return D.Joint(
-            {"gear": gear, "rest": (D.DiagonalGaussian(scale * outputs[..., -2:], 1.0),)}
-        )
+        gear = D.Categorical(logits)
+        steering = D.DiagonalGaussian(scale * gear.logits[..., :2] / 8, 1)
+        return D.Joint({"gear": gear, "rest": (steering,)})
 
-    distribution = joint(1.0)
+    distribution = joint(3.0)
     actions = {"rest": (x,), "gear": distribution.mode()["gear"]}
-    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(0.5))
+    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(1.0))
 
 
-def _joint_oracle(outputs, x):
-    probs, normal = softmax(outputs[:-2]), stats.norm(outputs[-2:])
+def _joint_oracle(logits, x):
+    probs = softmax(logits)
+    normal = stats.norm(3 * np.log(probs[:2]) / 8)
     log_prob = np.log(probs.max()) + normal.logpdf(x).sum()
-    return log_prob, stats.entropy(probs) + normal.entropy().sum(), (outputs[-2:] ** 2).sum() / 8
+    return (
+        log_prob,
+        stats.entropy(probs) + normal.entropy().sum(),
+        (np.log(probs[:2]) ** 2).sum() / 32,
+    )
 
 
 ROWS = [
@@ -353,9 +357,9 @@ ROWS = [
     ),
     Row(
         "distributions.Joint",
-        lambda d: {"outputs": d.normal(ACTIONS + 2), "x": d.normal(2)},
+        lambda d: {"logits": d.normal(ACTIONS), "x": d.normal(2)},
         each(_joint_oracle),
         call=_joint,
-        variables=("outputs", "x"),
+        variables=("logits", "x"),
     ),
 ]
