@@ -44,6 +44,7 @@ def test_dqn_learns(lib, tmp_path):
     [
         ("dqn_jax", "--rounds=2", 50),  # an untrained agent gets 13
         ("erl", "--seed=2 --generations=12", -150),  # this seed's first champion gets -500
+        ("ppo_pendulum", "--rollouts=16", -600),  # untrained: -1192
         ("ppo_taxi", "--rollouts=11", -100),  # untrained: -200
         ("sac_pendulum", "--steps=2000", -600),  # untrained: -1199
     ],
