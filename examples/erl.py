@@ -19,7 +19,7 @@ from dqn_cartpole import EPISODES, Learner, evaluate, forward, new_network
 from tqdm import tqdm
 
 import rlcore
-from rlcore import evolution
+from rlcore import evolution, trees
 from rlcore.distributions import EpsilonGreedy
 
 TASK, SOLVED, SIZES, MEMBERS, UPDATES = "Acrobot-v1", -100, (6, 64, 64, 3), 10, 400
@@ -38,7 +38,7 @@ def play(population, envs, buffer, epsilon, rng):
         finished |= terminated | truncated
 
     observations = np.stack(observations)
-    actions, rewards, terminated, done = map(np.stack, zip(*steps, strict=True))
+    actions, rewards, terminated, done = trees.stack(steps)
     lengths = done.argmax(axis=0) + 1
     for i, n in enumerate(lengths):
         buffer.add_episode(

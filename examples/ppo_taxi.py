@@ -12,7 +12,7 @@ from rlcore import losses, returns, trees
 from rlcore.distributions import Categorical
 
 TASK = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
-ENVS, HORIZON, EPOCHS, MINIBATCHES = 64, 128, 4, 4
+ENVS, HORIZON, EPOCHS, BATCH_SIZE = 64, 128, 4, 2048
 SOLVED = 7.5  # the best possible policy averages 7.93
 
 
@@ -38,27 +38,23 @@ def collect(agent, envs, obs, mask, done):
         steps.append((obs, mask, action, log_prob, reward / 10, next_obs, terminated, truncated))
         obs, mask = next_obs, info["action_mask"]
     seen, masks, action, log_prob, reward, next_obs, terminated, truncated = trees.stack(steps)
-    advantage, target = returns.gae(
-        reward,
-        agent.values[seen],
-        agent.values[next_obs],
-        terminated,
-        truncated,
-        gamma=0.97,
-        lam=0.8,
-    )
+
     valid = returns.valid_steps(terminated, truncated, done)  # reset steps are no transitions
-    rollout = {"obs": seen, "mask": masks, "action": action, "log_prob": log_prob}
+    value, next_value = agent.values[seen], agent.values[next_obs]
+    advantage, target = returns.gae(
+        reward, value, next_value, terminated, truncated, gamma=0.97, lam=0.8, valid=valid
+    )
+    rollout = {"obs": seen, "mask": masks, "action": action, "old_log_prob": log_prob}
     rollout |= {"advantage": advantage, "target": target, "valid": valid}
     return rollout, obs, mask, terminated[-1] | truncated[-1]
 
 
-def loss(agent, obs, mask, action, log_prob, advantage, target, valid):
-    ratios = torch.exp(agent.policy(obs, mask).log_prob(action) - log_prob)
+def loss(agent, obs, mask, action, old_log_prob, advantage, target, valid):
+    log_prob = agent.policy(obs, mask).log_prob(action)
     advantage = losses.normalize_advantages(advantage, valid=valid)
     return (
-        losses.clipped_surrogate_pg_loss(ratios, advantage, 0.2, valid=valid)
-        + losses.l2_loss(agent.values[obs], target)[valid].mean()
+        losses.ppo_loss(log_prob, old_log_prob, advantage, clip=0.2, valid=valid)
+        + losses.masked_mean(losses.l2_loss(agent.values[obs], target), valid)
         + 0.05 * losses.entropy_loss(agent.logits[obs], mask=mask, valid=valid)
     )
 
@@ -95,9 +91,10 @@ def main():
         for count in progress:
             rollout, *place = collect(agent, envs, *place)
             for _ in range(EPOCHS):
-                for rows in torch.randperm(HORIZON * ENVS).chunk(MINIBATCHES):
+                batches = trees.minibatches(rollout, BATCH_SIZE, rng=None, axes=2)
+                for i in range(HORIZON * ENVS // BATCH_SIZE):
                     optimizer.zero_grad()
-                    loss(agent, **{k: x.flatten(0, 1)[rows] for k, x in rollout.items()}).backward()
+                    loss(agent, **trees.take(batches, i)).backward()
                     optimizer.step()
             curve[count * HORIZON * ENVS] = score = evaluate(agent)
             progress.set_postfix(mean_return=score)

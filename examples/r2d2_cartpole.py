@@ -98,11 +98,13 @@ def learn(network, target, optimizer, buffer):
         # The networks predict squashed values, and rewards are added to unsquashed ones.
         target_q, _ = unroll(target, windows)
         next_values = losses.signed_parabolic(pick(target_q[1:], Greedy(q[1:]).mode()))
-        targets = returns.n_step_returns(reward, next_values, *ends, n=N_STEP, gamma=GAMMA)
+        targets = returns.n_step_returns(
+            reward, next_values, *ends, n=N_STEP, gamma=GAMMA, valid=valid
+        )
     td_errors = losses.signed_hyperbolic(targets) - pick(q[:-1], action)
 
     optimizer.zero_grad()
-    (windows.weights * losses.l2_loss(td_errors))[valid].mean().backward()
+    losses.masked_mean(windows.weights * losses.l2_loss(td_errors), valid).backward()
     nn.utils.clip_grad_norm_(network.parameters(), 1.0)
     optimizer.step()
 
