@@ -57,7 +57,7 @@ def test_agents_learn(tmp_path, name, options, least):
     ("name", "options", "least", "most_without"),
     [
         ("her_bit_flipping", "--bits=15 --steps=19200", 0.5, 0.05),
-        ("r2d2_cartpole", "--steps=12800", 200, 130),  # without memory it stays below 100
+        ("r2d2_cartpole", "--steps=50000", 200, 130),  # it stops once solved, mostly far sooner
     ],
 )
 def test_agents_learn_only_with_their_method(tmp_path, name, options, least, most_without):

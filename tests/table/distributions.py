@@ -175,27 +175,19 @@ def _truncated_oracle(mean, std, x):
 
 
 def _joint(logits, x):
-    """The mean of the continuous part is made from the first two log-probabilities of the other."""
-
-    def joint(scale):
-        gear = D.Categorical(logits)
-        steering = D.DiagonalGaussian(scale * gear.logits[..., :2] / 8, 1)
-        return D.Joint({"gear": gear, "rest": (steering,)})
-
-    distribution = joint(3.0)
+    """One part's log-probabilities serve as the other's mean, so that both have one batch."""
+    gear = D.Categorical(logits)
+    distribution, other = (
+        D.Joint({"gear": gear, "rest": (D.DiagonalGaussian(gear.logits, std),)}) for std in (4, 8)
+    )
     actions = {"rest": (x,), "gear": distribution.mode()["gear"]}
-    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(joint(1.0))
+    return distribution.log_prob(actions), distribution.entropy(), distribution.kl(other)
 
 
 def _joint_oracle(logits, x):
-    probs = softmax(logits)
-    normal = stats.norm(3 * np.log(probs[:2]) / 8)
+    probs, normal = softmax(logits), stats.norm(special.log_softmax(logits), 4)
     log_prob = np.log(probs.max()) + normal.logpdf(x).sum()
-    return (
-        log_prob,
-        stats.entropy(probs) + normal.entropy().sum(),
-        (np.log(probs[:2]) ** 2).sum() / 32,
-    )
+    return log_prob, stats.entropy(probs) + normal.entropy().sum(), ACTIONS * (np.log(2) - 3 / 8)
 
 
 ROWS = [
@@ -357,7 +349,7 @@ ROWS = [
     ),
     Row(
         "distributions.Joint",
-        lambda d: {"logits": d.normal(ACTIONS), "x": d.normal(2)},
+        lambda d: {"logits": d.normal(ACTIONS), "x": d.normal(ACTIONS)},
         each(_joint_oracle),
         call=_joint,
         variables=("logits", "x"),
