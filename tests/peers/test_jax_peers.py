@@ -158,6 +158,35 @@ def test_distributions():
     )
 
 
+def test_beta():
+    (log_alpha, other), x = normal(2, 6, 3), jax.nn.sigmoid(normal(6, 3))
+    agree(
+        summary(lambda p: distributions.Beta(jnp.exp(p), 1 + p**2), x, other),
+        summary(lambda p: distrax.Independent(distrax.Beta(jnp.exp(p), 1 + p**2), 1), x, other),
+        log_alpha,
+    )
+
+
+def test_one_hot_categorical():
+    (logits, other), x = normal(2, 6, 5), jax.nn.one_hot(jnp.arange(6) % 5, 5)
+    agree(
+        summary(distributions.OneHotCategorical, x, other),
+        summary(distrax.OneHotCategorical, x, other),
+        logits,
+    )
+
+
+def test_joint():
+    (parameters, other), x = normal(2, 6, 5), {"gear": jnp.arange(6) % 5, "steer": normal(6, 5)}
+
+    def of_parts(joint, discrete, gaussian):
+        return lambda p: joint({"gear": discrete(p), "steer": gaussian(p, jnp.exp(p / 3))})
+
+    ours = of_parts(distributions.Joint, distributions.Categorical, distributions.DiagonalGaussian)
+    theirs = of_parts(distrax.Joint, distrax.Categorical, distrax.MultivariateNormalDiag)
+    agree(summary(ours, x, other), summary(theirs, x, other), parameters)
+
+
 @pytest.mark.parametrize(
     ("name", "options"), [("softmax", (2.0,)), ("greedy", ()), ("epsilon_greedy", (0.3,))]
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchaudio
 from torch import distributions as td
+from torchrl.modules import TruncatedNormal
 from torchrl.objectives.value import functional
 
 import rlcore
@@ -56,6 +57,55 @@ def test_squashed_gaussian():
             td.TransformedDistribution(td.Normal(x, x.exp()), squash).log_prob(actions).sum(-1)
         ],
         torch.rand(6, 3),
+    )
+
+
+def test_beta():
+    actions, (alpha, beta) = torch.rand(6, 3), torch.rand(2, 6, 3) * 4 + 0.2
+
+    def ours(x):
+        policy = distributions.Beta(x.exp(), 1 + x**2)
+        other = distributions.Beta(alpha, beta)
+        return policy.log_prob(actions), policy.entropy(), policy.kl(other), policy.mean
+
+    def theirs(x):
+        policy = td.Independent(td.Beta(x.exp(), 1 + x**2), 1)
+        kl = td.kl_divergence(policy, td.Independent(td.Beta(alpha, beta), 1))
+        return policy.log_prob(actions), policy.entropy(), kl, policy.mean
+
+    agree(ours, theirs, torch.randn(6, 3))
+
+
+def test_truncated_gaussian():
+    actions, bounds = torch.rand(6, 3) * 3 - 1, {"low": -1.0, "high": 2.0}
+
+    def summary(cls):
+        def log_prob_and_entropy(x):
+            policy = cls(x, x.exp(), **bounds)
+            return policy.log_prob(actions), policy.entropy()
+
+        return log_prob_and_entropy
+
+    agree(summary(distributions.TruncatedGaussian), summary(TruncatedNormal), torch.rand(6, 3))
+
+
+def test_straight_through_gradient():
+    """It is the same whichever vectors are drawn, so the draws need not match."""
+    logits, weights = torch.randn(6, 5, requires_grad=True), torch.randn(6, 5)
+    ours = distributions.OneHotCategorical(logits).sample()
+    theirs = td.OneHotCategoricalStraightThrough(logits=logits).rsample()
+    torch.testing.assert_close(*(torch.autograd.grad(x, logits, weights) for x in (ours, theirs)))
+
+
+def test_gae_in_torchrls_layout():
+    (rewards, next_values), ended = torch.randn(2, 4, 30, 1), torch.rand(4, 30, 1) < 0.15
+    options = {"gamma": 0.9, "lam": 0.8, "stop_target_gradients": False}
+    agree(
+        lambda v: returns.gae(rewards, v, next_values, ended, axis=-2, **options),
+        lambda v: functional.generalized_advantage_estimate(
+            0.9, 0.8, v, next_values, rewards, ended
+        ),
+        torch.randn(4, 30, 1),
     )
 
 
