@@ -52,6 +52,7 @@ nav:
   - Guides:
       - examples.md
       - migrating.md
+      - rlax.md
       - support.md
       - performance.md
   - architecture.md

@@ -187,3 +187,10 @@ def test_each_reward_may_have_its_own_discount(lib):
     rewards, never, gamma = lib((np.ones((2, 1, 2)), np.zeros((2, 1, 1)), [[[0.5, 1.0]]]))
     result = returns.discounted_returns(rewards, never, gamma=gamma)
     assert_close(result, np.array([[[1.5, 2]], [[1, 1]]]))
+
+
+def test_vtrace_may_clip_the_ratios_of_its_advantages_separately(lib):
+    steps = lib(([1.0, 1], [0.0, 0], [0.0, 0], [0, 0]))
+    options = {"log_ratios": np.log([4, 2]), "gamma": 0.5}
+    assert_close(returns.vtrace(*steps, **options), ([1.5, 1], [1.5, 1]))
+    assert_close(returns.vtrace(*steps, **options, pg_rho_clip=3.0), ([4.5, 2], [1.5, 1]))

@@ -74,7 +74,10 @@ def _checked_table(
 def _check_chosen(be: Backend, actions: Array, sample_axes: int) -> Array:
     if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
         row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
-        raise ValueError(f"mask must leave an action to choose, got none in row {row}")
+        raise ValueError(
+            f"mask must leave an action to choose, got none in row {row}; "
+            "a logit of -inf or a probability of 0 masks too"
+        )
     return actions
 
 

@@ -21,6 +21,7 @@ def vtrace(
     lam: ArrayLike = 1.0,
     rho_clip: ArrayLike = 1.0,
     c_clip: ArrayLike = 1.0,
+    pg_rho_clip: ArrayLike = None,
     valid: ArrayLike = None,
     axis: int = 0,
     stop_target_gradients: bool = True,
@@ -44,6 +45,8 @@ def vtrace(
         In ``[0, 1]``: scalars, or one per step.
     rho_clip, c_clip
         Scalars of at least 0, which may be traced. Infinity turns a clip off.
+    pg_rho_clip
+        If given, it replaces `rho_clip` in the leading `rho` of the advantages.
     valid, axis, stop_target_gradients
         As for `gae`.
 
@@ -70,6 +73,8 @@ def vtrace(
         "rho_clip": rho_clip,
         "c_clip": c_clip,
     }
+    if pg_rho_clip is not None:
+        steps["pg_rho_clip"] = pg_rho_clip
     return estimate(_vtrace, axis, stop_target_gradients, steps)
 
 
@@ -93,6 +98,7 @@ def _vtrace(
     lam: Array,
     rho_clip: Array,
     c_clip: Array,
+    pg_rho_clip: Array = None,
 ) -> tuple[Array, Array]:
     xp, done = be.xp, terminated | truncated
     rho = _clipped_ratios(be, log_ratios, rho_clip)
@@ -106,7 +112,8 @@ def _vtrace(
             done & valid,
         )
     errors = discounted_sums(be, terms, factors, done)
-    advantages = rho * (delta + gamma * lam * xp.where(done, 0.0, advanced(be, errors, 0)))
+    pg_rho = rho if pg_rho_clip is None else _clipped_ratios(be, log_ratios, pg_rho_clip)
+    advantages = pg_rho * (delta + gamma * lam * xp.where(done, 0.0, advanced(be, errors, 0)))
     return zero_invalid(be, valid, advantages), zero_invalid(be, valid, values + errors)
 
 

@@ -14,7 +14,7 @@ from .._reduce import check_valid, zero_invalid
 #: Arguments from 0 to 1, which are scalars or have one entry per step.
 _FRACTIONS = ("gamma", "lam")
 #: Scalars of at least 0.
-_CLIPS = ("rho_clip", "c_clip")
+_CLIPS = ("rho_clip", "c_clip", "pg_rho_clip")
 
 
 def _check_axis(name: str, x: Array, axis: Any) -> int:
