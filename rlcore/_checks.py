@@ -253,7 +253,7 @@ def axis(name: str, value: Any, ndim: int) -> int:
     index = count(name, value, -ndim)
     if index >= ndim:
         raise ValueError(f"{name} must be below {ndim}, the number of axes, got {index}")
-    return range(ndim)[index]  # a plain int, even if a compiler has made `index` symbolic
+    return index % ndim
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

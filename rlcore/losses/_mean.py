@@ -54,7 +54,8 @@ def masked_mean(x: ArrayT, valid: ArrayLike, *, axis: int | Sequence[int] | None
     if axis is not None:
         given = axis if isinstance(axis, tuple | list) else [axis]
         given = [_checks.axis("axis", i, values.ndim) for i in given]
-        axes = [i for i in axes if i in given]
+        # Torch's compiler may make the given axes symbolic, and then `in` never finds one.
+        axes = [i for i in axes if any(i == j for j in given)]
         if len(axes) < len(given):
             raise ValueError(f"axis must name each axis once, got {axis}")
     return _masked_mean(be, values, check_valid(be, valid, values.shape), axes=tuple(axes))
