@@ -7,6 +7,7 @@ import flax.serialization
 import jax
 import numpy as np
 import pytest
+import tensordict
 import torch
 
 import rlcore
@@ -98,6 +99,19 @@ def test_trees_and_integer_observations(lib):
     assert_close(
         state.normalize(lib(x), clip=0.5), rlcore.trees.map(lambda y: y.clip(-0.5, 0.5), expected)
     )
+
+
+def test_normalising_keeps_the_containers_that_it_is_given():
+    x = tensordict.TensorDict({"a": torch.ones(4, 2), "b": {"c": torch.arange(4.0)}}, [4])
+    state = RunningMoments.init(x[0]).update(x)
+    for result in (state.normalize(x), state.unnormalize(x)):
+        assert type(result) is type(result["b"]) is tensordict.TensorDict
+    assert_close(state.unnormalize(state.normalize(x))["b", "c"], np.arange(4))
+
+
+def test_sums_that_would_overflow_where_the_moments_do_not(lib):
+    state = RunningMoments.init(lib(0.0)).update(lib([1e19, -1e19] * 5))
+    assert_close(state.var / 1e38, 1.0)
 
 
 def test_the_state_keeps_its_dtype_and_results_follow_the_input(lib):
@@ -321,6 +335,10 @@ TREE = RunningMoments.init({"a": 0.0, "b": 0.0})
         (lambda: PercentileScale.init().update([0] * 99 + [NAN]), "x must be finite"),
         (lambda: PopArt.init(2).update(PAIR, np.ones((3, 2)), PAIR, unit_axis=0), "2 output units"),
         (lambda: PopArt.init(2).update(PAIR, np.ones((2, 3)), 0.0, unit_axis=0), "bias must have"),
+        (
+            lambda: PopArt.init().update([1], np.ones((1, 1), "float16"), [1], unit_axis=0),
+            "weight must be float32",
+        ),
         (lambda: PopArt.init().update([np.inf], [[1]], [1], unit_axis=0), "targets must be finite"),
     ],
 )

@@ -194,3 +194,10 @@ def test_vtrace_may_clip_the_ratios_of_its_advantages_separately(lib):
     options = {"log_ratios": np.log([4, 2]), "gamma": 0.5}
     assert_close(returns.vtrace(*steps, **options), ([1.5, 1], [1.5, 1]))
     assert_close(returns.vtrace(*steps, **options, pg_rho_clip=3.0), ([4.5, 2], [1.5, 1]))
+
+
+@pytest.mark.only("torch", "jax")
+def test_the_unused_trace_of_each_episodes_first_step_keeps_nan_out_of_gradients(lib):
+    steps, log_ratios = lib(([1.0] * 4, [0.0] * 4, [0.0] * 4, [0, 1, 0, 0])), lib([NAN, 0, NAN, 0])
+    options = {"log_ratios": log_ratios, "gamma": 1.0, "stop_target_gradients": False}
+    assert_close(lib.grad(lambda lam: returns.retrace(*steps, lam=lam, **options))(lib(0.5)), 2.0)

@@ -43,14 +43,14 @@ def of_batch(be: Backend, x: Array, valid: Array, like: Array) -> tuple[Moments,
     if valid is not None:
         count = be.sum_last(xp.astype(by_feature(valid), x.dtype), keepdims=True)
     divisor = clamp(be, count, 1.0)
-    mean = be.sum_last(samples, keepdims=True) / divisor
+    mean = be.sum_last(samples / divisor, keepdims=True)
     deviations = (
         samples - mean if valid is None else xp.where(by_feature(valid), samples - mean, 0.0)
     )
     mean, residual = added(mean, 0.0, be.sum_last(deviations, keepdims=True) / divisor)
     deviations = samples - mean - residual
     squares = deviations**2 if valid is None else xp.where(by_feature(valid), deviations**2, 0.0)
-    var = be.sum_last(squares, keepdims=True) / divisor
+    var = be.sum_last(squares / divisor, keepdims=True)
     moments = [be.reshape(y, like.shape) for y in (mean, residual, var, xp.zeros_like(var))]
     is_per_entry = valid is not None and valid.ndim == x.ndim
     return Moments(*moments), be.reshape(count, like.shape if is_per_entry else ())

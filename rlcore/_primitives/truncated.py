@@ -122,7 +122,7 @@ def _hazard(be: Backend, offset: Array) -> Array:
 def truncated_sample(
     be: Backend, mean: Array, std: Array, low: Array, high: Array, uniforms: Array
 ) -> tuple[Array, Array]:
-    """Return the quantiles of `uniforms`, and the log-density at each."""
+    """Return the quantiles of `uniforms`, and the log-density at each before it is rounded."""
     xp, shape, rule = be.xp, _shape(be, mean, std, low, high), _rule(be, mean)
 
     def mass(offset: Array, length: Array) -> Array:
@@ -146,5 +146,5 @@ def truncated_sample(
         excess = tail * xp.exp(_drop(offset, t)) - mass(offset + t, length - t)
         hazard = _hazard(be, offset + t)
         t = t - xp.log1p(clamp(be, hazard * excess, -0.9)) / hazard
-    x = clamp(be, shape.mode + std * xp.where(is_below, -t, t), low, high)
-    return x, truncated_log_density.portable(be, mean, std, x, low, high)[0]
+    log_densities = -_drop(offset, t) - xp.log(lower_mass + upper_mass) - xp.log(std)
+    return clamp(be, shape.mode + std * xp.where(is_below, -t, t), low, high), log_densities

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, Shape, adapter_of, imported, tree_node, trees
+from rlcore_backends import Array, Backend, Shape, adapter_of, imported, resolve, tree_node, trees
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
@@ -33,13 +33,21 @@ def _snapshot(constant: Any) -> Any:
 
 
 class Readable:
-    """Like a `property`, but a subclass may assign its own attribute of that name."""
+    """Like a `property`, but a subclass may have its own attribute of that name.
+
+    One with a `__getattr__`, such as an `nn.Module`, may keep that attribute anywhere. So it is
+    left to answer for every name but `batch_shape`.
+    """
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
-        self.read = read
+        self.read, self.name = read, read.__name__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else self.read(instance)
+        if instance is None:
+            return self
+        if self.name != "batch_shape" and hasattr(type(instance), "__getattr__"):
+            raise AttributeError(self.name)  # Python then calls `__getattr__`
+        return self.read(instance)
 
 
 class Distribution(Generic[ArrayT]):
@@ -62,7 +70,7 @@ class Distribution(Generic[ArrayT]):
     ...     def log_prob(self, x):
     ...         return rlcore.namespace(x).log(self.rate) - self.rate * x
     >>> Exponential(np.ones(3))
-    Exponential(batch_shape=(3,))
+    Exponential(rate.shape=(3,))
     """
 
     _dtype: str  # of the parameters as they were given
@@ -98,19 +106,28 @@ class Distribution(Generic[ArrayT]):
 
     @Readable
     def batch_shape(self) -> Shape:
-        """The shape of the batch, which is that of one sample's `log_prob`."""
-        log_probs: Any = self.log_prob(self.sample(np.zeros(2, np.uint32)))
+        """The shape of the batch, which is that of one sample's `log_prob`.
+
+        Unless a subclass defines it, it is found by drawing such a sample with a fixed key.
+        """
+        be = resolve(*[x for x in trees.leaves(vars(self)) if _is_array(x)])
+        try:
+            log_probs: Any = self.log_prob(self.sample(be.asarray(np.zeros(2, np.uint32))))
+        except (AttributeError, TypeError) as error:
+            raise TypeError(
+                f"{type(self).__name__} must define batch_shape, or else sample from a key: {error}"
+            ) from error
         return tuple(log_probs.shape)
 
     def __repr__(self) -> str:
         try:
-            shown = {"batch_shape": self.batch_shape, **self._sizes_shown()}
-        except (AttributeError, TypeError, ValueError, IndexError, NotImplementedError):
-            return f"{type(self).__name__}(...)"  # a framework has put placeholders in its arrays
-        return f"{type(self).__name__}({', '.join(f'{k}={x}' for k, x in shown.items())})"
+            shown = ", ".join(f"{name}={size}" for name, size in self._sizes_shown().items())
+        except (AttributeError, TypeError, IndexError):
+            shown = ""  # a framework has put placeholders in its arrays
+        return f"{type(self).__name__}({shown or '...'})"
 
     def _sizes_shown(self) -> dict[str, Any]:
-        return {}
+        return {f"{name}.shape": tuple(x.shape) for name, x in vars(self).items() if _is_array(x)}
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
         """Draw actions. `shape` says how many from each distribution, and its axes come first."""
@@ -124,7 +141,7 @@ class Distribution(Generic[ArrayT]):
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions, and return their `log_prob` too."""
-        x = self.sample(rng, shape)
+        x = self.sample(rng, _checks.dimensions("shape", shape))
         return x, self.log_prob(x)
 
     def entropy(self) -> ArrayT:

@@ -101,7 +101,7 @@ class Beta(Bounded[ArrayT]):
         _checks.classes("alpha", self._alpha)
         beta = _checks.setting(be, "beta", beta, dtype, positive=True, shape=None)
         self._beta = self._per_dimension(be, "beta", beta)
-        self._set_bounds(be, low, high)
+        self._set_bounds(be, low, high, finite_width=True)
 
     @Readable
     def alpha(self) -> ArrayT:
@@ -123,6 +123,13 @@ class Beta(Bounded[ArrayT]):
         be, shape = resolve(self._alpha, rng), _checks.dimensions("shape", shape)
         key = single_key(be, rng)
         return _sample(be, key, *self._parameters(be), shape=shape, dtype_name=self._dtype)
+
+    def sample_and_log_prob(
+        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
+    ) -> tuple[ArrayT, ArrayT]:
+        """Draw actions as `sample` does, and return their log-densities too."""
+        x = self.sample(rng, shape, reparameterize=reparameterize)
+        return x, self.log_prob(x)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
         """Return the log-density at `x`: its limit on a bound, and ``-inf`` outside the bounds."""

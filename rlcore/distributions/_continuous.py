@@ -45,7 +45,7 @@ class Continuous(Distribution[ArrayT]):
         return tuple(self._leading.shape[:-1])
 
     def _sizes_shown(self) -> dict[str, Any]:
-        return {"dimensions": self._leading.shape[-1]}
+        return {"batch_shape": self.batch_shape, "dimensions": self._leading.shape[-1]}
 
     def _per_dimension(self, be: Backend, name: str, x: Array) -> Array:
         """Broadcast a parameter that is a scalar, one row for all, or of the first one's rank."""
@@ -89,15 +89,7 @@ class Continuous(Distribution[ArrayT]):
         return resolve(x).stop_gradient(x) if stop else x
 
     def _draw(self, rng: Any, shape: int | Shape) -> ArrayT:
-        """A subclass overrides this, or else `sample_and_log_prob`."""
         return self.sample_and_log_prob(rng, shape)[0]
-
-    def sample_and_log_prob(
-        self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
-    ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions as `sample` does, and return their log-densities too."""
-        x = self.sample(rng, shape, reparameterize=reparameterize)
-        return x, self.log_prob(x)
 
     def _both_parameters(
         self, other: Any, family: "type[Continuous[Any]]"
@@ -133,7 +125,9 @@ class Bounded(Continuous[ArrayT]):
         """The upper bounds, of shape ``(..., D)``."""
         return self._high
 
-    def _set_bounds(self, be: Backend, low: ArrayLike, high: ArrayLike) -> None:
+    def _set_bounds(
+        self, be: Backend, low: ArrayLike, high: ArrayLike, *, finite_width: bool = False
+    ) -> None:
         xp, shape, dtype = be.xp, self._leading.shape, self._leading.dtype
         if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
             # The usual bounds, which are finite and apart in float32 too.
@@ -152,6 +146,9 @@ class Bounded(Continuous[ArrayT]):
             _checks.require("low", known_low, np.isfinite(known_low), "finite")
             good = np.isfinite(known_high) & (known_high > known_low)
             _checks.require("high", known_high, good, "finite and above low")
+            if finite_width:
+                good = known_high / 2 - known_low / 2 < np.finfo(known_high.dtype).max / 2
+                _checks.require("high", known_high, good, "near enough for high - low to be finite")
 
     def _within_same_bounds(self, be: Backend, other: "Bounded[Any]", divergence: Array) -> Array:
         """Return a KL that assumes equal bounds. Where they differ, raise or give NaN."""

@@ -141,7 +141,7 @@ class Discrete(Distribution[ArrayT]):
         return tuple(self._table.shape[: self._table.ndim - 1 - self._choice_axes])
 
     def _sizes_shown(self) -> dict[str, Any]:
-        return {"num_actions": self._num_actions()}
+        return {"batch_shape": self.batch_shape, "num_actions": self._num_actions()}
 
     @Readable
     def logits(self) -> ArrayT:

@@ -142,7 +142,7 @@ class Bernoulli(Discrete[ArrayT]):
             return self._table[..., 1] - self._table[..., 0]
 
     def _sizes_shown(self) -> dict[str, Any]:
-        return {}
+        return {"batch_shape": self.batch_shape}
 
     def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
         ones = be.asarray(_checks.flags(be, "x", x), be.index)

@@ -157,9 +157,8 @@ def _detached_squashed_sample(
     noise = _noise(be, key, mean, shape)
     constant_mean, constant_std = be.stop_gradients(mean, std)
     u = constant_mean + constant_std * noise
-    noise = (
-        noise * (constant_std / std) + (constant_mean - mean) / std
-    )  # (u - mean) / std, unrounded
+    # This is (u - mean) / std, without the rounding of `u`.
+    noise = noise * (constant_std / std) + (constant_mean - mean) / std
     log_densities = squashed_log_densities(be, u, std, noise, low, high)
     actions = _squash(be, u, low, high, dtype_name=dtype_name)
     return be.stop_gradient(actions), be.sum_last(log_densities)

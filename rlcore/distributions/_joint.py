@@ -12,12 +12,19 @@ from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
 from .._keys import draw, single_key
 from ._base import Distribution, Readable
+from ._continuous import Continuous
+from ._discrete import Discrete
 from ._factored import Bernoulli
 from ._gaussian import SquashedGaussian
 
 
 def _is_part(node: Any) -> bool:
     return isinstance(node, Distribution)
+
+
+def _knows_its_batch(part: Any) -> bool:
+    """Another class may have to draw a sample to find its `batch_shape`."""
+    return isinstance(part, Discrete | Continuous | Joint)
 
 
 def _without_gradient(tree: Any) -> Any:
@@ -50,8 +57,10 @@ class Joint(Distribution[ArrayT]):
     ----------
     parts
         Any nesting of dicts and tuples of distributions, with one `batch_shape`. Only a `Bernoulli`
-        may have further axes, as for `MultiBinary`, which are summed. If all parts are `Bernoulli`,
-        the batch has one axis fewer than the smallest of them.
+        may have further axes, as for `MultiBinary`, which are summed.
+    batch_ndim
+        The number of batch axes. It is needed only if all parts are `Bernoulli`, and all have
+        further axes.
 
     Examples
     --------
@@ -63,8 +72,11 @@ class Joint(Distribution[ArrayT]):
 
     _child_names = ("parts",)
 
-    def __init__(self, parts: Any) -> None:
+    def __init__(self, parts: Any, *, batch_ndim: int | None = None) -> None:
         self.parts = parts
+        self._batch_ndim = (
+            None if batch_ndim is None else _checks.count("batch_ndim", batch_ndim, 0)
+        )
         paths, found, _ = trees.flatten(parts, _is_part)
         if not found:
             raise ValueError(f"parts must hold a distribution, got {parts!r:.40}")
@@ -73,22 +85,28 @@ class Joint(Distribution[ArrayT]):
                 raise TypeError(
                     f"parts must be distributions, got {type(part).__name__} at {list(path)}"
                 )
-        batch = self.batch_shape
-        for path, part in zip(paths, found, strict=True):
+        known = [(path, x) for path, x in zip(paths, found, strict=True) if _knows_its_batch(x)]
+        batch = self.batch_shape if known else ()
+        for path, part in known:
             shape = tuple(part.batch_shape)
             if (shape[: len(batch)] if isinstance(part, Bernoulli) else shape) != batch:
                 raise ValueError(
-                    f"parts must have one batch_shape, got {batch}, and {shape} at {list(path)}"
+                    f"parts must have one batch_shape, got {batch}, and {shape} at {list(path)}; "
+                    "a Joint of Bernoulli parts alone needs batch_ndim to sum their last axes"
                 )
 
     @Readable
     def batch_shape(self) -> Shape:
         """The shape of the batch, which is that of one sample's `log_prob`."""
         parts = trees.leaves(self.parts, _is_part)
-        for part in parts:
-            if not isinstance(part, Bernoulli):
-                return tuple(part.batch_shape)
-        return tuple(min([part.batch_shape for part in parts], key=len)[:-1])
+        others = [part for part in parts if not isinstance(part, Bernoulli)]
+        if others:
+            shape = ([part for part in others if _knows_its_batch(part)] or others)[0].batch_shape
+        else:
+            shape = min([part.batch_shape for part in parts], key=len)
+        if self._batch_ndim is not None and self._batch_ndim > len(shape):
+            raise ValueError(f"batch_ndim must be at most {len(shape)}, got {self._batch_ndim}")
+        return tuple(shape[: self._batch_ndim])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.parts!r})"
@@ -103,11 +121,9 @@ class Joint(Distribution[ArrayT]):
                 if isinstance(part, Bernoulli):
                     for _ in range(len(part.batch_shape) - len(self.batch_shape)):
                         term = be.sum_last(term)
-                if totals and term.ndim != totals[0].ndim:
+                if totals and term.shape != totals[0].shape:
                     shapes = f"{tuple(totals[0].shape)} and {tuple(term.shape)}"
-                    raise ValueError(
-                        f"x must have the same leading axes in all parts, got {shapes}"
-                    )
+                    raise ValueError(f"all parts must give results of one shape, got {shapes}")
                 totals.append(term)
             return functools.reduce(operator.add, totals)
 

@@ -94,6 +94,8 @@ class OneHotCategorical(Discrete[ArrayT]):
         """No gradient reaches the vectors, so that of `log_prob` is always the score function."""
         (x,) = _checks.floats(be, x=x)
         _checks.ends_with("x", x, self._table.shape[-1:], "as a one-hot vector")
+        if x.ndim < self._table.ndim:
+            _checks.ends_with("x", x, self._table.shape, "like a sample")
         actions = be.asarray(_index_of_the_one(be, be.stop_gradient(x)))
         if (known := be.known(actions)) is not None and np.count_nonzero(known < 0):
             raise ValueError(

@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, Shape, resolve, tree_node
 from rlcore_kernels.shared import UNIFORM
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to, clamp, frozen
+from .._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to, clamp
 from .._compile import fused
 from .._keys import draw, single_key
 from .._primitives.truncated import (
@@ -86,14 +86,18 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions as `sample` does, and return their log-densities too."""
+        """Draw actions as `sample` does, and return their log-densities too.
+
+        With `reparameterize`, those are of the draws before rounding, so that they estimate the
+        entropy even if all draws round to a bound. Without, they are exactly `log_prob`'s.
+        """
         be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
         reparameterize = _checks.switch("reparameterize", reparameterize)
         key = single_key(be, rng)
         x, log_prob = _sample(be, key, *self._parameters(be), shape=shape, dtype_name=self._dtype)
-        if reparameterize and x.dtype == log_prob.dtype:
+        if reparameterize:
             return x, log_prob
-        x = frozen(be, x, not reparameterize)  # a constant, or rounded, so it is scored afresh
+        x = be.stop_gradient(x)
         return x, self.log_prob(x)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:

@@ -71,6 +71,8 @@ _clip_gradient = FirstOrder("clip_gradient", _unchanged, _clipped)
 
 def _clip_leaf(x: Any, gradient_min: ArrayLike, gradient_max: ArrayLike) -> Array:
     be = resolve(x, gradient_min, gradient_max)
+    if be.owns(x) and _checks.kind(be, x) in ("bool", "integer"):  # it has no gradient
+        return x
     x = _checks.stored_floats(be, "x", x)
     dtype = widened(be, x.dtype)
     low = _checks.setting(be, "gradient_min", gradient_min, dtype, -math.inf, allow_bool=False)
@@ -94,7 +96,7 @@ def clip_gradient(x: TreeT, gradient_min: ArrayLike, gradient_max: ArrayLike) ->
     Parameters
     ----------
     x
-        An array of floats, or a tree of them.
+        An array, or a tree of them.
     gradient_min, gradient_max
         Scalars, which may be traced or infinite.
 

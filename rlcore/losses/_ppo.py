@@ -25,7 +25,8 @@ def _ppo_loss(
     *,
     reduction: str,
 ) -> Array:
-    # The kernel divides, which saves autograd two steps, and the sum cannot then overflow.
+    # Each loss is divided by the count inside the primitive. That saves autograd two operations,
+    # and the sum that gives the mean cannot then overflow.
     if valid is not None and reduction == "mean":
         divisor = count_valid(be, valid, log_probs)
     else:
@@ -50,8 +51,9 @@ def ppo_loss(
 ) -> ArrayT:
     """Return ``-min(ratio * advantages, clip(ratio) * advantages)`` (Schulman et al. 2017).
 
-    The ratio is ``exp(log_probs - old_log_probs)``. It never overflows: a step's loss is limited to
-    ``exp(80)`` in size, or ``exp(700)`` in float64, beyond which its gradient is 0.
+    The ratio is ``exp(log_probs - old_log_probs)``. A step's loss never overflows: it is limited to
+    ``exp(80)`` in size, or ``exp(700)`` in float64, beyond which its gradient is 0. A gradient in
+    float16 still can, from a log-ratio of about 11 on, unless `dual_clip` is given.
 
     Parameters
     ----------

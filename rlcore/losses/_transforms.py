@@ -87,7 +87,7 @@ def transform_to_2hot(
         At least 2.
     bins
         Instead of those three: a vector of any increasing points, such as Dreamer's
-        ``signed_expm1(linspace(-20, 20, 255))``. They carry no gradient.
+        ``signed_expm1(arange(-127, 128) * (20 / 127))``. They carry no gradient.
 
     Returns
     -------
@@ -133,6 +133,7 @@ def transform_from_2hot(
         Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
     min_value, max_value, num_bins, bins
         As for `transform_to_2hot`. If `bins` and `probs` are symmetric, the result is exactly 0.
+        The points of a `linspace` may not be, by a rounding error.
 
     Returns
     -------

@@ -18,6 +18,14 @@ def _shaped_like(template: Any, leaves: Sequence[Array]) -> Any:
     return trees.map(lambda _: next(remaining), template)
 
 
+def _in_containers_of(x: Any, tree: Any) -> Any:
+    """Move the leaves of a plain `tree` into the containers of `x`, such as a TensorDict."""
+    if not isinstance(tree, dict | tuple) or (node := trees.open_node(x)) is None:
+        return tree
+    pairs = zip(node.children, trees.children_like(x, tree), strict=True)
+    return node.rebuild([_in_containers_of(given, part) for given, part in pairs])
+
+
 # Below, a *leaf's state* is the six fields of `RunningMoments` in order, for one array.
 
 
@@ -153,13 +161,13 @@ class RunningMoments(NamedTuple):
             _samples.normalize(resolve(leaf, var, clip), leaf, clip, var, mean, name="x")
             for mean, var, leaf in columns
         ]
-        return _shaped_like(self.mean, results)
+        return _in_containers_of(x, _shaped_like(self.mean, results))
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
         """Return ``x * sqrt(var + 1e-8) + mean``, which undoes `normalize` without a clip."""
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
         results = [_samples.unnormalize(leaf, mean, var) for mean, var, leaf in columns]
-        return _shaped_like(self.mean, results)
+        return _in_containers_of(x, _shaped_like(self.mean, results))
 
     def _leaf_states(self, name: str, of: "RunningMoments") -> list[tuple[Any, ...]]:
         """Return the state of each leaf of `of`, in the order of this one's leaves."""
@@ -172,7 +180,8 @@ class RunningMoments(NamedTuple):
         ]
 
     def _from_leaf_states(self, states: Sequence[Sequence[Array]]) -> "RunningMoments":
-        fields = zip(self._fields, zip(*states, strict=True), strict=True)
-        return type(self)(
-            *[x[0] if "count" in name else _shaped_like(self.mean, x) for name, x in fields]
-        )
+        means, variances, counts, *residuals, count_residuals = zip(*states, strict=True)
+        mean, var, mean_residual, var_residual = [
+            _shaped_like(self.mean, leaves) for leaves in (means, variances, *residuals)
+        ]
+        return type(self)(mean, var, counts[0], mean_residual, var_residual, count_residuals[0])

@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from rlcore_backends import Array, Backend, Shape, resolve
+from rlcore_backends import Array, Backend, DType, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT
+from .._array_ops import ArrayLike, ArrayT, widened
 from .._compile import eager, fused
 from .._primitives.moments import Moments, mixed, of_batch
 from .._reduce import check_valid
@@ -34,6 +34,16 @@ def _updated(
     return weight * be.reshape(ratio, by_unit), bias, *new
 
 
+def _layer_dtype(be: Backend, name: str, x: ArrayLike) -> DType:
+    dtype = _checks.result_dtype(be, x)
+    if dtype != widened(be, dtype):
+        raise TypeError(
+            f"{name} must be float32 or float64, got {be.dtype_name(dtype)}, whose rounding would "
+            "drop the small rescalings and so change the predictions; keep this layer in float32"
+        )
+    return dtype
+
+
 @eager
 def _checked_update(
     be: Backend,
@@ -48,7 +58,7 @@ def _checked_update(
     mean, var, rate, mean_residual, var_residual = _samples.as_constants(be, *state)
     targets = be.stop_gradient(_samples.check_samples(be, "targets", targets, mean))
     valid = check_valid(be, valid, targets.shape)
-    weight_dtype, bias_dtype = _checks.result_dtype(be, weight), _checks.result_dtype(be, bias)
+    weight_dtype, bias_dtype = _layer_dtype(be, "weight", weight), _layer_dtype(be, "bias", bias)
     weight, bias = _checks.floats(be, weight=weight, bias=bias)
     units, unit_axis = math.prod(mean.shape), _checks.axis("unit_axis", unit_axis, weight.ndim)
     if weight.shape[unit_axis] != units:
@@ -129,7 +139,8 @@ class PopArt(NamedTuple):
         targets
             Unnormalised, of shape ``(..., *shape)``. All leading axes count as samples.
         weight, bias
-            The last linear layer, with one output unit for each entry of `shape`.
+            The last linear layer, with one output unit for each entry of `shape`. Half precision
+            is refused, since it would round the rescaling away.
         unit_axis
             The axis of `weight` that runs over those units: 0 for Torch's and Equinox's `Linear`,
             and -1 for Flax's `Dense`.

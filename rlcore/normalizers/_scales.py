@@ -38,14 +38,17 @@ def _running_returns(
         """The recurrence runs backwards in time, so these sums are given to it in reverse."""
         return xp.flip(be.reshape(xp.concat(parts), (steps + 1, envs)), axis=0)
 
-    before, never = returns[None, ...], be.full((1, *returns.shape), False, xp.bool)
-    factors = latest_first(xp.zeros_like(before), xp.broadcast_to(gamma, rewards.shape))
-    ended = xp.concat([never, never, done])  # by step, from the one before `before` on
+    # The sums so far go first, as the reward of one more step. An episode starts after each end.
+    earlier, never = returns[None, ...], be.full((1, *returns.shape), False, xp.bool)
+    factors = latest_first(xp.zeros_like(earlier), xp.broadcast_to(gamma, rewards.shape))
+    starts = xp.concat(
+        [never, never, done]
+    )  # its last row is that of the next rollout's first step
     sums = discounted_sums(
-        be, latest_first(before, rewards), factors, latest_first(ended[:-1, ...])
+        be, latest_first(earlier, rewards), factors, latest_first(starts[:-1, ...])
     )
     sums = shaped(be, xp.flip(sums, axis=0), (steps + 1, *returns.shape))
-    return sums[1:, ...], xp.where(ended[-1, ...], 0.0, sums[-1, ...])
+    return sums[1:, ...], xp.where(starts[-1, ...], 0.0, sums[-1, ...])
 
 
 @eager
@@ -60,9 +63,11 @@ def _checked_return_update(
     """Return the new `state`: the running sums, `gamma`, and then the fields of the moments."""
     returns, gamma, *moments = _samples.as_constants(be, *state)
     rewards = be.stop_gradient(_checks.array(be, "rewards", rewards, returns.dtype))
-    if rewards.shape != returns.shape:
-        rollout = (*rewards.shape[:1], *returns.shape)
-        _checks.has_shape("rewards", rewards, rollout, f" or {tuple(returns.shape)}")
+    if returns.shape not in (rewards.shape, rewards.shape[1:]):
+        raise ValueError(
+            f"rewards must have shape {tuple(returns.shape)}, or that after an axis of time, "
+            f"got {tuple(rewards.shape)}; the shape of one step is num_envs, which may be ()"
+        )
     valid = check_valid(be, valid, rewards.shape)
     terminated = _checks.flags(be, "terminated", terminated, valid)
     truncated = (

@@ -1,9 +1,11 @@
 """Returns and advantages of trajectories that another policy has collected."""
 
+import math
+
 from rlcore_backends import Array, Backend
 from rlcore_kernels.shared import OFF_POLICY
 
-from .._array_ops import ArrayLike, ArrayT, advanced, clamp, optional_arg
+from .._array_ops import ArrayLike, ArrayT, advanced, optional_arg
 from .._primitives.recurrence import discounted_sums, recurrence
 from .._reduce import zero_invalid
 from ._steps import estimate
@@ -256,8 +258,8 @@ def retrace(
 
 
 def _retrace(be: Backend, log_ratios: Array, lam: Array, **steps: Array) -> Array:
-    # The first step's trace is not used. Replacing its ratio keeps a NaN out of the gradient.
-    if log_ratios.shape[0]:
-        log_ratios = be.xp.concat([be.xp.zeros_like(log_ratios[:1, :]), log_ratios[1:, :]])
-    traces = lam * be.xp.exp(clamp(be, log_ratios, high=0.0))
+    # The trace of an episode's first step is not used, so a NaN there must not reach a gradient.
+    xp, is_nan = be.xp, be.xp.isnan(log_ratios)
+    ratios = xp.exp(xp.where(is_nan | (log_ratios > 0), 0.0, log_ratios))
+    traces = xp.where(is_nan, math.nan, lam * ratios)
     return _off_policy_returns(be, traces=traces, **steps)

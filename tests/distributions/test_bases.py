@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import rlcore
@@ -79,11 +80,8 @@ def new_classes():
         scale: float = 2.0
 
         def sample(self, rng=None, shape=()):
-            xp, u = (
-                rlcore.namespace(self.centre),
-                rlcore.random.uniform(rng, (*shape, *self.centre.shape)),
-            )
-            return self.centre + self.scale * xp.log(rlcore.asarray(u / (1 - u)))
+            u = rlcore.random.uniform(rng, (*shape, *self.centre.shape))
+            return self.centre + self.scale * rlcore.namespace(self.centre).log(u / (1 - u))
 
         def log_prob(self, x):
             z = (x - self.centre) / self.scale
@@ -116,7 +114,8 @@ def test_subclasses_of_the_bases_pass_through_transforms(lib):
 @transforming
 def test_a_subclass_gets_the_other_methods_or_a_clear_refusal(lib):
     given = new_classes()[0](lib(X[:, 0]))
-    assert repr(given) == "Logistic(batch_shape=(2,))"
+    assert (repr(given), given.batch_shape) == ("Logistic(centre.shape=(2,))", (2,))
+    assert given.sample_and_log_prob(lib(KEY), 3)[1].shape == (3, 2)
     joint = D.Joint({"own": given, "other": D.Categorical(lib(X))})
     x, log_probs = joint.sample_and_log_prob(lib(KEY))
     assert_close(log_probs, joint.log_prob(x))
@@ -129,3 +128,33 @@ def test_a_subclass_gets_the_other_methods_or_a_clear_refusal(lib):
 def test_a_distribution_of_placeholders_can_be_printed(lib):
     for given in (D.Categorical(lib(X)), D.Beta(lib(X + 3), 1), new_classes()[0](lib(X))):
         assert repr(jax.tree.map(lambda _: None, given)) == f"{type(given).__name__}(...)"
+
+
+def test_a_subclass_that_takes_no_key_is_never_sampled_unasked():
+    class Coin(D.Distribution):
+        def sample(self, rng=None, shape=()):
+            return rng.integers(2, size=(*shape, 2))
+
+        def log_prob(self, x):
+            return np.full(x.shape, np.log(0.5))
+
+    joint = D.Joint([Coin(), D.Categorical(X)])
+    assert repr(joint).startswith("Joint([Coin(...)")
+    assert joint.sample_and_log_prob(np.random.default_rng(0))[1].shape == joint.batch_shape == (2,)
+    with pytest.raises(TypeError, match="Coin must define batch_shape"):
+        _ = Coin().batch_shape
+
+
+def test_a_module_keeps_its_own_parameters():
+    class Policy(torch.nn.Module, D.DiagonalGaussian):
+        def __init__(self, mean, std):
+            torch.nn.Module.__init__(self)
+            self.mean = mean
+            D.DiagonalGaussian.__init__(self, 2 * mean, 2 * std)
+            self.std = std
+
+    mean, std = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+    policy = Policy(mean, std)
+    assert policy.mean is mean
+    assert policy.std is std
+    assert policy.batch_shape == ()

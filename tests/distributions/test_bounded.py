@@ -92,7 +92,7 @@ def test_truncated_draws_are_the_quantiles_of_the_keys_uniforms(lib, mean, std):
         expected = scipys.ppf(random.uniform(key, (256, 1)).astype(float) + 2.0**-24)
         x, log_probs = policy.sample_and_log_prob(lib(key), 256)
         assert_close(x, expected)
-        assert_close(log_probs, scipys.logpdf(host(x).astype(float))[:, 0])
+        assert_close(log_probs, scipys.logpdf(expected)[:, 0])
 
 
 @differentiable
@@ -130,3 +130,19 @@ def test_a_truncated_gaussian_tends_to_uniform_and_to_exponential(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@differentiable
+def test_draws_that_all_round_to_a_bound_still_estimate_the_entropy(lib):
+    """The tail is exponential, with a rate of ``(mean - 1) / std**2``."""
+
+    def estimate(mean):
+        return -D.TruncatedGaussian(mean, 1e-4).sample_and_log_prob(lib(KEY), 4096)[1].mean()
+
+    assert float(estimate(lib([3.0]))) == pytest.approx(1 - np.log(2e8), abs=4 / 4096**0.5)
+    assert_close(lib.grad(estimate)(lib([3.0])), np.array([-0.5]))
+
+
+def test_beta_refuses_bounds_whose_distance_overflows():
+    with pytest.raises(ValueError, match="high - low to be finite"):
+        D.Beta([2.0], 2.0, low=-3e38, high=3e38)

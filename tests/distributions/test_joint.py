@@ -38,7 +38,13 @@ def test_log_probs_add_up_over_parts_and_bernoulli_entries(lib):
     assert_close(log_probs, terms["wheel"] + terms["arm"] + terms["lights"].sum(-1))
     assert_close(joint.log_prob(x), log_probs)
     assert joint.batch_shape == (2,)
-    assert_close(D.Joint([D.Bernoulli(lib(X * 0))]).entropy(), np.full(2, 3 * np.log(2)))
+
+
+def test_bernoulli_parts_alone_sum_only_the_axes_that_cannot_be_the_batch(lib):
+    one, three, bit = D.Bernoulli(lib(np.zeros(2))), D.Bernoulli(lib(X * 0)), np.log(2)
+    assert_close(D.Joint([one, one]).entropy(), np.full(2, 2 * bit))
+    assert_close(D.Joint([three, one]).entropy(), np.full(2, 4 * bit))
+    assert_close(D.Joint([three, three], batch_ndim=1).entropy(), np.full(2, 6 * bit))
 
 
 @pytest.mark.parametrize("stateful", [False, True])
@@ -75,7 +81,10 @@ def test_draws_without_reparameterisation_give_the_score_function(lib):
         (lambda: D.Joint([D.Categorical(X), D.Categorical(X[0])]), "one batch_shape"),
         (lambda: D.Joint([D.Categorical(X), D.Bernoulli(X.T)]), "one batch_shape"),
         (lambda: policy(X).log_prob({"wheel": 0}), "x must be a tree like the parts"),
-        (lambda: D.Joint([D.Greedy(X[0])] * 2).log_prob([0, [0, 0]]), "same leading axes"),
+        (lambda: D.Joint([D.Greedy(X[0])] * 2).log_prob([0, [0, 0]]), "results of one shape"),
+        (lambda: D.Joint([D.Greedy(X[0])] * 2).log_prob([[0], [0, 0]]), "results of one shape"),
+        (lambda: D.Joint([D.Bernoulli(X), D.Bernoulli(X[:, :1])]), "needs batch_ndim"),
+        (lambda: D.Joint([D.Bernoulli(X)], batch_ndim=3), "batch_ndim must be at most 2"),
         (lambda: policy(X).kl(D.Categorical(X)), "other must be a Joint"),
         (lambda: policy(X).kl(D.Joint([D.Categorical(X)])), "other's parts must"),
         (lambda: policy(X).sample(0), "rng must be a key"),

@@ -157,3 +157,8 @@ def test_clip_gradient_clips_each_leaf_of_a_tree(lib):
     assert_close((lib.grad(loss)(x), lib.grad(lib.compile(loss))(x)), (expected, expected))
     with pytest.raises(ValueError, match="gradient_max must be at least"):
         losses.clip_gradient(np.ones(1), 1.0, -1.0)
+
+
+def test_clip_gradient_leaves_integers_as_they_are(lib):
+    tree = {"weight": lib([1.0]), "step": lib([2**24 + 1])}
+    assert losses.clip_gradient(tree, -1.0, 1.0)["step"] is tree["step"]

@@ -89,10 +89,13 @@ def _both_sides(array: Any, mean: Any, std: Any, low: Any, high: Any) -> Any:
 
 
 @helper
-def _log_density(x: Any, mean: Any, std: Any, summary: Any) -> Any:
-    """Return it and its slopes by `mean`, `std` and `x`. `summary` is from `_both_sides`."""
+def _log_density(t: Any, mean: Any, std: Any, summary: Any) -> Any:
+    """Return it at a signed `t`, and its slopes by `mean`, `std` and the action.
+
+    `summary` is from `_both_sides`.
+    """
     mode, lower_mass, upper_mass, (mean_t, mean_drop, _, _) = summary
-    offset, t = (mode - mean) / std, (x - mode) / std
+    offset = (mode - mean) / std
     value = ZERO - _drop(offset, t) - log(lower_mass + upper_mass) - log(std)
     by_std = _TWO * (_drop(offset, t) - mean_drop) / std
     return value, (t - mean_t) / std, by_std, ZERO - (offset + t) / std
@@ -115,8 +118,8 @@ def _truncated_log_density(
     for i in packs(start, stop):
         mean, std = load(means, i, stop, ZERO), load(stds, i, stop, ONE)
         low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
-        x = load(actions, i, stop, ZERO)
-        density = _log_density(x, mean, std, _both_sides(means, mean, std, low, high))
+        x, summary = load(actions, i, stop, ZERO), _both_sides(means, mean, std, low, high)
+        density = _log_density((x - summary[0]) / std, mean, std, summary)
         outside = (x < low) | (x > high)
         store(values, i, stop, where(outside, -INF, density[0]))
         store(by_mean, i, stop, where(outside, ZERO, density[1]))
@@ -205,7 +208,7 @@ def _truncated_sample(
         store(action_by_mean, i, stop, by_mean)
         store(action_by_std, i, stop, by_std)
 
-        density = _log_density(x, mean, std, summary)
+        density = _log_density(sign * t, mean, std, summary)
         store(log_densities, i, stop, density[0])
         store(log_density_by_mean, i, stop, density[1] + density[3] * by_mean)
         store(log_density_by_std, i, stop, density[2] + density[3] * by_std)
