@@ -16,7 +16,7 @@ from rlcore_backends import Array, Backend, DType, Shape, current, resolve
 from rlcore_kernels.shared import BITS, NORMAL, UNIFORM, WORDS
 
 from . import _checks
-from ._array_ops import ArrayLike, ArrayT, cast_to
+from ._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to
 from ._compile import fused
 from ._keys import (
     Generator,
@@ -289,7 +289,8 @@ def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
 def _dirichlet(be: Backend, key: Array, alpha: Array, *, shape: Shape) -> Array:
     noise = gamma_noise(be, key, (*shape, *alpha.shape), alpha.dtype)
     is_masked = alpha == 0
-    logs = log_gamma_draws(be, be.xp.where(is_masked, 1.0, alpha), *noise)
+    (alpha,) = broadcast_all(be, noise[0].shape, be.xp.where(is_masked, 1.0, alpha))
+    (logs,) = log_gamma_draws(be, alpha, *noise)
     return be.xp.exp(normalized(be, be.xp.where(is_masked, -math.inf, logs)))
 
 
@@ -312,10 +313,8 @@ def dirichlet(rng: Any, alpha: ArrayT, shape: int | Shape = ()) -> ArrayT:
     """
     be = resolve(rng, alpha)
     values = _checks.classes("alpha", *_checks.floats(be, alpha=alpha))
-    values, shape = (
-        _checks.in_range(be, "alpha", values, 0, math.inf),
-        _checks.dimensions("shape", shape),
-    )
+    values = _checks.in_range(be, "alpha", values, 0, math.inf)
+    shape = _checks.dimensions("shape", shape)
     probs = _dirichlet(be, single_key(be, rng), values, shape=shape)
     return be.asarray(probs, _checks.result_dtype(be, alpha))
 

@@ -124,3 +124,7 @@ def feistel_domain(size: int) -> tuple[int, int]:
     """
     low_bits = max(4, ((size - 1).bit_length() + 1) // 2)
     return max(16, -(-size >> low_bits)), low_bits
+
+
+#: Added to a variance, so that a feature that never changes is not divided by 0.
+VARIANCE_EPSILON = 1e-8

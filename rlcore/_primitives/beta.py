@@ -108,7 +108,8 @@ def beta_kl(
     return (never_negative(be, p.log_density_at_mean - q_at_mean_of_p + gaps),)
 
 
-def log_gamma_draws(be: Backend, alpha: Array, normals: Array, uniforms: Array) -> Array:
+@primitive(like_first, differentiable=True, slopes=1, eager_only=True)
+def log_gamma_draws(be: Backend, alpha: Array, normals: Array, uniforms: Array) -> tuple[Array]:
     """Return the logs of gamma variables. Nothing is rejected, so they are smooth in `alpha`."""
     xp, boosted = be.xp, alpha + GAMMA_BOOST
     e, correction = normals / xp.sqrt(boosted), 0.0
@@ -117,7 +118,7 @@ def log_gamma_draws(be: Backend, alpha: Array, normals: Array, uniforms: Array) 
     draws = xp.log(boosted) + e + correction
     for i, log_uniforms in enumerate(be.unstack(xp.log(uniforms + 0.5 / UNIFORM_STEPS))):
         draws = draws + log_uniforms / (alpha + i)
-    return draws
+    return (draws,)
 
 
 @primitive(like_first, differentiable=True, slopes=2, eager_only=True)
@@ -137,8 +138,9 @@ def beta_sample(
     `normals` have shape ``(2, ...)``, and `uniforms` ``(GAMMA_BOOST, 2, ...)``.
     """
     xp = be.xp
-    log_odds = log_gamma_draws(be, alpha, normals[0, ...], uniforms[:, 0, ...])
-    log_odds = log_odds - log_gamma_draws(be, beta, normals[1, ...], uniforms[:, 1, ...])
+    (first,) = log_gamma_draws.portable(be, alpha, normals[0, ...], uniforms[:, 0, ...])
+    (second,) = log_gamma_draws.portable(be, beta, normals[1, ...], uniforms[:, 1, ...])
+    log_odds = first - second
     odds, bound = xp.exp(-magnitude(be, log_odds)), xp.where(log_odds < 0, low, high)
     margin = xp.minimum(xp.maximum(xp.abs(bound) * epsilon, tiny), (high - low) / 2)
     distance = clamp(be, (high - low) * (odds / (1 + odds)), margin)

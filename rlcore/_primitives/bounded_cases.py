@@ -41,6 +41,11 @@ def beta_kl(rng: Any, size: int) -> Arguments:
     return (*_concentrations(rng, size), *_concentrations(rng, size)), {}
 
 
+def log_gamma_draws(rng: Any, size: int) -> Arguments:
+    noise = rng.normal(size=(3, size)), _uniforms(rng, GAMMA_BOOST, 3, size)
+    return (_concentrations(rng, size)[0], *noise), {}
+
+
 def beta_sample(rng: Any, size: int) -> Arguments:
     noise = rng.normal(size=(2, 3, size)), _uniforms(rng, GAMMA_BOOST, 2, 3, size)
     margins = np.array(2.0**-23), np.array(1e-30)

@@ -200,6 +200,12 @@ def _updated_moments(rng: Any, width: int) -> Arguments:
     return (x, mean, var, np.array(count), *residuals, *valid), {}
 
 
+def _normalized_by(rng: Any, width: int) -> Arguments:
+    x, (mean, var) = rng.normal(size=(_ROWS, width)), rng.integers(4, size=(2, width)) / 2
+    x[0, -1] = np.nan
+    return (x, mean, var, *[(), (np.array(1.5),)][rng.integers(2)]), {}
+
+
 def _take(rng: Any, width: int) -> Arguments:
     tables = rng.random((9, width)), rng.random(9) < 0.5, np.zeros((9, 0)), *rng.random((6, 9))
     return (rng.integers(9, size=30), *tables), {}
@@ -323,6 +329,7 @@ CASES = {
         Case(recurrence.recurrence, _recurrence, FULL),
         Case(recurrence.n_step_sums, _n_step_sums, FULL),
         Case(moments.updated_moments, _updated_moments, FULL),
+        Case(moments.normalized_by, _normalized_by, FULL),
         Case(take.take_rows, _take, exact=True),
         Case(replay.discounts, _discounts, FULL, exact=True),
         Case(replay.checked_priorities, _checked_priorities),
@@ -344,6 +351,7 @@ CASES = {
         Case(projection.two_hot_on_bins, loss_cases.two_hot_on_bins, FULL),
         Case(projection.soft_cross_entropy, loss_cases.soft_cross_entropy, FULL),
         Case(projection.mean_of_bins, loss_cases.mean_of_bins, FULL),
+        Case(policy.ratio_means, loss_cases.ratio_means, FULL),
         Case(policy.dpg_losses, loss_cases.dpg_losses, FULL),
         Case(policy.ppo_losses, loss_cases.ppo_losses, FULL),
         Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
@@ -352,6 +360,7 @@ CASES = {
         Case(beta.beta_log_density, bounded_cases.beta_log_density, FULL),
         Case(beta.beta_entropy, bounded_cases.beta_entropy, FULL),
         Case(beta.beta_kl, bounded_cases.beta_kl, FULL),
+        Case(beta.log_gamma_draws, bounded_cases.log_gamma_draws, FULL),
         Case(beta.beta_sample, bounded_cases.beta_sample, FULL),
         Case(truncated.truncated_log_density, bounded_cases.truncated_log_density, FULL),
         Case(truncated.truncated_entropy, bounded_cases.truncated_entropy, FULL),

@@ -101,6 +101,14 @@ def ppo_losses(rng: Any, size: int) -> Arguments:
     return (log_probs, np.zeros((3, size)), advantages, *map(np.array, settings), *valid), {}
 
 
+def ratio_means(rng: Any, size: int) -> Arguments:
+    log_probs = rng.choice([-200, -2, -0.125, 0, 2.0**-10, 0.25, 0.5, 2], (3, size))
+    log_probs[0, 0] = rng.choice([0, 0, 0, 900, -np.inf, np.nan])
+    clips = np.array(0.25), np.array(rng.choice([0.5, np.inf, np.nan]))
+    valid = [(), (rng.random((3, size)) < 0.7,)][rng.integers(2)]
+    return (log_probs, np.zeros((3, size)), *clips, *valid), {}
+
+
 def dpg_losses(rng: Any, size: int) -> Arguments:
     gradients = _values(rng, 4, size) * [[0], [1], [1], [1]]
     gradients[1, -1] = np.nan

@@ -8,9 +8,11 @@ import math
 from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import VARIANCE_EPSILON
 
 from .._array_ops import clamp
 from .._reduce import zero_invalid
+from .softmax import like_first
 
 
 class Moments(NamedTuple):
@@ -102,3 +104,16 @@ def updated_moments(be: Backend, x: Array, *arrays: Array) -> tuple[Array, ...]:
     batch, batch_count = of_batch(be, x, arrays[6] if arrays[6:] else None, moments.mean)
     moments = pooled(be, moments, count, batch, batch_count)
     return put_together(moments, *added(count, count_residual, batch_count))
+
+
+def deviation(be: Backend, var: Array) -> Array:
+    return be.xp.sqrt(var + VARIANCE_EPSILON)
+
+
+@primitive(like_first, differentiable=True, eager_only=True)
+def normalized_by(
+    be: Backend, x: Array, mean: Array, var: Array, clip: Array = None
+) -> tuple[Array]:
+    """Standardise samples that are each shaped like `mean`, and limit them to `clip` in size."""
+    x = (x - mean) / deviation(be, var)
+    return (x if clip is None else be.xp.maximum(be.xp.minimum(x, clip), -clip),)

@@ -7,7 +7,7 @@ from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import MAX_LOG_RATIO
 
 from .._array_ops import clamp, magnitude, masked
-from .._reduce import count_valid, zero_invalid
+from .._reduce import count_valid, reduce, zero_invalid
 from .softmax import like_first, normalized, two_like_first
 
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
@@ -86,6 +86,30 @@ def ppo_losses(
     ceiling = clamp(be, xp.where(advantages >= 0, 1 + upper, dual), high=safe)
     clipped = xp.where(xp.isnan(floor + ceiling), math.nan, clamp(be, ratios, floor, ceiling))
     return (-advantages / divisor * clipped,)
+
+
+def _two_scalars(be: Backend, log_probs: Array, *others: Array) -> Any:
+    return [((), log_probs.dtype)] * 2
+
+
+@primitive(_two_scalars, eager_only=True)
+def ratio_means(
+    be: Backend,
+    log_probs: Array,
+    old_log_probs: Array,
+    lower: Array,
+    upper: Array,
+    valid: Array = None,
+) -> tuple[Array, Array]:
+    """Return the mean of ``ratio - 1 - log(ratio)``, and the share of ratios beyond the clips."""
+    xp = be.xp
+    log_ratios = capped(be, zero_invalid(be, valid, log_probs - old_log_probs))
+    changes = xp.expm1(log_ratios)
+    is_clipped = xp.astype((changes > upper) | (changes < -lower), changes.dtype)
+    clip_fraction = xp.where(
+        xp.isnan(lower + upper), math.nan, reduce(be, is_clipped, valid, "mean")
+    )
+    return reduce(be, changes - log_ratios, valid, "mean"), clip_fraction
 
 
 def _within_norm(be: Backend, x: Array, limit: Array) -> Array:

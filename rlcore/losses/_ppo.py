@@ -5,10 +5,10 @@ import math
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, optional_arg, shaped
+from .._array_ops import ArrayLike, ArrayT, optional_arg
 from .._compile import eager, fused
-from .._primitives.policy import capped, ppo_losses
-from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
+from .._primitives.policy import ppo_losses, ratio_means
+from .._reduce import check_reduction, check_valid, count_valid, reduce
 from ._policy import check_clips, clip_pair
 
 
@@ -105,15 +105,10 @@ def ppo_loss(
 def _ratio_statistics(
     be: Backend, log_probs: Array, old_log_probs: Array, lower: Array, upper: Array, valid: Array
 ) -> tuple[Array, Array]:
-    xp = be.xp
-    log_ratios = capped(be, zero_invalid(be, valid, log_probs - old_log_probs))
-    changes = xp.expm1(log_ratios)
-    is_clipped = xp.astype((changes > upper) | (changes < -lower), changes.dtype)
-    size = math.prod(changes.shape)
-    count = max(size, 1) if valid is None else count_valid(be, valid, changes)
-    clip_fraction = be.sum_last(shaped(be, is_clipped, (size,))) / count
-    approx_kl = be.sum_last(shaped(be, (changes - log_ratios) / count, (size,)))
-    return approx_kl, xp.where(xp.isnan(lower + upper), math.nan, clip_fraction)
+    approx_kl, clip_fraction = ratio_means(
+        be, log_probs, old_log_probs, lower, upper, *optional_arg(valid)
+    )
+    return approx_kl, clip_fraction[()]  # on NumPy a scalar, as the first is
 
 
 @eager
@@ -128,8 +123,7 @@ def _checked_statistics(
     new, old = _checks.floats(be, log_probs=log_probs, old_log_probs=old_log_probs)
     _, old = _checks.like_first(be, log_probs=new, old_log_probs=old)
     clips = check_clips(be, "clip", lower, upper, new.dtype)
-    new, old, lower, upper = be.stop_gradients(new, old, *clips)
-    return _ratio_statistics(be, new, old, lower, upper, check_valid(be, valid, new.shape))
+    return _ratio_statistics(be, new, old, *clips, check_valid(be, valid, new.shape))
 
 
 def ratio_statistics(

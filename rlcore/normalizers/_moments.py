@@ -154,13 +154,9 @@ class RunningMoments(NamedTuple):
             If given, results are limited to plus or minus this positive scalar.
         """
         if adapter_of(self.mean) is not None:
-            be = resolve(x, self.var, clip)
-            return _samples.normalize(be, x, clip, self.var, self.mean, name="x")
+            return _samples.normalize("x", x, self.mean, self.var, clip)
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
-        results = [
-            _samples.normalize(resolve(leaf, var, clip), leaf, clip, var, mean, name="x")
-            for mean, var, leaf in columns
-        ]
+        results = [_samples.normalize("x", leaf, mean, var, clip) for mean, var, leaf in columns]
         return _in_containers_of(x, _shaped_like(self.mean, results))
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
@@ -172,12 +168,8 @@ class RunningMoments(NamedTuple):
     def _leaf_states(self, name: str, of: "RunningMoments") -> list[tuple[Any, ...]]:
         """Return the state of each leaf of `of`, in the order of this one's leaves."""
         parts = of.mean, of.var, of.mean_residual, of.var_residual
-        return [
-            (mean, var, of.count, *residuals, of.count_residual)
-            for _, mean, var, *residuals in _checks.side_by_side(
-                name, "this one", self.mean, *parts
-            )
-        ]
+        columns = _checks.side_by_side(name, "this one", self.mean, *parts)
+        return [(mean, var, of.count, *rest, of.count_residual) for _, mean, var, *rest in columns]
 
     def _from_leaf_states(self, states: Sequence[Sequence[Array]]) -> "RunningMoments":
         means, variances, counts, *residuals, count_residuals = zip(*states, strict=True)

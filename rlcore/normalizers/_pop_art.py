@@ -8,7 +8,7 @@ from rlcore_backends import Array, Backend, DType, Shape, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, widened
 from .._compile import eager, fused
-from .._primitives.moments import Moments, mixed, of_batch
+from .._primitives.moments import Moments, deviation, mixed, of_batch
 from .._reduce import check_valid
 from . import _samples
 
@@ -27,8 +27,8 @@ def _updated(
     old = Moments(*moments)
     batch, count = of_batch(be, targets, valid, old.mean)
     new = mixed(be, old, batch, be.xp.where(count > 0, rate, 0.0))
-    new_std = _samples.deviation(be, new.var)
-    ratio, shift = _samples.deviation(be, old.var) / new_std, (old.mean - new.mean) / new_std
+    new_std = deviation(be, new.var)
+    ratio, shift = deviation(be, old.var) / new_std, (old.mean - new.mean) / new_std
     by_unit = (-1, *[1] * (weight.ndim - 1 - unit_axis))
     bias = bias * be.reshape(ratio, bias.shape) + be.reshape(shift, bias.shape)
     return weight * be.reshape(ratio, by_unit), bias, *new
@@ -162,7 +162,7 @@ class PopArt(NamedTuple):
 
     def normalize(self, x: ArrayT) -> ArrayT:
         """Return ``(x - mean) / sqrt(var + 1e-8)``: targets, as the network should predict them."""
-        return _samples.normalize(resolve(x, self.var), x, None, self.var, self.mean, name="x")
+        return _samples.normalize("x", x, self.mean, self.var, None)
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
         """Return ``x * sqrt(var + 1e-8) + mean``: the values that the network predicts."""

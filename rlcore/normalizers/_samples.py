@@ -8,10 +8,8 @@ from rlcore_backends import Array, Backend, DType, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, along, widened
-from .._compile import eager, fused
-
-#: Added to a variance, so that a feature that never changes is not divided by 0.
-EPSILON = 1e-8
+from .._compile import fused
+from .._primitives.moments import deviation, normalized_by
 
 
 def as_constants(be: Backend, *state: ArrayLike) -> Sequence[Array]:
@@ -43,14 +41,9 @@ def refuse_overflow(be: Backend, name: str, x: Array, valid: Array, statistic: A
     )
 
 
-def deviation(be: Backend, var: Array) -> Array:
-    return be.xp.sqrt(var + EPSILON)
-
-
 @fused
-def _normalized(be: Backend, x: Array, clip: Array, var: Array, mean: Array = None) -> Array:
-    x = (x if mean is None else x - mean) / deviation(be, var)
-    return x if clip is None else be.xp.maximum(be.xp.minimum(x, clip), -clip)
+def _normalized(be: Backend, *arrays: Array) -> Array:
+    return normalized_by(be, *arrays)[0]
 
 
 @fused
@@ -59,27 +52,30 @@ def _unnormalized(be: Backend, x: Array, mean: Array, var: Array) -> Array:
 
 
 def _check_scaling(
-    be: Backend, name: str, x: ArrayLike, *statistics: ArrayLike
-) -> tuple[DType, Array, Sequence[Array]]:
-    """Return the dtype of the result, and the arrays in the widest of their dtypes."""
-    if be.all_float32((x, *statistics)) and x.shape[1:] == statistics[0].shape:
-        return x.dtype, x, be.stop_gradients(*statistics)
-    dtype = _checks.working_dtype(be, x, statistics[0])
-    constants = be.stop_gradients(*[be.asarray(y, dtype) for y in statistics])
-    return _checks.result_dtype(be, x), check_samples(be, name, x, constants[0]), constants
+    be: Backend, name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike
+) -> tuple[DType, Array, Array, Array]:
+    """Return the dtype of the result, and the three arrays in the widest of their dtypes."""
+    if be.all_float32((x, mean, var)) and x.shape[1:] == var.shape:  # the usual batch
+        dtype = x.dtype
+    else:
+        dtype, working = _checks.result_dtype(be, x), _checks.working_dtype(be, x, var)
+        mean, var = be.asarray(mean, working), be.asarray(var, working)
+        x = check_samples(be, name, x, var)
+    mean, var = be.stop_gradients(mean, var)
+    return dtype, x, mean, var
 
 
-@eager
-def normalize(be: Backend, x: ArrayLike, clip: ArrayLike, *statistics: Array, name: str) -> Array:
-    """`statistics` are the variance, and then the mean if `x` is to be centred."""
-    dtype, x, constants = _check_scaling(be, name, x, *statistics)
-    if clip is not None:
-        clip = _checks.setting(be, "clip", clip, x.dtype, positive=True, allow_bool=False)
-    return be.asarray(_normalized(be, x, clip, *constants), dtype)
+def normalize(name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike) -> Array:
+    be = resolve(x, var, clip)
+    dtype, x, mean, var = _check_scaling(be, name, x, mean, var)
+    if clip is None:
+        return be.asarray(_normalized(be, x, mean, var), dtype)
+    clip = _checks.setting(be, "clip", clip, x.dtype, positive=True, allow_bool=False)
+    return be.asarray(_normalized(be, x, mean, var, clip), dtype)
 
 
 def unnormalize(x: ArrayLike, mean: ArrayLike, var: ArrayLike) -> Array:
     """Half precision is widened, since it could hold neither the size nor the digits."""
     be = resolve(x, var)
-    dtype, x, (mean, var) = _check_scaling(be, "x", x, mean, var)
+    dtype, x, mean, var = _check_scaling(be, "x", x, mean, var)
     return be.asarray(_unnormalized(be, x, mean, var), widened(be, dtype))

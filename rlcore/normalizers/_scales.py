@@ -152,8 +152,9 @@ class ReturnScale(NamedTuple):
 
         `rewards` have any shape, and carry gradient.
         """
-        be = resolve(rewards, self.moments.var, clip)
-        return _samples.normalize(be, rewards, clip, self.moments.var, name="rewards")
+        be = resolve(rewards, var := self.moments.var)
+        zero = be.full((), 0, _checks.working_dtype(be, var))
+        return _samples.normalize("rewards", rewards, zero, var, clip)
 
 
 @fused
@@ -169,11 +170,22 @@ def _moved_percentiles(
         count = xp.astype(be.asarray(count_true(be, valid)), be.index)
     ordered, last = xp.sort(be.reshape(x, (size,)), stable=False), clamp(be, count - 1, 0)
     positions = levels / 100 * xp.astype(last, x.dtype)
-    lower = xp.minimum(xp.astype(xp.where(positions > 0, positions, 0.0), be.index), last)
+    lower = xp.minimum(xp.astype(positions, be.index), last)
     below, above = be.take(ordered, lower), be.take(ordered, xp.minimum(lower + 1, last))
     of_batch = below + (positions - xp.astype(lower, x.dtype)) * (above - below)
     step = xp.where(count > 0, rate * (of_batch - percentiles), 0.0)
     return xp.where(is_sound, percentiles + step, math.nan)
+
+
+@eager
+def _checked_percentiles(
+    be: Backend, x: ArrayLike, valid: ArrayLike, percentiles: Array, levels: Array, rate: Array
+) -> Array:
+    x = be.stop_gradient(_checks.array(be, "x", x, percentiles.dtype))
+    valid = check_valid(be, valid, x.shape)
+    percentiles = _moved_percentiles(be, x, valid, percentiles, levels, rate)
+    _samples.refuse_overflow(be, "x", x, valid, percentiles)
+    return percentiles
 
 
 class PercentileScale(NamedTuple):
@@ -233,10 +245,7 @@ class PercentileScale(NamedTuple):
         """
         be = resolve(self.percentiles, x, valid)
         percentiles, levels, rate, floor = _samples.as_constants(be, *self)
-        x = be.stop_gradient(_checks.array(be, "x", x, percentiles.dtype))
-        valid = check_valid(be, valid, x.shape)
-        percentiles = _moved_percentiles(be, x, valid, percentiles, levels, rate)
-        _samples.refuse_overflow(be, "x", x, valid, percentiles)
+        percentiles = _checked_percentiles(be, x, valid, percentiles, levels, rate)
         return type(self)(percentiles, levels, rate, floor)
 
     @property

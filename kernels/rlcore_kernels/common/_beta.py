@@ -195,22 +195,41 @@ def beta_kl(plan: Any, *arrays: Any) -> None:
 
 
 @helper
-def _log_gamma_draw(
-    alpha: Any, normals: Any, uniforms: Any, which: int, size: int, i: int, stop: int
-) -> Any:
-    """Return the log of the first or the second gamma variable, and its slope by `alpha`."""
+def _log_gamma_draw(alpha: Any, normals: Any, uniforms: Any, count: int, i: int, stop: int) -> Any:
+    """Return the logs of `count` gamma variables' pack at `i`, and their slopes by `alpha`."""
     inverse = ONE / (alpha + _BOOST)
-    e = load(normals, which * size + i, which * size + stop, ZERO) * sqrt(inverse)
+    e = load(normals, i, stop, ZERO) * sqrt(inverse)
     value = polynomial(normals, _P3, e) * inverse + polynomial(normals, _P2, e)
     value = (value * inverse + polynomial(normals, _P1, e)) * inverse + polynomial(normals, _P0, e)
     slope = polynomial(normals, _Q3, e) * inverse + polynomial(normals, _Q2, e)
     slope = (slope * inverse + polynomial(normals, _Q1, e)) * inverse + polynomial(normals, _Q0, e)
     value, slope = log(alpha + _BOOST) + e + value, (ONE - HALF * e - slope) * inverse
     for j in range(GAMMA_BOOST):
-        first, reciprocal = (2 * j + which) * size, ONE / (alpha + real(normals, j))
+        first, reciprocal = j * count, ONE / (alpha + real(normals, j))
         term = log(load(uniforms, first + i, first + stop, HALF) + _HALF_STEP) * reciprocal
         value, slope = value + term, slope - term * reciprocal
     return value, slope
+
+
+@loop
+def _log_gamma_draws(
+    start: int,
+    stop: int,
+    alphas: Any,
+    normals: Any,
+    uniforms: Any,
+    values: Any,
+    slopes: Any,
+    size: int,
+) -> None:
+    for i in packs(start, stop):
+        value, slope = _log_gamma_draw(load(alphas, i, stop, ONE), normals, uniforms, size, i, stop)
+        store(values, i, stop, value)
+        store(slopes, i, stop, slope)
+
+
+def log_gamma_draws(plan: Any, *arrays: Any) -> None:
+    over_items(plan, _log_gamma_draws, arrays[0].size, 12, arrays, arrays[0].size)
 
 
 @loop
@@ -232,8 +251,10 @@ def _beta_sample(
 ) -> None:
     for i in packs(start, stop):
         alpha, beta = load(alphas, i, stop, ONE), load(betas, i, stop, ONE)
-        first, first_slope = _log_gamma_draw(alpha, normals, uniforms, 0, size, i, stop)
-        second, second_slope = _log_gamma_draw(beta, normals, uniforms, 1, size, i, stop)
+        first, first_slope = _log_gamma_draw(alpha, normals, uniforms, 2 * size, i, stop)
+        second, second_slope = _log_gamma_draw(
+            beta, normals, uniforms, 2 * size, size + i, size + stop
+        )
         low, high, is_low = load(lows, i, stop, ZERO), load(highs, i, stop, ONE), first < second
         odds, bound = exp(ZERO - absolute(first - second)), where(is_low, low, high)
         margin = absolute(bound) * epsilon[0]

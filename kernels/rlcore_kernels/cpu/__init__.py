@@ -5,16 +5,17 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
-from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample
+from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample, log_gamma_draws
 from ._bins import soft_cross_entropy, two_hot_on_bins
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
-from ._moments import updated_moments
+from ._moments import normalized_by, updated_moments
 from ._n_step import n_step_sums
 from ._perturb import perturb
 from ._policy import dpg_losses, epsilon_greedy, ppo_losses, squashed_sample, surrogate
 from ._projection import mean_of_bins, projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
+from ._ratios import ratio_means
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
 from ._rows import (
@@ -48,17 +49,20 @@ __all__ = [
     "greedy_targets",
     "huber",
     "lattice",
+    "log_gamma_draws",
     "log_softmax",
     "log_softmax_gradient",
     "logit_entropy",
     "logit_entropy_gradient",
     "mean_of_bins",
     "n_step_sums",
+    "normalized_by",
     "perturb",
     "ppo_losses",
     "projected_cross_entropy",
     "q_error",
     "quantile_losses",
+    "ratio_means",
     "recurrence",
     "rows_to_write",
     "sample_rows",

@@ -1,13 +1,18 @@
-"""Running means and variances. Sums are float64, from which a float32 state gets its residuals."""
+"""Running means and variances, and normalising by them.
+
+Sums are float64, from which a float32 state gets its residuals.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from ..shared import VARIANCE_EPSILON
 from ..threads import in_parallel
 from ._jit import compiled, inlined
+from ._math import clip
 from ._memory import load, store
-from ._vector import LANES, convert, fma, where
+from ._vector import LANES, convert, fma, sqrt, where
 
 
 @inlined
@@ -78,3 +83,25 @@ def updated_moments(plan: None, *arrays: Any) -> None:
     flat = map(np.ndarray.ravel, (*arrays[:7], *(valid or [x]), *new_state))
     items = max(-(-mean.size // LANES), 1)
     in_parallel(_updated_moments, items, 4 * rows, *flat, rows, bool(valid))
+
+
+@compiled
+def _normalized_by(
+    start: int, stop: int, x: Any, means: Any, variances: Any, limit: Any, out: Any, has_limit: bool
+) -> None:
+    width = means.size
+    # With one feature, all the rows are taken as one, so that every lane has work.
+    rows, length = (1, stop - start) if width == 1 else (stop - start, width)
+    for first in range(start * width, start * width + rows * length, max(length, 1)):
+        for i in range(0, length, LANES):
+            mean = convert(means[0], x.dtype.type) if width == 1 else load(means, i, width, 0)
+            var = convert(variances[0], mean) if width == 1 else load(variances, i, width, 1)
+            value = (load(x, first + i, first + length, 0) - mean) / sqrt(var + VARIANCE_EPSILON)
+            if has_limit:
+                value = clip(value, limit[0]) if limit[0] == limit[0] else convert(np.nan, value)
+            store(out, first + i, first + length, value)
+
+
+def normalized_by(plan: None, x: Any, mean: Any, var: Any, *arrays: Any) -> None:
+    flat = x.ravel(), mean.ravel(), var.ravel(), arrays[0].ravel(), arrays[-1].ravel()
+    in_parallel(_normalized_by, x.size // max(mean.size, 1), mean.size, *flat, len(arrays) == 2)

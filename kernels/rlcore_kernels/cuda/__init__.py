@@ -5,7 +5,7 @@ from .. import common
 
 __path__ += common.__path__  # its modules load as this package's own, beside this `_platform`
 
-from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample
+from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample, log_gamma_draws
 from ._bins import soft_cross_entropy, two_hot_on_bins
 from ._cells import padded_cells
 from ._choose import choose, sample_rows
@@ -47,6 +47,7 @@ __all__ = [
     "greedy_targets",
     "huber",
     "lattice",
+    "log_gamma_draws",
     "log_softmax",
     "log_softmax_gradient",
     "logit_entropy",
