@@ -8,7 +8,7 @@ from rlcore_backends import Array, Backend, FirstOrder, adapter_of, resolve, tre
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, cast_to, frozen, optional_arg, widened
 from .._compile import fused
-from .._primitives.policy import dpg_losses
+from .._primitives.policy_losses import dpg_losses
 
 TreeT = TypeVar("TreeT")
 

@@ -7,7 +7,7 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, along, weighted
 from .._compile import fused
-from .._primitives.policy import capped, surrogate
+from .._primitives.policy_losses import capped, surrogate
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
 from ._policy import check_clips, clip_pair

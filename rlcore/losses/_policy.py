@@ -12,7 +12,7 @@ from rlcore_backends import Array, Backend, DType, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, clamp, frozen, pick
 from .._compile import fused
-from .._primitives.policy import surrogate
+from .._primitives.policy_losses import surrogate
 from .._reduce import check_reduction, check_valid, reduce, zero_invalid
 from ..distributions import Categorical
 from ..distributions._discrete import check_mask

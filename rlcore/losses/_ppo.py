@@ -7,7 +7,7 @@ from rlcore_backends import Array, Backend, resolve
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, optional_arg
 from .._compile import eager, fused
-from .._primitives.policy import ppo_losses, ratio_means
+from .._primitives.policy_losses import ppo_losses, ratio_means
 from .._reduce import check_reduction, check_valid, count_valid, reduce
 from ._policy import check_clips, clip_pair
 

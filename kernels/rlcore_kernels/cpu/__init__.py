@@ -12,7 +12,8 @@ from ._lattice import lattice
 from ._moments import normalized_by, updated_moments
 from ._n_step import n_step_sums
 from ._perturb import perturb
-from ._policy import dpg_losses, epsilon_greedy, ppo_losses, squashed_sample, surrogate
+from ._policy import epsilon_greedy, squashed_sample
+from ._policy_losses import dpg_losses, ppo_losses, surrogate
 from ._projection import mean_of_bins, projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._ratios import ratio_means

@@ -13,7 +13,8 @@ from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gr
 from ._lattice import lattice
 from ._n_step import n_step_sums
 from ._perturb import perturb
-from ._policy import dpg_losses, epsilon_greedy, ppo_losses, squashed_sample, surrogate
+from ._policy import epsilon_greedy, squashed_sample
+from ._policy_losses import dpg_losses, ppo_losses, surrogate
 from ._projection import projected_cross_entropy, two_hot
 from ._random import scale_words, threefry, uniform_draw
 from ._recurrence import recurrence
