@@ -7,7 +7,6 @@ import flax.serialization
 import jax
 import numpy as np
 import pytest
-import tensordict
 import torch
 
 import rlcore
@@ -102,6 +101,8 @@ def test_trees_and_integer_observations(lib):
 
 
 def test_normalising_keeps_the_containers_that_it_is_given():
+    import tensordict  # which a GPU's environment, that also collects this file, may lack
+
     x = tensordict.TensorDict({"a": torch.ones(4, 2), "b": {"c": torch.arange(4.0)}}, [4])
     state = RunningMoments.init(x[0]).update(x)
     for result in (state.normalize(x), state.unnormalize(x)):

@@ -41,9 +41,7 @@ def _running_returns(
     # The sums so far go first, as the reward of one more step. An episode starts after each end.
     earlier, never = returns[None, ...], be.full((1, *returns.shape), False, xp.bool)
     factors = latest_first(xp.zeros_like(earlier), xp.broadcast_to(gamma, rewards.shape))
-    starts = xp.concat(
-        [never, never, done]
-    )  # its last row is that of the next rollout's first step
+    starts = xp.concat([never, never, done])  # the last row belongs to the next rollout
     sums = discounted_sums(
         be, latest_first(earlier, rewards), factors, latest_first(starts[:-1, ...])
     )

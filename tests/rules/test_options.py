@@ -23,6 +23,7 @@ BESIDE_THE_TABLE = {
     "distributions.Bernoulli": {"logits": PAIR},
     "distributions.Beta": {"alpha": PAIR, "beta": 1.0},
     "distributions.Discrete": {"logits": PAIR},
+    "distributions.Joint": {"parts": [rlcore.distributions.Bernoulli([PAIR])]},
     "distributions.OneHotCategorical": {"logits": PAIR},
     "distributions.TruncatedGaussian": {"mean": PAIR, "std": 1.0},
     "distributions.Categorical": {"logits": PAIR},
