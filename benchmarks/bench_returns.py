@@ -1,4 +1,6 @@
-"""Generalised advantage estimation, with advantages and targets, each library in its own layout."""
+"""GAE beside its peers, each in its own layout, and what skipped steps and discounts cost."""
+
+import functools
 
 import jax
 import numpy as np
@@ -23,24 +25,38 @@ def ours(rewards, values, terminated):
     return rlcore.returns.gae(rewards, values[:-1], values[1:], terminated)
 
 
-def with_gaps(rewards, values, terminated, valid, gamma):
-    return rlcore.returns.gae(
-        rewards, values[:-1], values[1:], terminated, gamma=gamma, valid=valid
-    )
+#: Each estimator, with the arguments that it takes beside the rewards and terminations.
+ESTIMATORS = {
+    rlcore.returns.gae: ("values", "next_values"),
+    rlcore.returns.lambda_returns: ("next_values",),
+    rlcore.returns.discounted_returns: ("next_values",),
+    functools.partial(rlcore.returns.n_step_returns, n=5): ("next_values",),
+    rlcore.returns.vtrace: ("values", "next_values", "log_ratios"),
+    rlcore.returns.retrace: ("q_values", "next_values", "log_ratios"),
+    rlcore.returns.off_policy_returns: ("q_values", "next_values", "traces"),
+}
 
 
-def cost_of_gaps(steps, *options):
-    """Time GAE with `valid` and a discount for each step, against GAE without."""
-    tensors = [torch.from_numpy(x) for x in (*steps, *options)]
-    rivals = {
-        "Torch": (lambda: with_gaps(*tensors), lambda: ours(*tensors[: len(steps)])),
-        "jitted JAX": (jitted(with_gaps, *steps, *options), jitted(ours, *steps)),
-    }
-    for library, pair in rivals.items():
-        times = race(*pair)
-        within(
-            f"{steps[0].shape}, valid and discounts, {library}", times[0], "without", times[1], 1.5
-        )
+def cost_of_gaps(rng, terminated):
+    """Time each estimator with `valid` and a discount for each step, against itself without."""
+    shape = terminated.shape
+    gaps = {"valid": rng.random(shape) < 0.9, "gamma": rng.random(shape, np.float32)}
+    for estimator, names in ESTIMATORS.items():
+
+        def call(arguments, estimator=estimator):
+            return estimator(**arguments)
+
+        steps = {name: rng.random(shape, np.float32) for name in ("rewards", *names)}
+        steps["terminated"] = terminated
+        both = steps | gaps, steps
+        rivals = {
+            "Torch": [functools.partial(call, rlcore.trees.map(torch.from_numpy, x)) for x in both],
+            "jitted JAX": [jitted(call, x) for x in both],
+        }
+        name = getattr(estimator, "func", estimator).__name__
+        for library, pair in rivals.items():
+            times = race(*pair)
+            within(f"{shape}, {name} with gaps, {library}", times[0], "without", times[1], 1.5)
 
 
 def main():
@@ -61,5 +77,4 @@ def main():
         faster(f"{(steps, envs)}, Torch", times[0], "TorchRL's faster", min(times[1:]), 10)
         times = race(*(jitted(function, rewards, values, terminated) for function in (ours, rlaxs)))
         within(f"{(steps, envs)}, jitted JAX", times[0], "rlax", times[1], 1.2)
-        valid, gamma = rng.random((steps, envs)) < 0.9, rng.random((steps, envs), np.float32)
-        cost_of_gaps((rewards, values, terminated), valid, gamma)
+        cost_of_gaps(rng, terminated)
