@@ -1,6 +1,17 @@
 """One row for each public function of arrays. The tests in `rules/` run over them all."""
 
-from . import distributions, evolution, losses, pruning, random, replay, returns, transducers, trees
+from . import (
+    distributions,
+    evolution,
+    losses,
+    policy_losses,
+    pruning,
+    random,
+    replay,
+    returns,
+    transducers,
+    trees,
+)
 
 ROWS = [
     row
@@ -9,6 +20,7 @@ ROWS = [
         distributions,
         returns,
         losses,
+        policy_losses,
         transducers,
         pruning,
         evolution,
