@@ -31,7 +31,9 @@ def _remainders(be: Backend, z: Array) -> tuple[Array, Array]:
     log_gamma = inverse * polynomial(LOG_GAMMA_SERIES, inverse * inverse)
     digamma = -inverse * (0.5 + inverse * polynomial(DIGAMMA_SERIES, inverse * inverse))
     # A small `z` is brought back down by gamma(z + 1) = z * gamma(z).
-    product, slope = small + 1, 1.0  # of (small + 1) * (small + 2) * ...
+    # The slope of (small + 1) * (small + 2) * ... over that product is the sum of the factors'
+    # reciprocals, for which it saves the divisions.
+    product, slope = small + 1, 1.0
     for i in range(2, STIRLING_FROM):
         product, slope = product * (small + i), slope * (small + i) + product
     reciprocals, log_ratio = 1 / small + slope / product, xp.log(shifted / small)

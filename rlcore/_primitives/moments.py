@@ -19,8 +19,8 @@ class Moments(NamedTuple):
     """A mean and a population variance, with their residuals."""
 
     mean: Array
-    mean_residual: Array
     var: Array
+    mean_residual: Array
     var_residual: Array
 
 
@@ -53,7 +53,7 @@ def of_batch(be: Backend, x: Array, valid: Array, like: Array) -> tuple[Moments,
     deviations = samples - mean - residual
     squares = deviations**2 if valid is None else xp.where(by_feature(valid), deviations**2, 0.0)
     var = be.sum_last(squares / divisor, keepdims=True)
-    moments = [be.reshape(y, like.shape) for y in (mean, residual, var, xp.zeros_like(var))]
+    moments = [be.reshape(y, like.shape) for y in (mean, var, residual, xp.zeros_like(var))]
     is_per_entry = valid is not None and valid.ndim == x.ndim
     return Moments(*moments), be.reshape(count, like.shape if is_per_entry else ())
 
@@ -62,10 +62,10 @@ def mixed(be: Backend, base: Moments, other: Moments, share: Array) -> Moments:
     """Return the moments of a mixture in which `other` has the weight `share`."""
     gap = (other.mean - base.mean) + (other.mean_residual - base.mean_residual)
     var_gap = (other.var - base.var) + (other.var_residual - base.var_residual)
-    mean = added(base.mean, base.mean_residual, share * gap)
+    mean, mean_residual = added(base.mean, base.mean_residual, share * gap)
     var_step = share * var_gap + (share * gap) * ((1 - share) * gap)
     var, var_residual = added(base.var, base.var_residual, var_step)
-    return Moments(*mean, clamp(be, var, 0.0), var_residual)
+    return Moments(mean, clamp(be, var, 0.0), mean_residual, var_residual)
 
 
 def pooled(be: Backend, a: Moments, count_a: Array, b: Moments, count_b: Array) -> Moments:
@@ -78,32 +78,27 @@ def pooled(be: Backend, a: Moments, count_a: Array, b: Moments, count_b: Array) 
     return mixed(be, larger, smaller, share)
 
 
-def taken_apart(*state: Array) -> tuple[Moments, Array, Array]:
-    """Return the moments, the count and its residual, given the fields of a `RunningMoments`."""
-    mean, var, count, mean_residual, var_residual, count_residual = state
-    return Moments(mean, mean_residual, var, var_residual), count, count_residual
-
-
-def put_together(moments: Moments, count: Array, count_residual: Array) -> tuple[Array, ...]:
-    """Undo `taken_apart`."""
-    mean, mean_residual, var, var_residual = moments
-    return mean, var, count, mean_residual, var_residual, count_residual
-
-
 def _like_the_state(be: Backend, x: Array, mean: Array, *others: Array) -> Any:
     return [(mean.shape, x.dtype), (mean.shape, x.dtype), ((), x.dtype)] * 2
 
 
 @primitive(_like_the_state, eager_only=True)
-def updated_moments(be: Backend, x: Array, *arrays: Array) -> tuple[Array, ...]:
-    """Return the six fields of a `RunningMoments`, once it has taken in the samples of `x`.
-
-    `arrays` are those fields, and then optionally `valid`.
-    """
-    moments, count, count_residual = taken_apart(*arrays[:6])
-    batch, batch_count = of_batch(be, x, arrays[6] if arrays[6:] else None, moments.mean)
-    moments = pooled(be, moments, count, batch, batch_count)
-    return put_together(moments, *added(count, count_residual, batch_count))
+def updated_moments(
+    be: Backend,
+    x: Array,
+    mean: Array,
+    var: Array,
+    count: Array,
+    mean_residual: Array,
+    var_residual: Array,
+    count_residual: Array,
+    valid: Array = None,
+) -> tuple[Array, ...]:
+    """Return the six fields of a `RunningMoments`, once it has taken in the `valid` samples."""
+    batch, batch_count = of_batch(be, x, valid, mean)
+    new = pooled(be, Moments(mean, var, mean_residual, var_residual), count, batch, batch_count)
+    count, count_residual = added(count, count_residual, batch_count)
+    return new.mean, new.var, count, new.mean_residual, new.var_residual, count_residual
 
 
 def deviation(be: Backend, var: Array) -> Array:

@@ -19,9 +19,9 @@ def surrogate(
     xp = be.xp
     # Of PPO's two terms, the minimum is the one clipped from above where the advantage is positive,
     # and the one clipped from below where it is negative.
-    capped = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
-    floored = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
-    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, capped, floored))
+    lowered = xp.where(ratios <= 1 + upper, ratios, 1 + upper)
+    raised = xp.where(ratios >= 1 - lower, ratios, 1 - lower)
+    clipped = xp.where(xp.isnan(ratios), ratios, xp.where(advantages >= 0, lowered, raised))
     return (-advantages / divisor * clipped,)
 
 

@@ -26,6 +26,7 @@ def _masked_mean(be: Backend, x: Array, valid: Array, *, axes: tuple[int, ...]) 
     if valid is None:
         return be.sum_last(as_rows(x) / max(shape[-1], 1))
     valid = as_rows(valid)
+    # `count_valid` counts in integers, whose conversions would add a seventh to a small call.
     counts = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
     return be.sum_last(xp.where(valid, as_rows(x) / clamp(be, counts, 1.0), 0.0))
 

@@ -8,7 +8,7 @@ from rlcore_backends import Array, Backend, adapter_of, resolve, trees
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, optional_arg
 from .._compile import eager, fused
-from .._primitives.moments import added, pooled, put_together, taken_apart, updated_moments
+from .._primitives.moments import Moments, added, pooled, updated_moments
 from .._reduce import check_valid
 from . import _samples
 
@@ -32,7 +32,8 @@ def _in_containers_of(x: Any, tree: Any) -> Any:
 @fused
 def updated(be: Backend, x: Array, valid: Array, *state: Array) -> tuple[Array, ...]:
     """Return a leaf's state after the `valid` samples of `x`."""
-    return tuple(updated_moments(be, x, *state, *optional_arg(valid)))
+    mean, *others = updated_moments(be, x, *state, *optional_arg(valid))
+    return be.asarray(mean), *others  # a NumPy scalar would miss the next call's quick checks
 
 
 @eager
@@ -42,15 +43,23 @@ def _checked_update(be: Backend, x: ArrayLike, valid: ArrayLike, *state: ArrayLi
     valid = None if valid is None else check_valid(be, valid, x.shape[: x.ndim - mean.ndim])
     mean, var, *others = updated(be, x, valid, mean, *others)
     _samples.refuse_overflow(be, "x", x, valid, var)
-    return be.asarray(mean), var, *others
+    return mean, var, *others
+
+
+def _split(*state: Array) -> tuple[Moments, Array, Array]:
+    """Split a leaf's state into its moments, its count and the count's residual."""
+    mean, var, count, mean_residual, var_residual, count_residual = state
+    return Moments(mean, var, mean_residual, var_residual), count, count_residual
 
 
 @fused
 def _merged(be: Backend, own: Sequence[Array], others: Sequence[Array]) -> tuple[Array, ...]:
-    (a, count_a, residual_a), (b, count_b, residual_b) = taken_apart(*own), taken_apart(*others)
+    a, count_a, residual_a = _split(*own)
+    b, count_b, residual_b = _split(*others)
     larger, smaller = be.xp.maximum(count_a, count_b), be.xp.minimum(count_a, count_b)
-    total = added(larger, residual_a + residual_b, smaller)
-    return put_together(pooled(be, a, count_a, b, count_b), *total)
+    count, count_residual = added(larger, residual_a + residual_b, smaller)
+    new = pooled(be, a, count_a, b, count_b)
+    return new.mean, new.var, count, new.mean_residual, new.var_residual, count_residual
 
 
 class RunningMoments(NamedTuple):
@@ -165,11 +174,12 @@ class RunningMoments(NamedTuple):
         results = [_samples.unnormalize(leaf, mean, var) for mean, var, leaf in columns]
         return _in_containers_of(x, _shaped_like(self.mean, results))
 
-    def _leaf_states(self, name: str, of: "RunningMoments") -> list[tuple[Any, ...]]:
-        """Return the state of each leaf of `of`, in the order of this one's leaves."""
-        parts = of.mean, of.var, of.mean_residual, of.var_residual
+    def _leaf_states(self, name: str, moments: "RunningMoments") -> list[tuple[Any, ...]]:
+        """Return the state of each leaf of `moments`, in this one's order. Errors say `name`."""
+        parts = moments.mean, moments.var, moments.mean_residual, moments.var_residual
         columns = _checks.side_by_side(name, "this one", self.mean, *parts)
-        return [(mean, var, of.count, *rest, of.count_residual) for _, mean, var, *rest in columns]
+        count, count_residual = moments.count, moments.count_residual
+        return [(mean, var, count, *rest, count_residual) for _, mean, var, *rest in columns]
 
     def _from_leaf_states(self, states: Sequence[Sequence[Array]]) -> "RunningMoments":
         means, variances, counts, *residuals, count_residuals = zip(*states, strict=True)

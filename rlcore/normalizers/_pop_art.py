@@ -68,8 +68,8 @@ def _checked_update(
         )
     if bias.ndim or units > 1:
         _checks.has_shape("bias", bias, (units,))
-    moments = mean, mean_residual, var, var_residual
-    weight, bias, mean, mean_residual, var, var_residual = _updated(
+    moments = mean, var, mean_residual, var_residual
+    weight, bias, mean, var, mean_residual, var_residual = _updated(
         be, targets, valid, weight, bias, rate, *moments, unit_axis=unit_axis
     )
     _samples.refuse_overflow(be, "targets", targets, valid, var)

@@ -77,7 +77,7 @@ def _checked_return_update(
     sums, returns = _running_returns(be, returns, gamma, rewards, terminated, truncated, valid)
     mean, var, *others = updated(be, be.asarray(sums), valid, *moments)
     _samples.refuse_overflow(be, "rewards", rewards, valid, var)
-    return returns, gamma, be.asarray(mean), var, *others
+    return returns, gamma, mean, var, *others
 
 
 class ReturnScale(NamedTuple):

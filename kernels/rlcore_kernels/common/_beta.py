@@ -196,7 +196,7 @@ def beta_kl(plan: Any, *arrays: Any) -> None:
 
 @helper
 def _log_gamma_draw(alpha: Any, normals: Any, uniforms: Any, count: int, i: int, stop: int) -> Any:
-    """Return the logs of `count` gamma variables' pack at `i`, and their slopes by `alpha`."""
+    """Return the pack of log-gamma draws at `i`, of `count` in all, and its slopes by `alpha`."""
     inverse = ONE / (alpha + _BOOST)
     e = load(normals, i, stop, ZERO) * sqrt(inverse)
     value = polynomial(normals, _P3, e) * inverse + polynomial(normals, _P2, e)

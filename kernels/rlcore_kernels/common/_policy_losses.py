@@ -78,8 +78,9 @@ def _ppo_losses(
         log_ratio = load(log_probs, i, stop, ZERO) - load(old_log_probs, i, stop, ZERO)
         advantage = load(advantages, i, stop, ZERO)
         if has_valid:
-            counts = load(valid, i, stop, 0) != 0
-            log_ratio, advantage = where(counts, log_ratio, ZERO), where(counts, advantage, ZERO)
+            is_valid = load(valid, i, stop, 0) != 0
+            log_ratio = where(is_valid, log_ratio, ZERO)
+            advantage = where(is_valid, advantage, ZERO)
         ratio = exp(where(log_ratio > highest, highest, log_ratio))
         floor = where(advantage >= ZERO, ZERO, repeated(losses, ONE - lower[0]))
         ceiling = where(advantage >= ZERO, ONE + upper[0], repeated(losses, dual[0]))
@@ -125,8 +126,8 @@ def _dpg_losses(
             norm = unit * lane(sqrt(repeated(losses, total(squares))), 0)
             scale = scale if norm <= limit[0] else limit[0] / norm
         for i in range(first, end, LANES):
-            action = load(actions, i, end, ZERO)
-            slope = (action - action) - scale * load(gradients, i, end, ZERO)  # NaN shows
+            action = load(actions, i, end, ZERO)  # if it is not finite, its loss is NaN
+            slope = (action - action) - scale * load(gradients, i, end, ZERO)
             store(losses, i, end, HALF * slope * slope)
             store(slopes, i, end, slope)
 

@@ -90,7 +90,7 @@ def _both_sides(array: Any, mean: Any, std: Any, low: Any, high: Any) -> Any:
 
 @helper
 def _log_density(t: Any, mean: Any, std: Any, summary: Any) -> Any:
-    """Return it at a signed `t`, and its slopes by `mean`, `std` and the action.
+    """Return the log-density at a signed `t`, and its slopes by `mean`, `std` and the action.
 
     `summary` is from `_both_sides`.
     """
