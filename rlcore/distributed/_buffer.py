@@ -46,7 +46,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     capacity
         Slots over all shards, which divide them equally.
     shards
-        The number of actors. They are spread over the cluster's nodes.
+        The number of actors. Ray is asked to spread them over the nodes, and may do so unevenly.
     prefetch
         Fetch this many batches of the last size asked for in one round, and keep one round in
         flight. A batch then misses the steps and updates of up to twice as many calls.

@@ -50,16 +50,25 @@ def write(buffer, episodes):
     return lost
 
 
-def run(cluster):
-    other = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
-    cluster.wait_for_nodes()
-    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
-    buffer = rlcore.distributed.ReplayBuffer(4000, shards=4, n_step=3, gamma=1.0)
+def shards_on(node, buffer):
     calls = [
         actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
         for actor in buffer._store.client.actors
     ]
-    doomed = [shard for shard, node in enumerate(ray.get(calls)) if node == other.node_id]
+    return [shard for shard, node_id in enumerate(ray.get(calls)) if node_id == node.node_id]
+
+
+def run(cluster):
+    other = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
+    cluster.wait_for_nodes()
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+    # Ray spreads actors as best it can, and now and then puts all four on one node.
+    for _ in range(8):
+        buffer = rlcore.distributed.ReplayBuffer(4000, shards=4, n_step=3, gamma=1.0)
+        doomed = shards_on(other, buffer)
+        if 0 < len(doomed) < 4:
+            break
+        buffer.close()
     assert 0 < len(doomed) < 4
 
     assert not write(buffer, range(20))
