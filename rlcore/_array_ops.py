@@ -25,6 +25,29 @@ def as_rows(be: Backend, x: Array) -> Array:
     return x if x.ndim == 2 else be.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+def rows_in_place(be: Backend, x: Array) -> tuple[Array, Array]:
+    """Return a matrix that holds the rows of `x`, and their numbers in it or None for all in order.
+
+    Unlike `as_rows`, this does not copy a slice such as ``x[:, :-1]``, if the library has views.
+    The matrix then also holds the rows that the slice leaves out.
+    """
+    strides, width = be.strides(x), x.shape[-1]
+    if strides is None or 0 in x.shape or strides[-1] != 1:
+        return as_rows(be, x), None
+    axes = [(size, stride) for size, stride in zip(x.shape, strides[:-1], strict=False) if size > 1]
+    is_contiguous = all(
+        stride == width * math.prod(size for size, _ in axes[i + 1 :])
+        for i, (_, stride) in enumerate(axes)
+    )
+    if is_contiguous or any(stride <= 0 or stride % width for _, stride in axes):
+        return as_rows(be, x), None
+    rows, height = be.arange(1), 1
+    for size, stride in axes:
+        rows = rows[..., None] + be.arange(size) * (stride // width)
+        height += (size - 1) * (stride // width)
+    return be.restrided(x, (height, width), (width, 1)), be.reshape(rows, (-1,))
+
+
 def shaped(be: Backend, x: Array, shape: Shape) -> Array:
     """Reshape, unless there is no need: on small tensors even that is a cost worth saving."""
     return x if x.shape == shape else be.reshape(x, shape)

@@ -154,6 +154,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         self.values, self.device = values, device
         self.shape, self.ndim, self.size = values.shape, values.ndim, values.size
         self.dtype, self.flags = values.dtype, values.flags
+        self.itemsize, self.strides = values.itemsize, values.strides
         self.data = types.SimpleNamespace(ptr=values.ctypes.data)
 
     def __array__(self, dtype=None, copy=None):
@@ -204,6 +205,10 @@ def asarray(x, dtype=None, copy=None, device=None):
     return x.astype(dtype or x.dtype, copy=bool(copy))
 
 
+def as_strided(x, shape, strides):
+    return _holding(np.lib.stride_tricks.as_strided(x.values, shape, strides), x.device)
+
+
 def _function(name):
     if name == "broadcast_to":
         return lambda x, shape: _holding(np.broadcast_to(x.values, shape), x.device)
@@ -245,6 +250,7 @@ def install(driver=None):
         cuda=cuda,
         empty=empty,
         full=_computing(np.full),
+        lib=types.SimpleNamespace(stride_tricks=types.SimpleNamespace(as_strided=as_strided)),
         add=types.SimpleNamespace(at=_assigning(np.add.at)),
         random=types.SimpleNamespace(randint=_computing(np.random.randint), seed=np.random.seed),
         asnumpy=ndarray.get,

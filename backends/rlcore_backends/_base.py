@@ -245,6 +245,27 @@ class Backend:
         written = xp.reshape(xp.take(rows, source) == all_rows, (-1,) + (1,) * (x.ndim - 1))
         return xp.where(written, xp.take(values, source, axis=0), x)
 
+    def add_rows(self, x: Array, rows: Array, values: Array) -> Array:
+        """Like `put` for matrices, but add `values` to those rows, as often as each is named."""
+        is_named = self.arange(x.shape[0], rows.dtype)[:, None] == rows
+        return x + self.xp.astype(is_named, x.dtype) @ values
+
+    def true_places(self, flags: Array) -> Array | None:
+        """Return where a vector is True, or None if no shape may depend on values here.
+
+        On a GPU, this waits for the flags.
+        """
+        dynamic = self.xp.__array_namespace_info__().capabilities()["data-dependent shapes"]
+        return self.xp.nonzero(flags)[0] if dynamic else None
+
+    def strides(self, x: Array) -> Shape | None:
+        """Return the strides of `x` in entries, or None if `restrided` cannot be applied to it."""
+        return None
+
+    def restrided(self, x: Array, shape: Shape, strides: Shape) -> Array:
+        """Return a view of the memory from the first entry of `x` on. Autodiff does not see it."""
+        raise NotImplementedError
+
     def count_below(self, increasing: Array, x: Array) -> Array:
         """Count the entries of a sorted vector that are below each entry of the vector `x`."""
         return self.xp.searchsorted(increasing, x)
@@ -307,6 +328,26 @@ class Backend:
         """Like `scan` without a carry: call `function` on one entry at a time, and stack."""
         return self.scan(lambda _, *entries: (None, function(*entries)), None, *inputs)[1]
 
+    def scan_tiles(
+        self, step: Callable[..., tuple[Any, Arrays]], carry: Any, *inputs: Array, size: int
+    ) -> tuple[Any, Arrays]:
+        """Like `scan`, over tiles of `size` entries of the first axis. The last may be shorter.
+
+        Each output of `step` has a row for each entry. It is written straight into the result, so
+        that nothing is held twice.
+        """
+        length, results = inputs[0].shape[0], []
+        if length <= size:
+            return step(carry, *inputs)
+        for start in range(0, length, size):
+            stop = min(start + size, length)
+            carry, tiles = step(carry, *[x[start:stop, ...] for x in inputs])
+            if not start:
+                results = [self.zeros((length, *x.shape[1:]), x.dtype) for x in tiles]
+            rows = self.arange(stop - start) + start
+            results = [self.put(x, rows, tile) for x, tile in zip(results, tiles, strict=True)]
+        return carry, tuple(results)
+
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays
     ) -> Arrays:
@@ -332,6 +373,16 @@ class Backend:
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiply matrices in the full precision of their dtype, despite TF32 or autocast."""
         return a @ b
+
+    def layer_matmul(self, a: Array, b: Array) -> Array:
+        """Multiply matrices as fast as a network's layer does, with TF32 if the user allows it.
+
+        The factors may differ in dtype. The product is summed in float32 or wider, and keeps
+        that dtype under autocast.
+        """
+        names = self.dtype_name(a.dtype), self.dtype_name(b.dtype)
+        dtype = self.dtype("float64" if "float64" in names else "float32")
+        return self.asarray(a, dtype) @ self.asarray(b, dtype)
 
     def erf(self, x: Array) -> Array:
         values = self.to_host(x)

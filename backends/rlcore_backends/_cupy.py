@@ -93,6 +93,15 @@ class CuPyBackend(EagerCudaBackend):
         x[rows] = values
         return x
 
+    def true_places(self, flags: Array) -> Array | None:
+        return None if self.is_capturing() else cupy.nonzero(flags)[0]
+
+    def strides(self, x: Array) -> Shape:
+        return tuple(stride // x.itemsize for stride in x.strides)
+
+    def restrided(self, x: Array, shape: Shape, strides: Shape) -> Array:
+        return cupy.lib.stride_tricks.as_strided(x, shape, [n * x.itemsize for n in strides])
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         batch = x.shape[:-1]
         firsts = self.xp.reshape(self.arange(math.prod(batch)) * size, (*batch, 1))

@@ -117,6 +117,12 @@ class NumPyBackend(Backend):
         x[rows] = values
         return x
 
+    def strides(self, x: Array) -> Shape | None:
+        return tuple(stride // x.itemsize for stride in x.strides) if x.flags.aligned else None
+
+    def restrided(self, x: Array, shape: Shape, strides: Shape) -> Array:
+        return np.lib.stride_tricks.as_strided(x, shape, [n * x.itemsize for n in strides])
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         batch = x.shape[:-1]
         firsts = np.arange(0, math.prod(batch) * size, size).reshape(*batch, 1)

@@ -1,6 +1,6 @@
 """How `rlcore` declares primitives and hand-written gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -123,12 +123,19 @@ class FirstOrder:
         `variables` inputs.
     variables
         How many of the inputs, from the first on, carry gradient. The others are constants.
+    selective
+        Whether `backward` also takes `wanted`, a flag for each variable, and gives only the
+        gradients of those that are flagged.
+    kernel_bound
+        Whether kernels do the heavy work, so that on a CPU any library may run the rest.
     """
 
     name: str
     forward: Callable[..., Arrays]
     backward: Callable[..., Arrays]
     variables: int = 1
+    selective: bool = False
+    kernel_bound: bool = True
 
     def __post_init__(self) -> None:
         FIRST_ORDER_RULES[self.name] = self
@@ -139,6 +146,16 @@ class FirstOrder:
     def value(self, be: Runner, *inputs: Array, **options: Any) -> Array:
         """Return the result alone, and save nothing for a backward pass."""
         return self.forward(be, *inputs, save=False, **options)[0]
+
+    def gradients(self, backward: Callable[..., Arrays], wanted: Sequence[bool]) -> list[Array]:
+        """Return a gradient or None for each input, given whether autodiff asks for each.
+
+        `backward` runs the backward pass, and passes any keywords on as options.
+        """
+        given = [i < self.variables and (x or not self.selective) for i, x in enumerate(wanted)]
+        options = {"wanted": tuple(given[: self.variables])} if self.selective else {}
+        gradients = iter(backward(**options) if any(given) else ())
+        return [next(gradients) if is_given else None for is_given in given]
 
     def unsupported_derivative(self) -> TypeError:
         return TypeError(

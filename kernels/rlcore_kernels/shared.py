@@ -63,6 +63,9 @@ QUADRATURE_WEIGHTS = (
 # The steps of Newton's method that find its quantile, to the precision of float64.
 QUANTILE_STEPS = 4
 
+# Below this log-probability, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
+LOG_OF_ZERO = -1e4
+
 # A row's class in the gathering primitives: nothing to gather, or padding that is never read.
 NO_CLASS, SKIP_ROW = -1, -2
 

@@ -34,6 +34,7 @@ from . import (
     take,
     targets,
     threefry,
+    tokens,
     tree,
     truncated,
     windows,
@@ -135,6 +136,22 @@ def _scaled_logits(rng: Any, width: int) -> Arguments:
 def _logit_entropy_gradient(rng: Any, width: int) -> Arguments:
     (x, scales), _ = _scaled_logits(rng, width)
     return (x[3:], scales[3:], rng.random(_ROWS - 3)), {}
+
+
+def _token_statistics(rng: Any, width: int) -> Arguments:
+    inputs = _logits(rng, width), rng.integers(-2, width, _ROWS, np.int32), np.array([0.75])
+    if rng.random() < 0.5:
+        return inputs, {}
+    rows = rng.permutation(_ROWS)[:-4]
+    return (inputs[0], inputs[1][rows], inputs[2], rows), {}
+
+
+def _token_gradient(rng: Any, width: int) -> Arguments:
+    inputs, _ = _token_statistics(rng, width)
+    _, *statistics = _PORTABLE.run(tokens.token_statistics.portable, inputs, {})
+    shape = (2, len(inputs[1]))
+    cotangents = rng.normal(size=shape) * (rng.random(shape) < 0.7) * ~np.isnan(statistics[0])
+    return (*inputs[:3], *cotangents, *statistics, *inputs[3:]), {}
 
 
 def _gather(rng: Any, width: int) -> Arguments:
@@ -323,6 +340,8 @@ CASES = {
         Case(softmax.logit_entropy_gradient, _logit_entropy_gradient, FULL + HALF),
         Case(softmax.choose, _choose, FULL),
         Case(softmax.sample_rows, _sample_rows, FULL),
+        Case(tokens.token_statistics, _token_statistics, FULL + HALF),
+        Case(tokens.token_gradient, _token_gradient, FULL + HALF),
         Case(scores.gather_scores, _gather, FULL + HALF),
         Case(scores.scatter_scores, _scatter, FULL + HALF),
         Case(cells.padded_cells, _padded_cells, exact=True),

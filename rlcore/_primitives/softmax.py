@@ -4,13 +4,11 @@ import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
-from rlcore_kernels.shared import UNIFORM
+from rlcore_kernels.shared import LOG_OF_ZERO, UNIFORM
 
 from .._array_ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
 from .threefry import threefry
 
-#: Below this log-probability, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
-LOG_OF_ZERO = -1e4
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
 
 

@@ -3,6 +3,7 @@
 import math
 
 from rlcore_backends import Array, Backend, Shape
+from rlcore_kernels.shared import LOG_OF_ZERO
 
 from .._array_ops import as_rows, clamp, masked, never_negative, optional_arg, shaped
 from .._compile import fused
@@ -116,7 +117,7 @@ def kl(be: Backend, log_p: Array, log_q: Array) -> Array:
     xp = be.xp
     p_allows = log_p != -math.inf
     q_allows = log_q != -math.inf
-    both_allow = q_allows & ~(log_p < softmax.LOG_OF_ZERO)
+    both_allow = q_allows & ~(log_p < LOG_OF_ZERO)
     log_ratios = xp.where(both_allow, log_q, 0.0) - xp.where(both_allow, log_p, 0.0)
     close = both_allow & (log_ratios < 1)  # for larger ratios, expm1 could overflow
     p = xp.exp(log_p)

@@ -5,7 +5,7 @@ Value losses are not reduced. `mask` marks legal actions, and `valid` the steps 
 count.
 """
 
-from ._advantages import group_advantages, normalize_advantages
+from ._advantages import group_advantages, normalize_advantages, token_gae
 from ._distributional import (
     categorical_cross_entropy,
     categorical_double_q_learning,
@@ -13,8 +13,10 @@ from ._distributional import (
     categorical_q_learning,
     categorical_td_learning,
 )
+from ._dpo import dpo_loss
 from ._gradients import clip_gradient, dpg_loss
 from ._grpo import grpo_loss, kl_estimate
+from ._linear import linear_token_log_probs
 from ._mean import masked_mean
 from ._policy import (
     clipped_surrogate_pg_loss,
@@ -25,6 +27,7 @@ from ._policy import (
 from ._ppo import ppo_loss, ratio_statistics
 from ._quantile import quantile_q_learning
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
+from ._rollouts import rollout_weights
 from ._tokens import token_entropy, token_log_probs
 from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
 from ._transducer.paths import transducer_align, transducer_lattice
@@ -54,6 +57,7 @@ __all__ = [
     "clipped_value_loss",
     "double_q_learning",
     "dpg_loss",
+    "dpo_loss",
     "entropy_loss",
     "expected_sarsa",
     "expectile_loss",
@@ -63,6 +67,7 @@ __all__ = [
     "huber_loss",
     "kl_estimate",
     "l2_loss",
+    "linear_token_log_probs",
     "masked_mean",
     "normalize_advantages",
     "policy_gradient_loss",
@@ -76,6 +81,7 @@ __all__ = [
     "rna_loss_and_grad",
     "rnnt_loss",
     "rnnt_loss_and_grad",
+    "rollout_weights",
     "sarsa",
     "signed_expm1",
     "signed_hyperbolic",
@@ -85,6 +91,7 @@ __all__ = [
     "td_learning",
     "tiled_transducer_loss",
     "token_entropy",
+    "token_gae",
     "token_log_probs",
     "transducer_align",
     "transducer_band",

@@ -1,15 +1,16 @@
-"""Centring and scaling advantages. No result carries gradient."""
+"""Advantages of steps, groups and tokens. No result carries gradient."""
 
 import numpy as np
 
 from rlcore_backends import Array, Backend, resolve
-from rlcore_kernels.shared import HEADROOM
+from rlcore_kernels.shared import ADVANTAGE, HEADROOM
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, as_rows, optional_arg, shaped
+from .._array_ops import ArrayLike, ArrayT, advanced, as_rows, clamp, optional_arg, shaped
 from .._compile import eager, fused
+from .._primitives.recurrence import discounted_sums, recurrence
 from .._primitives.standardize import deviations_and_count, spread, standardize
-from .._reduce import check_valid, zero_invalid
+from .._reduce import check_valid, count_valid, zero_invalid
 
 # The kernels give a row to one thread or block, so longer rows are faster as array code.
 _LONGEST_FOR_A_KERNEL = 1 << 14
@@ -48,7 +49,6 @@ def _checked_normalize(be: Backend, x: Array, valid: Array, eps: float, *, ddof:
     return _normalize(be, x, valid, _checks.setting(be, "eps", eps, x.dtype), ddof=ddof)
 
 
-@fused
 def _centre_groups(
     be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, ddof: int
 ) -> Array:
@@ -61,6 +61,20 @@ def _centre_groups(
         return deviations * HEADROOM
     of_batch = deviations_and_count(be, _in_one_row(be, x), _in_one_row(be, valid))
     return zero_invalid(be, valid, deviations / spread(be, *of_batch, eps, ddof)[0, 0])
+
+
+@fused
+def _group_advantages(
+    be: Backend, x: Array, valid: Array, eps: Array, *, scale: str, baseline: str, ddof: int
+) -> Array:
+    centred = _centre_groups(be, x, valid, eps, scale=scale, ddof=ddof)
+    if baseline == "mean":
+        return centred
+    # A reward lies n / (n - 1) times as far from the mean of the others as from the mean of all n.
+    count = be.full((), x.shape[-1], x.dtype)
+    if valid is not None:
+        count = count_valid(be, valid, x, -1)[..., None]
+    return centred * (count / clamp(be, count - 1, 1.0))
 
 
 def normalize_advantages(
@@ -100,11 +114,12 @@ def group_advantages(
     rewards: ArrayT,
     *,
     scale: bool | str = True,
+    baseline: str = "mean",
     ddof: int = 1,
     eps: float = 1e-4,
     valid: ArrayLike = None,
 ) -> ArrayT:
-    """Return each reward minus its group's mean, over ``std + eps``, without gradient.
+    """Return each reward minus its group's baseline, over ``std + eps``, without gradient.
 
     A group of equal rewards gives exactly 0.
 
@@ -115,6 +130,9 @@ def group_advantages(
     scale
         True or "group" takes `std` over each group (Shao et al. 2024), and "batch" over all the
         rewards. False or "none" divides by nothing.
+    baseline
+        "mean" is the group's mean. "leave_one_out" is the mean of the group's other rewards (Kool
+        et al. 2019), which with ``scale=False`` is RLOO. A reward with no others gives 0.
     ddof
         The variance is the sum of squares over ``count - ddof``.
     valid
@@ -134,6 +152,7 @@ def group_advantages(
     """
     be = resolve(rewards, valid)
     ddof = _checks.count("ddof", ddof, 0)
+    _checks.choice("baseline", baseline, ("mean", "leave_one_out"))
     if isinstance(scale, str):
         _checks.choice("scale", scale, ("group", "batch", "none"))
     else:
@@ -144,4 +163,67 @@ def group_advantages(
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in _checks.classes("rewards", x).shape:
         return x
-    return _centre_groups(be, be.stop_gradient(x), valid, epsilon, scale=scale, ddof=ddof)
+    return _group_advantages(
+        be, be.stop_gradient(x), valid, epsilon, scale=scale, baseline=baseline, ddof=ddof
+    )
+
+
+@fused
+def _token_gae(
+    be: Backend, rewards: Array, values: Array, valid: Array, gamma: Array, lam: Array
+) -> tuple[Array, ...]:
+    xp, shape = be.xp, rewards.shape
+    rewards, values, valid = (as_rows(be, x).T for x in (rewards, values, valid))
+    gamma, lam, never = be.reshape(gamma, (1, 1)), be.reshape(lam, (1, 1)), xp.zeros_like(valid)
+    # These sums end at each valid token, so they carry its value back over those that are not.
+    own = zero_invalid(be, valid, values)
+    nearest = discounted_sums(be, own, be.full((1, 1), 1, own.dtype), valid)
+    steps = rewards, values, advanced(be, nearest, 0), never, never, gamma, lam, valid
+    results = recurrence(be, *steps, form=ADVANTAGE)
+    # Flattening copies, so that the results are contiguous.
+    return tuple(be.reshape(be.reshape(x.T, (-1,)), shape) for x in results)
+
+
+def token_gae(
+    rewards: ArrayT,
+    values: ArrayLike,
+    valid: ArrayLike,
+    *,
+    gamma: ArrayLike = 1.0,
+    lam: ArrayLike = 1.0,
+) -> tuple[ArrayT, ArrayT]:
+    """Return generalised advantages of a completion's tokens, and the targets ``A + values``.
+
+    ``A[t] = rewards[t] + gamma * values[next] - values[t] + gamma * lam * A[next]``, where `next`
+    is the next valid token. After the last one, both terms are 0. No result carries gradient.
+
+    Parameters
+    ----------
+    rewards, values
+        Shape ``(..., T)``, batch first. ``values[..., t]`` is the value before token `t` is chosen.
+    valid
+        Of the same shape: True for the tokens that the policy chose. The others, such as a prompt,
+        tool output or padding, may hold anything, take no discount and give 0. So put a
+        completion's reward on its last *valid* token.
+    gamma, lam
+        The discount and the decay of the trace: scalars in ``[0, 1]``.
+
+    Returns
+    -------
+    advantages, targets
+        Shape ``(..., T)``.
+
+    Examples
+    --------
+    >>> rlcore.losses.token_gae([0, 0, 1], [0.25, 99, 0.5], [1, 0, 1], lam=0.5)[0]
+    array([0.5, 0. , 0.5], dtype=float32)
+    """
+    be = resolve(rewards, values, valid, gamma, lam)
+    x, values = _checks.floats(be, rewards=rewards, values=values)
+    valid = _checks.flags(be, "valid", valid)
+    _, values, valid = _checks.like_first(
+        be, rewards=_checks.classes("rewards", x), values=values, valid=valid
+    )
+    gamma = _checks.setting(be, "gamma", gamma, x.dtype, 0, 1)
+    lam = _checks.setting(be, "lam", lam, x.dtype, 0, 1)
+    return _token_gae(be, *be.stop_gradients(x, values, valid, gamma, lam))

@@ -2,10 +2,10 @@
 
 import math
 
-from rlcore_backends import Array, Backend, resolve
+from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, along, weighted
+from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
 from .._compile import fused
 from .._primitives.policy_losses import capped, surrogate
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
@@ -91,6 +91,40 @@ def kl_estimate(
     )
 
 
+def _policy_losses(
+    be: Backend,
+    log_probs: Array,
+    ratios: Array,
+    advantages: Array,
+    limits: tuple[Array, Array, Array],
+    objective: str,
+) -> Array:
+    lower, upper, dual = limits
+    if objective == "cispo":
+        clipped = be.stop_gradient(clamp(be, ratios, 1 - lower, 1 + upper))
+        clipped = be.xp.where(be.xp.isnan(lower + upper), math.nan, clipped)
+        return weighted(be, -clipped * advantages, log_probs)
+    if dual is not None:
+        ratios = be.xp.where(advantages < 0, clamp(be, ratios, high=dual), ratios)
+        ratios = be.xp.where(be.xp.isnan(dual), math.nan, ratios)
+    return surrogate(be, ratios, advantages, lower, upper, divisor=1)[0]
+
+
+def _normalized(
+    be: Backend, losses: Array, valid: Array, denominator: Array, normalize: str
+) -> Array:
+    xp = be.xp
+    losses = zero_invalid(be, valid, losses)
+    if normalize == "none":
+        return losses
+    if normalize == "sequence":  # from here on there is one loss and one flag per sequence
+        losses = be.sum_last(losses / count_valid(be, valid, losses, -1)[..., None])
+        valid = xp.any(valid, axis=-1)
+    if denominator is not None:
+        return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
+    return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
+
+
 @fused
 def _grpo_loss(
     be: Backend,
@@ -98,31 +132,40 @@ def _grpo_loss(
     old_log_probs: Array,
     ref_log_probs: Array,
     advantages: Array,
+    weights: Array,
     valid: Array,
-    lower: Array,
-    upper: Array,
+    limits: tuple[Array, Array, Array],
     kl_coef: Array,
     denominator: Array,
     *,
     normalize: str,
+    ratio: str,
+    objective: str,
 ) -> Array:
     xp = be.xp
+
+    def for_each_token(x: Array) -> Array:
+        x = along(be, be.stop_gradient(x), log_probs)
+        return zero_invalid(be, valid, xp.broadcast_to(x, log_probs.shape))
+
     log_ratios = zero_invalid(be, valid, log_probs - be.stop_gradient(old_log_probs))
-    advantages = along(be, be.stop_gradient(advantages), log_probs)
-    advantages = zero_invalid(be, valid, xp.broadcast_to(advantages, log_probs.shape))
+    if ratio == "sequence":
+        means = be.sum_last(log_ratios) / count_valid(be, valid, log_ratios, -1)
+        log_ratios = xp.broadcast_to(be.asarray(means)[..., None], log_probs.shape)
+    advantages = for_each_token(advantages)
+    if weights is not None:  # they are not negative, so they commute with the clipping
+        advantages = weighted(be, for_each_token(weights), advantages)
     ratios = xp.exp(capped(be, log_ratios))
-    (losses,) = surrogate(be, ratios, advantages, lower, upper, divisor=1)
+    losses = _policy_losses(be, log_probs, ratios, advantages, limits, objective)
     if ref_log_probs is not None:
         penalized = valid & (kl_coef != 0)
         ref_log_ratios = zero_invalid(be, penalized, be.stop_gradient(ref_log_probs) - log_probs)
         losses = losses + weighted(be, kl_coef, _k3(be, ref_log_ratios))
-    losses = zero_invalid(be, valid, losses)
-    if normalize == "sequence":  # from here on there is one loss and one flag per sequence
-        losses = be.sum_last(losses / count_valid(be, valid, log_probs, -1)[..., None])
-        valid = xp.any(valid, axis=-1)
-    if denominator is not None:
-        return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
-    return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
+    return _normalized(be, losses, valid, denominator, normalize)
+
+
+def _check_per_token_or_sequence(be: Backend, name: str, x: Array, shape: Shape) -> Array:
+    return _checks.broadcast(be, name, x, shape if x.ndim == len(shape) else shape[:-1])
 
 
 def grpo_loss(
@@ -136,8 +179,12 @@ def grpo_loss(
     clip: ArrayLike = 0.2,
     ref_log_probs: ArrayLike = None,
     kl_coef: ArrayLike = 0.0,
+    ratio: str = "token",
+    objective: str = "clip",
+    dual_clip: ArrayLike = None,
+    weights: ArrayLike = None,
 ) -> ArrayT:
-    """Return PPO's clipped loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
+    """Return a clipped policy loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
 
     Only `log_probs` carries gradient, so it may stand in for `old_log_probs` on fresh samples.
     The log-ratios to the old and the reference policy are capped as in `kl_estimate`, so that no
@@ -152,17 +199,28 @@ def grpo_loss(
     normalize
         "sequence" averages within each sequence and then over those with a valid token, as GRPO
         does. "token" averages over all valid tokens, as DAPO does. "fixed" divides their sum by the
-        size of `log_probs`, padding included, as Dr. GRPO does.
+        size of `log_probs`, padding included, as Dr. GRPO does. "none" returns each token's loss.
     denominator
         Replaces that last divisor. When accumulating gradients, pass the whole batch's number of
         sequences, valid tokens, or sequences times the maximum length.
     clip
         A scalar or a ``(lower, upper)`` pair, as in `clipped_surrogate_pg_loss`.
+    ratio
+        "token" gives each token its own ratio to the old policy. "sequence" gives all of them the
+        exponential of their sequence's mean log-ratio, as GSPO does (Zheng et al. 2025).
+    objective
+        "clip" is PPO's. "cispo" is ``-clipped_ratio * advantage * log_prob``, with no gradient
+        through the ratio, so that clipped tokens still learn (Chen et al. 2025).
+    dual_clip
+        Caps the ratios of negative advantages (Ye et al. 2020). At least 1, and only with "clip".
+    weights
+        Multiply the policy term, but not the KL. At least 0, and shaped like `advantages` may be.
+        See `rollout_weights`.
 
     Returns
     -------
     loss
-        A scalar.
+        A scalar, or with "none" shaped like `log_probs`, and 0 where not valid.
 
     Examples
     --------
@@ -170,7 +228,15 @@ def grpo_loss(
     >>> float(rlcore.losses.grpo_loss(log_probs, log_probs, [1, -1], valid, normalize="token"))
     -0.5
     """
-    _checks.choice("normalize", normalize, ("sequence", "token", "fixed"))
+    _checks.choice("normalize", normalize, ("sequence", "token", "fixed", "none"))
+    _checks.choice("ratio", ratio, ("token", "sequence"))
+    _checks.choice("objective", objective, ("clip", "cispo"))
+    if normalize == "none" and denominator is not None:
+        raise ValueError('denominator must be None with normalize="none", which divides by nothing')
+    if objective == "cispo" and dual_clip is not None:
+        raise ValueError(
+            'dual_clip must be None with objective="cispo", where clip caps all ratios'
+        )
     lower, upper = clip_pair("clip", clip)
     be = resolve(
         log_probs,
@@ -182,6 +248,8 @@ def grpo_loss(
         kl_coef,
         lower,
         upper,
+        dual_clip,
+        weights,
     )
     log_probs, old_log_probs, advantages = _checks.floats(
         be, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
@@ -200,8 +268,15 @@ def grpo_loss(
         valid=valid,
         ref_log_probs=ref_log_probs,
     )
-    per_token = advantages.ndim == valid.ndim
-    advantages = _checks.broadcast(be, "advantages", advantages, shape if per_token else shape[:-1])
+    advantages = _check_per_token_or_sequence(be, "advantages", advantages, shape)
+    if weights is not None:
+        weights = _checks.array(be, "weights", weights, dtype)
+        weights = _check_per_token_or_sequence(be, "weights", weights, shape)
+        with be.scope():
+            counted = valid if weights.ndim == valid.ndim else be.xp.any(valid, axis=-1)
+        weights = _checks.in_range(be, "weights", weights, 0, math.inf, valid=counted)
+    if dual_clip is not None:
+        dual_clip = _checks.setting(be, "dual_clip", dual_clip, dtype, 1, allow_bool=False)
     kl_coef = _checks.setting(be, "kl_coef", kl_coef, dtype)
     if denominator is not None:
         denominator = _checks.setting(be, "denominator", denominator, dtype, allow_bool=False)
@@ -212,10 +287,12 @@ def grpo_loss(
         old_log_probs,
         ref_log_probs,
         advantages,
+        weights,
         valid,
-        lower,
-        upper,
+        (lower, upper, dual_clip),
         kl_coef,
         denominator,
         normalize=normalize,
+        ratio=ratio,
+        objective=objective,
     )

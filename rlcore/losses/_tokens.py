@@ -3,80 +3,178 @@
 import math
 from typing import Any
 
-from rlcore_backends import Array, Backend, FirstOrder, resolve
-from rlcore_kernels.shared import SKIP_ROW
+import numpy as np
+
+from rlcore_backends import Array, Backend, DType, FirstOrder, Shape, resolve
+from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, as_rows, clamp, widened
+from .._array_ops import (
+    ArrayLike,
+    ArrayT,
+    cast_to,
+    clamp,
+    optional_arg,
+    rows_in_place,
+    widened,
+)
 from .._compile import fused
-from .._primitives.scores import gather_scores, scatter_scores
 from .._primitives.softmax import logit_entropy
-from .._reduce import check_valid
+from .._primitives.tokens import token_gradient, token_statistics
+from .._reduce import check_valid, zero_invalid
 
 _HOTTEST = 2.0**100  # a temperature that is as good as infinite
 
-# The score primitives also handle one fixed column, which is a transducer's blank. Tokens have no
-# use for it, so its score is dropped and its cotangent is 0.
+
+def rule_outputs(be: Backend, statistics: Any, save: bool, entropy: bool) -> Any:
+    """Return a forward pass's outputs. With `entropy`, its one result holds both kinds."""
+    log_probs, *saved = statistics
+    result = be.xp.stack([log_probs, saved[0]]) if entropy else log_probs
+    return (result, *saved) if save else (result,)
 
 
-def _forward(be: Backend, logits: Array, tokens: Array, scale: Array, *, save: bool) -> Any:
-    log_probs, _, peaks, masses = gather_scores(be, logits, tokens, scale, column=0, normalize=1)
-    return (log_probs, peaks, masses) if save else (log_probs,)
+def both_cotangents(be: Backend, cotangent: Array, entropy: bool) -> tuple[Array, ...]:
+    """Return the cotangents of the log-probabilities and the entropies."""
+    return be.unstack(cotangent) if entropy else (cotangent, be.xp.zeros_like(cotangent))
+
+
+def _forward(
+    be: Backend, logits: Array, classes: Array, scale: Array, *, save: bool, entropy: bool
+) -> Any:
+    matrix, rows = rows_in_place(be, logits)
+    statistics = token_statistics(be, matrix, classes, scale, *optional_arg(rows))
+    return rule_outputs(be, statistics, save, entropy)
 
 
 def _backward(
     be: Backend,
     cotangent: Array,
     logits: Array,
-    tokens: Array,
+    classes: Array,
     scale: Array,
-    peaks: Array,
-    masses: Array,
+    *saved: Array,
+    entropy: bool,
 ) -> Any:
-    d_column = be.xp.zeros_like(cotangent)
-    return scatter_scores(
-        be, logits, tokens, scale, cotangent, d_column, peaks, masses, column=0, normalize=1
+    matrix, rows = rows_in_place(be, logits)
+    per_token = *both_cotangents(be, cotangent, entropy), *saved, *optional_arg(rows)
+    (gradient,) = token_gradient(be, matrix, classes, scale, *per_token)
+    return (be.reshape(gradient, logits.shape),)
+
+
+_scores = FirstOrder("token_log_probs", _forward, _backward)
+
+
+def check_temperature(be: Backend, temperature: ArrayLike, dtype: DType) -> Array:
+    """Return the scale ``1 / temperature``."""
+    temperature = _checks.setting(
+        be, "temperature", temperature, dtype, positive=True, allow_bool=False
     )
-
-
-_picked_log_probs = FirstOrder("token_log_probs", _forward, _backward)
+    with be.scope():  # a scale of inf times a difference of 0 would be NaN, as would 0 times -inf
+        coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
+        return 1 / clamp(be, be.stop_gradient(temperature), coldest, _HOTTEST)
 
 
 def _check_logits(
     be: Backend, logits: ArrayLike, valid: ArrayLike, temperature: ArrayLike
 ) -> tuple[Array, Array, Array]:
-    """Return the logits in their own precision, `valid`, and the scale ``1 / temperature``."""
+    """Return the logits in their own precision, `valid`, and the scale."""
     logits = _checks.classes("logits", _checks.stored_floats(be, "logits", logits))
-    temperature = _checks.setting(
-        be, "temperature", temperature, widened(be, logits.dtype), positive=True, allow_bool=False
-    )
-    with be.scope():  # a scale of inf times a difference of 0 would be NaN, as would 0 times -inf
-        coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
-        scale = 1 / clamp(be, be.stop_gradient(temperature), coldest, _HOTTEST)
+    scale = check_temperature(be, temperature, widened(be, logits.dtype))
     return logits, check_valid(be, valid, logits.shape[:-1]), scale
 
 
+def check_tokens(
+    be: Backend, tokens: ArrayLike, support: ArrayLike, valid: Array, shape: Shape
+) -> tuple[Array, Array]:
+    """Return `tokens` and `support` as indices into logits of this `shape`."""
+    *batch, vocabulary = shape
+    tokens = _checks.broadcast(be, "tokens", _checks.integers(be, "tokens", tokens), tuple(batch))
+    tokens = _checks.indices(be, "tokens", tokens, vocabulary, valid)
+    if support is None:
+        return tokens, None
+    support = _checks.classes("support", _checks.integers(be, "support", support))
+    support = _checks.broadcast(be, "support", support, (*batch, support.shape[-1]))
+    known, known_valid = be.known(support), True if valid is None else be.known(valid)
+    if known is not None and known_valid is not None:
+        good = (known < vocabulary) | ~np.asarray(known_valid)[..., None]
+        _checks.require("support", known, good, f"below {vocabulary}, or -1 for padding")
+    return tokens, be.asarray(support, be.index)
+
+
+class Scoring:
+    """Which tokens get scored, and how their flat scores become the results.
+
+    Attributes
+    ----------
+    classes
+        The flattened tokens as int32, and `SKIP_ROW` for those that are not scored.
+    candidates
+        With a support, the classes whose logits are needed, of shape ``(..., K)`` and in range.
+    """
+
+    def __init__(
+        self, be: Backend, tokens: Array, support: Array, valid: Array, vocabulary: int
+    ) -> None:
+        xp, self.be, self.tokens = be.xp, be, tokens
+        is_sound = (tokens >= 0) & (tokens < vocabulary)
+        if support is not None:
+            is_sound = is_sound & xp.all(support < vocabulary, axis=-1)
+            # Samplers often list the chosen token twice. Once sorted, a repeat follows its first.
+            support = xp.sort(support, axis=-1)
+            before = xp.concat([xp.full_like(support[..., :1], -1), support[..., :-1]], axis=-1)
+            self.is_candidate = (support >= 0) & (support < vocabulary) & (support != before)
+            self.candidates = xp.where(self.is_candidate, support, 0)
+        self.is_scored = is_sound if valid is None else is_sound & valid
+        self.is_acceptable = is_sound if valid is None else is_sound | ~valid
+        self.classes = self._as_classes(tokens)
+
+    def _as_classes(self, places: Array) -> Array:
+        xp = self.be.xp
+        return xp.reshape(xp.astype(xp.where(self.is_scored, places, SKIP_ROW), xp.int32), (-1,))
+
+    def results(self, scores: Array, entropy: bool) -> tuple[Array, ...]:
+        """Return the log-probabilities, and with `entropy` the entropies, in the tokens' shape."""
+        xp, parts = self.be.xp, self.be.unstack(scores) if entropy else (scores,)
+        # Traced tokens cannot be checked, so a valid one that is out of range gives NaN.
+        shaped = [xp.reshape(x, self.tokens.shape) for x in parts]
+        return tuple(xp.where(self.is_acceptable, x, math.nan) for x in shaped)
+
+    def among_candidates(self, logits: Array, scale: Array, entropy: bool) -> tuple[Array, ...]:
+        """Return the `results`, given the logits of the `candidates`."""
+        be, xp = self.be, self.be.xp
+        is_own = self.is_candidate & (self.candidates == self.tokens[..., None])
+        is_listed = xp.any(is_own, axis=-1)
+        places = xp.where(is_listed, xp.argmax(xp.astype(is_own, xp.int8), axis=-1), NO_CLASS)
+        logits = xp.where(self.is_candidate, cast_to(be, logits, scale.dtype), -math.inf)
+        scores = _scores(be, logits, self._as_classes(places), scale, entropy=entropy)
+        log_probs, *entropies = self.results(scores, entropy)
+        return xp.where(self.is_scored & ~is_listed, -math.inf, log_probs), *entropies
+
+
 @fused
-def _log_probs(be: Backend, logits: Array, tokens: Array, valid: Array, scale: Array) -> Array:
-    xp = be.xp
-    in_range = (tokens >= 0) & (tokens < logits.shape[-1])
-    scored = in_range if valid is None else in_range & valid
-    classes = xp.astype(xp.where(scored, tokens, SKIP_ROW), xp.int32)
-    log_probs = _picked_log_probs(
-        be, as_rows(be, logits), xp.reshape(classes, (-1,)), xp.reshape(scale, (1,))
-    )
-    # A traced token cannot be checked, so a valid one that is out of range gives NaN.
-    acceptable = in_range if valid is None else in_range | ~valid
-    return xp.where(acceptable, xp.reshape(log_probs, tokens.shape), math.nan)
+def _log_probs(
+    be: Backend, logits: Array, tokens: Array, support: Array, valid: Array, scale: Array
+) -> Array:
+    scoring = Scoring(be, tokens, support, valid, logits.shape[-1])
+    scale = be.reshape(scale, (1,))
+    if support is not None:
+        logits = be.take_along(logits, scoring.candidates, -1)
+        return scoring.among_candidates(logits, scale, False)[0]
+    return scoring.results(_scores(be, logits, scoring.classes, scale, entropy=False), False)[0]
 
 
 def token_log_probs(
-    logits: ArrayT, tokens: ArrayLike, *, valid: ArrayLike = None, temperature: ArrayLike = 1.0
+    logits: ArrayT,
+    tokens: ArrayLike,
+    *,
+    valid: ArrayLike = None,
+    temperature: ArrayLike = 1.0,
+    support: ArrayLike = None,
 ) -> ArrayT:
     """Return ``log_softmax(logits / temperature)[tokens]``, and 0 for tokens that are not valid.
 
-    Nothing is shifted: ``logits[b, t]`` scores ``tokens[b, t]``. Shift the tokens rather than
-    slicing the logits, which would have to be copied. Only `logits` carries gradient, and only a
+    Nothing is shifted: ``logits[b, t]`` scores ``tokens[b, t]``. In eager NumPy, CuPy and Torch,
+    a slice such as ``logits[:, :-1]`` is not copied. Only `logits` carries gradient, and only a
     first derivative in reverse mode.
 
     Parameters
@@ -85,6 +183,12 @@ def token_log_probs(
         Shape ``(..., V)``, in any float precision.
     tokens, valid
         Shape ``(...)``. Where `valid` is False, the token and its logits may be anything.
+    temperature
+        A positive scalar, which may be traced.
+    support
+        Shape ``(..., K)``: the classes that a top-k or top-p sampler could choose from, in any
+        order, padded with -1. The softmax is over those alone, and a repeated one counts once. A
+        token that is not among them gives -inf.
 
     Returns
     -------
@@ -96,23 +200,22 @@ def token_log_probs(
     >>> rlcore.losses.token_log_probs(np.zeros((2, 4)), [3, -100], valid=[True, False]).round(3)
     array([-1.386,  0.   ])
     """
-    be = resolve(logits, tokens, valid, temperature)
+    be = resolve(logits, tokens, valid, temperature, support)
     scores, valid, scale = _check_logits(be, logits, valid, temperature)
-    tokens = _checks.broadcast(
-        be, "tokens", _checks.integers(be, "tokens", tokens), scores.shape[:-1]
-    )
-    tokens = _checks.indices(be, "tokens", tokens, scores.shape[-1], valid)
-    return _log_probs(be, scores, tokens, valid, scale)
+    tokens, support = check_tokens(be, tokens, support, valid, scores.shape)
+    return _log_probs(be, scores, tokens, support, valid, scale)
 
 
 @fused
 def _entropy(be: Backend, logits: Array, valid: Array, scale: Array) -> Array:
     xp = be.xp
-    batch = logits.shape[:-1]
+    batch, (matrix, rows) = logits.shape[:-1], rows_in_place(be, logits)
     # A scale of 0 tells the primitive to skip the row.
-    scales = xp.broadcast_to(scale, batch) if valid is None else xp.where(valid, scale, 0.0)
-    (entropies,) = logit_entropy(be, as_rows(be, logits), xp.reshape(scales, (-1,)))
-    return xp.reshape(entropies, batch)
+    scales = xp.reshape(zero_invalid(be, valid, xp.broadcast_to(scale, batch)), (-1,))
+    if rows is not None:
+        scales = be.put(be.full(matrix.shape[:1], 0, scale.dtype), rows, scales)
+    (entropies,) = logit_entropy(be, matrix, scales)
+    return xp.reshape(entropies if rows is None else be.take(entropies, rows), batch)
 
 
 def token_entropy(

@@ -49,6 +49,7 @@ sys.modules["rlcore_kernels.cuda._instructions"] = types.SimpleNamespace(
     narrow_to_float16=lambda x: np.float16(x).view(np.uint16),
     address_of=lambda x: x.address,
     as_words=lambda x: Pointer(x.address, x.array.nbytes // 4, np.uint32),
+    moved=lambda x, n: Pointer(x.address + int(n) * x.dtype.itemsize, len(x.array) - n, x.dtype),
     load_pack=lambda x, i: tuple(x.pack(i)),
     store_pack=lambda x, i, pack: x.pack(i).__setitem__(..., pack),
 )

@@ -24,6 +24,8 @@ cupy = cupy_stand_in.install(DRIVER)
 PASSES = {
     "gather_scores": 1,
     "scatter_scores": 1,
+    "token_statistics": 1,
+    "token_gradient": 1,
     "logit_entropy": 1,
     "logit_entropy_gradient": 2,
     "log_softmax": 2,

@@ -250,15 +250,12 @@ def test_eager_grad_by_a_python_temperature(lib):
 @pytest.mark.only("torch")
 def test_hand_written_gradients_survive_the_compiler(lib, row):
     line = Line(lib, row)
-    function, options, native, (weights,) = (
-        row.function,
-        row.options,
-        line.native,
-        line.native_weights,
-    )
+    function, options, native, weights = row.function, row.options, line.native, line.native_weights
 
     def total(point):
-        return (function(**{**native, **point}, **options) * weights).sum()
+        results = function(**{**native, **point}, **options)
+        results = results if isinstance(results, tuple) else (results,)
+        return sum((x * w).sum() for x, w in zip(results, weights, strict=True))
 
     line.check(backpropagate(lib, lib.compile(total), line.point))
     line.check(lib.compile(torch.func.grad(total))(line.point))

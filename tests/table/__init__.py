@@ -3,6 +3,7 @@
 from . import (
     distributions,
     evolution,
+    language_models,
     losses,
     policy_losses,
     pruning,
@@ -21,6 +22,7 @@ ROWS = [
         returns,
         losses,
         policy_losses,
+        language_models,
         transducers,
         pruning,
         evolution,

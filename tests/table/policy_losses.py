@@ -1,7 +1,7 @@
-"""Policy losses, those of language models among them, and their advantages."""
+"""Policy losses and their advantages."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
 from .distributions import softmax
 from .row import Row, each
@@ -37,43 +37,6 @@ def ratio_statistics(log_probs, old_log_probs, valid, clip):
 def normalized(advantages, valid):
     kept = advantages[valid]
     return np.where(valid, (advantages - kept.mean()) / (kept.std(ddof=1) + 1e-8), 0)
-
-
-def _grpo(normalize):
-    def oracle(log_probs, old_log_probs, advantages, valid, ref_log_probs, kl_coef):
-        x = ref_log_probs - log_probs
-        losses = ppo(np.exp(log_probs - old_log_probs), advantages[:, None], 0.2, 0.3) + kl_coef * (
-            np.expm1(x) - x
-        )
-        sequences = np.array([mean(*pair) for pair in zip(losses, valid, strict=True)])
-        return {
-            "sequence": mean(sequences, valid.any(1)),
-            "token": mean(losses, valid),
-            "fixed": (losses * valid).mean(),
-        }[normalize]
-
-    def make(d):
-        logs = {name: -d.unit(TOKENS) for name in ("log_probs", "old_log_probs", "ref_log_probs")}
-        return {**logs, "advantages": d.normal(), "valid": d.flags(TOKENS), "kl_coef": 0.125}
-
-    return Row(
-        f"losses.grpo_loss[{normalize}]",
-        make,
-        oracle,
-        {"normalize": normalize, "clip": (0.2, 0.3)},
-        variables=("log_probs",),
-        constants=("old_log_probs", "ref_log_probs", "advantages"),
-        shared=("kl_coef",),
-        bad={"kl_coef": -1.0},
-    )
-
-
-def _tokens(d):
-    return {
-        "logits": d.normal(2, 19),
-        "valid": d.flags(2) | (np.arange(2) == 0),
-        "temperature": 0.75,
-    }
 
 
 ROWS = [
@@ -150,66 +113,6 @@ ROWS = [
         batch_axis=None,
     ),
     Row(
-        "losses.token_log_probs",
-        lambda d: {**_tokens(d), "tokens": d.integers(19, 2)},
-        lambda logits, valid, temperature, tokens: (
-            valid
-            * np.take_along_axis(
-                special.log_softmax(logits / temperature, -1), tokens[..., None], -1
-            )[..., 0]
-        ),
-        variables=("logits",),
-        shared=("temperature",),
-        first_order=True,
-        bad={"tokens": 19, "temperature": 0.0},
-    ),
-    Row(
-        "losses.token_entropy",
-        _tokens,
-        lambda logits, valid, temperature: (
-            valid * stats.entropy(special.softmax(logits / temperature, -1), axis=-1)
-        ),
-        variables=("logits",),
-        shared=("temperature",),
-        bad={"temperature": -1.0},
-    ),
-    Row(
-        "losses.group_advantages",
-        lambda d: {"rewards": d.normal(4)},
-        each(lambda rewards: (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)),
-        constants=("rewards",),
-        bad={"rewards": np.nan},
-    ),
-    Row(
-        "losses.group_advantages[batch]",
-        lambda d: {"rewards": d.normal(4), "valid": d.flags(4) | (np.arange(4) < 2)},
-        lambda rewards, valid: (
-            valid
-            * (rewards - rewards.mean(-1, keepdims=True, where=valid))
-            / (rewards[valid].std(ddof=1) + 1e-4)
-        ),
-        {"scale": "batch"},
-        constants=("rewards",),
-    ),
-    *(
-        Row(
-            f"losses.kl_estimate[{name}]",
-            lambda d: {
-                "log_probs": -d.unit(TOKENS),
-                "ref_log_probs": -d.unit(TOKENS),
-                "valid": d.flags(TOKENS),
-            },
-            lambda log_probs, ref_log_probs, valid, k=k: mean(k(ref_log_probs - log_probs), valid),
-            {"estimator": name},
-            variables=("log_probs", "ref_log_probs"),
-        )
-        for name, k in {
-            "k1": lambda x: -x,
-            "k2": lambda x: x**2 / 2,
-            "k3": lambda x: np.expm1(x) - x,
-        }.items()
-    ),
-    Row(
         "losses.ppo_loss",
         lambda d: {**_log_probs(d), "advantages": d.normal(TOKENS), "clip": 0.25, "dual_clip": 1.5},
         dual_clipped_ppo,
@@ -248,5 +151,4 @@ ROWS = [
         shared=("dqda_clipping",),
         bad={"dqda_clipping": -1.0},
     ),
-    *map(_grpo, ("sequence", "token", "fixed")),
 ]

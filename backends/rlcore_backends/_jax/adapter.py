@@ -137,6 +137,12 @@ class JaxBackend(Backend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         return x.at[rows].set(values, wrap_negative_indices=False)
 
+    def add_rows(self, x: Array, rows: Array, values: Array) -> Array:
+        return x.at[rows].add(values, wrap_negative_indices=False)
+
+    def true_places(self, flags: Array) -> None:
+        return None
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         if x.ndim > 1:
             return jax.vmap(functools.partial(self.sum_into_bins, size=size))(x, bins)
@@ -158,6 +164,25 @@ class JaxBackend(Backend):
         carry = jax.tree.map(lambda x: varying_like(x, inputs), carry)
         return jax.lax.scan(lambda state, xs: step(state, *xs), carry, inputs, reverse=reverse)
 
+    def scan_tiles(
+        self, step: Callable[..., tuple[Any, Arrays]], carry: Any, *inputs: Array, size: int
+    ) -> tuple[Any, Arrays]:
+        length = inputs[0].shape[0]
+        if length <= size:
+            return step(carry, *inputs)
+
+        def advance(start: Any, state: Any, size: int = size) -> Any:
+            tiles = [jax.lax.dynamic_slice_in_dim(x, start, size) for x in inputs]
+            carry, outputs = step(state[0], *tiles)
+            pairs = zip(state[1], outputs, strict=True)
+            return carry, tuple(jax.lax.dynamic_update_slice_in_dim(*x, start, 0) for x in pairs)
+
+        _, outputs = jax.eval_shape(lambda: step(carry, *[x[:size] for x in inputs]))
+        state = carry, tuple(jnp.zeros((length, *x.shape[1:]), x.dtype) for x in outputs)
+        state = jax.tree.map(lambda x: varying_like(x, inputs), state)
+        state = jax.lax.fori_loop(0, length // size, lambda i, x: advance(i * size, x), state)
+        return advance(length - rest, state, rest) if (rest := length % size) else state
+
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays
     ) -> Arrays:
@@ -172,6 +197,9 @@ class JaxBackend(Backend):
 
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
+
+    def layer_matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, preferred_element_type=jnp.result_type(a, b, jnp.float32))
 
     def erf(self, x: Array) -> Array:
         return jax.lax.erf(x)

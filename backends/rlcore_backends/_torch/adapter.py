@@ -180,6 +180,21 @@ class TorchBackend(EagerCudaBackend):
                 return x.index_put_((rows,), values)
         return x.index_put_((rows,), values)
 
+    def add_rows(self, x: Array, rows: Array, values: Array) -> Array:
+        in_place = not private.in_func_transform()  # see `put`
+        return (x.index_add_ if in_place else x.index_add)(0, rows, values)
+
+    def true_places(self, flags: Array) -> Array | None:
+        has_values = not operations_are_intercepted() and is_plain(flags) and not flags.is_meta
+        return flags.nonzero()[:, 0] if has_values and not self.is_capturing() else None
+
+    def strides(self, x: Array) -> Shape | None:
+        is_followed = operations_are_intercepted() or (x.requires_grad and torch.is_grad_enabled())
+        return x.stride() if not is_followed and is_plain(x) else None
+
+    def restrided(self, x: Array, shape: Shape, strides: Shape) -> Array:
+        return x.as_strided(shape, strides)
+
     def unstack(self, x: Array) -> Arrays:
         return x.unbind()  # array-api-compat's fails under vmap
 
@@ -203,6 +218,12 @@ class TorchBackend(EagerCudaBackend):
             return (a.double() @ b.double()).to(a.dtype)
         with recompute.autocast_with(self.device.type, enabled=False):
             return a @ b
+
+    def layer_matmul(self, a: Array, b: Array) -> Array:
+        with recompute.autocast_with(self.device.type, enabled=False):
+            if self.platform in ("cuda", "meta") and a.dtype == b.dtype and a.itemsize == 2:
+                return torch.mm(a, b, out_dtype=torch.float32)  # Torch lacks this elsewhere
+            return super().layer_matmul(a, b)
 
     def erf(self, x: Array) -> Array:
         return torch.erf(x)

@@ -22,8 +22,8 @@ class _BoundRule:
 
     def run(self, function: Callable[..., Arrays], arrays: Arrays, **extra: bool) -> Arrays:
         be, options = self.be, {**self.options, **extra}
-        if be.kernels and be.platform == "cpu" and not operations_are_intercepted():
-            # Kernels do a rule's heavy work, so Torch's threads would not help at any size.
+        has_kernels = be.kernels and be.platform == "cpu" and not operations_are_intercepted()
+        if has_kernels and self.rule.kernel_bound:  # Torch's threads would not help at any size
             return via_numpy.run(be, function, arrays, options, any_size=True)
         return function(be, *arrays, **options)
 
@@ -46,14 +46,16 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array, *_: None) -> Arrays:
-        gradients: Arrays
+        def run(**extra: Any) -> Arrays:
+            bound, arrays = ctx.bound, (cotangent, *ctx.saved_tensors)
+            if torch.is_grad_enabled() or operations_are_intercepted():
+                bound = _BoundRule(bound.rule, bound.be, {**bound.options, **extra})
+                return _Backward.apply(bound, *arrays)
+            return bound.run(bound.rule.backward, arrays, **extra)  # nothing can differentiate this
+
         if cotangent is None:
-            gradients = ()
-        elif torch.is_grad_enabled() or operations_are_intercepted():
-            gradients = _Backward.apply(ctx.bound, cotangent, *ctx.saved_tensors)
-        else:  # nothing can differentiate this
-            gradients = ctx.bound.run(ctx.bound.rule.backward, (cotangent, *ctx.saved_tensors))
-        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+            return (None,) * len(ctx.needs_input_grad)
+        return None, *ctx.bound.rule.gradients(run, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, *_: Array) -> None:

@@ -12,7 +12,7 @@ from ._vector import LANES, convert, fma, total, where
 
 
 @inlined
-def _moments(x: Any, start: int, stop: int, shift: Any, scale: Any) -> Any:
+def mass_and_moment(x: Any, start: int, stop: int, shift: Any, scale: Any) -> Any:
     """Return the sums of ``exp(z)`` and ``z * exp(z)``, for ``z = (x - shift) * scale``."""
     mass = moment = 0.0
     for block in range(start, stop, BLOCK):
@@ -49,7 +49,7 @@ def softmax_mean(plan: None, x: Any, values: Any, out: Any) -> None:
 def _entropy(start: int, stop: int, log_probs: Any, out: Any) -> None:
     width = log_probs.shape[1]
     for row in range(start, stop):
-        out[row] = 0 - _moments(log_probs, row * width, (row + 1) * width, 0, 1)[1]
+        out[row] = 0 - mass_and_moment(log_probs, row * width, (row + 1) * width, 0, 1)[1]
 
 
 def entropy(plan: None, log_probs: Any, out: Any) -> None:
@@ -77,7 +77,7 @@ def _logit_entropy(start: int, stop: int, x: Any, scales: Any, out: Any) -> None
         out[row] = 0
         if scales[row] != 0:
             first, end = row * width, (row + 1) * width
-            mass, moment = _moments(x, first, end, peak(x, first, end), scales[row])
+            mass, moment = mass_and_moment(x, first, end, peak(x, first, end), scales[row])
             if mass != 0:
                 out[row] = np.log(mass) - moment / mass
 
@@ -96,7 +96,7 @@ def _gradient(start: int, stop: int, x: Any, scales: Any, cotangents: Any, out: 
                 store(out, i, end, 0)
             continue
         shift = peak(x, first, end)
-        mass, moment = _moments(x, first, end, shift, scale)
+        mass, moment = mass_and_moment(x, first, end, shift, scale)
         mean, factor = moment / mass, cotangents[row] * scale / mass
         for i in range(first, end, LANES):
             z = (load(x, i, end, -np.inf) - shift) * scale

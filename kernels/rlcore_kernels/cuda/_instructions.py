@@ -52,6 +52,16 @@ def as_words(typing_context: Any, x: Any) -> Any:
     return types.CPointer(types.uint32)(x), emit
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def moved(typing_context: Any, x: Any, count: Any) -> Any:
+    """Return a pointer to ``x[count]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
+
+    return x(x, types.int64), emit
+
+
 def _pack_type(pointer: Any) -> Any:
     entry = pointer.dtype if pointer.dtype in types.real_domain else types.uint32
     return types.UniTuple(entry, 8 * PACK_BYTES // entry.bitwidth)

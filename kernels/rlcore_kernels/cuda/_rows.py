@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import shared
 from ..interface import Plan, View
 from ..shared import SKIP_ROW
 from ._groups import Layout, largest, over_rows, place, total, wait_for_group
@@ -11,8 +12,7 @@ from ._jit import WARP, cuda, device
 from ._math import INF, ONE, ZERO, added, load, log, maximum, quick_exp, real, store
 from ._passes import Span, each, fold, over_packs, reduced, rewrite, span_of, summed, write_zeros
 
-#: Below this, `exp` gives 0 in every dtype. Unlike -inf, it is safe to multiply.
-LOG_OF_ZERO = np.float32(-1e4)
+LOG_OF_ZERO = np.float32(shared.LOG_OF_ZERO)
 
 
 @device
@@ -46,17 +46,23 @@ def _add_entries(sums: Any, xs: Any, _: Any, scale: Any) -> Any:
 
 
 @device
-def statistics(exchange: Any, x: Any, span: Span, scale: Any) -> Any:
+def raw_statistics(exchange: Any, x: Any, span: Span, scale: Any) -> Any:
     """With ``z = (x - peak) * scale``, return a row's peak and its mass, the sum of ``exp(z)``.
 
-    These are 0 and 1 if that sum is 0. Also return this thread's part of the moment, the sum of
-    ``z * exp(z)``. A thread rescales its sums when its peak rises (Milakov and Gimelshein 2018).
+    Also return this thread's part of the moment, the sum of ``z * exp(z)``. A thread rescales its
+    sums when its peak rises (Milakov and Gimelshein 2018).
     """
     zero, lanes = real(x, ZERO), span.lanes
     sums = fold(_add_entries, (real(x, -INF), zero, zero), (x, x), span, scale)
     peak = largest(exchange, sums[0], lanes)
     mass, moment = _rescaled(sums, peak, scale)
-    mass = total(exchange, mass, lanes)
+    return peak, total(exchange, mass, lanes), moment
+
+
+@device
+def statistics(exchange: Any, x: Any, span: Span, scale: Any) -> Any:
+    """Like `raw_statistics`, with a peak of 0 and a mass of 1 where the mass would be 0."""
+    peak, mass, moment = raw_statistics(exchange, x, span, scale)
     return peak if mass > ZERO else ZERO, ONE if mass == ZERO else mass, moment
 
 
