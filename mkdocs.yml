@@ -46,6 +46,7 @@ nav:
       - returns.md
       - normalizers.md
       - losses.md
+      - language-models.md
       - transducers.md
       - evolution.md
       - distributed.md

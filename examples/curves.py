@@ -6,7 +6,7 @@ def save_curve(path, curve, title, *, goal):
     save_curves(path, {None: curve}, title, goal=goal)
 
 
-def save_curves(path, curves, title, *, goal, measure="mean return"):
+def save_curves(path, curves, title, *, goal, measure="mean return", unit="environment steps"):
     """Plot a dict from names to curves, with a legend if there are several."""
     from matplotlib.figure import Figure
 
@@ -14,7 +14,7 @@ def save_curves(path, curves, title, *, goal, measure="mean return"):
     for name, curve in curves.items():
         axes.plot(list(curve), list(curve.values()), marker=".", label=name)
     axes.axhline(goal, color="grey", linestyle=":")
-    axes.set(title=title, xlabel="environment steps", ylabel=measure)
+    axes.set(title=title, xlabel=unit, ylabel=measure)
     if len(curves) > 1:
         axes.legend()
     axes.figure.savefig(path)

@@ -34,7 +34,7 @@ def commands(part, pytest_arguments, rehearse):
         yield [*python, "-m", "rlcore"], {}
         yield [*in_parallel, "tests/hardware"], {"RLCORE_BACKEND": "cupy"} if rehearse else {}
     elif part == "benchmarks":
-        for topic in ("gpu_logits", "gpu_replay", "gpu_training"):
+        for topic in ("gpu_logits", "gpu_output_layer", "gpu_replay", "gpu_training"):
             yield [*python, "benchmarks/run.py", topic], {}
     elif part != "sanitizer":
         only_list = ["--collect-only", "-q"] if rehearse and part != "cupy" else []

@@ -97,6 +97,33 @@ def test_small_networks_run_on_one_blas_thread(name, monkeypatch):
     assert run_python(code).stdout == "{1}\n"
 
 
+def save_tiny_chat_model(folder):
+    import tokenizers
+    import transformers
+
+    words = ["<end>", "<other>", "+", "?", *"012"]
+    vocabulary = tokenizers.models.WordLevel({x: i for i, x in enumerate(words)}, "<other>")
+    core = tokenizers.Tokenizer(vocabulary)
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=len(words), num_attention_heads=2, eos_token_id=0, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def test_grpo_raises_the_reward_of_a_tiny_random_model(tmp_path):
+    save_tiny_chat_model(tmp_path)
+    options = f"--model={tmp_path}", "--largest=1", "--learning-rate=3e-3", "--steps=80"
+    output, _ = run_example("grpo_addition", *options, plot=tmp_path / "a.png", HF_HUB_OFFLINE="1")
+    first, last = map(float, re.findall(r"fifth of the steps: ([\d.]+)", output))
+    assert last > max(first + 0.2, 0.6)  # one fixed answer would earn 0.5
+
+
 @pytest.mark.parametrize("loss", ["plain", "tiled", "pruned"])
 def test_spoken_digits_learns_to_tell_tones_apart(tmp_path, loss):
     for digit in range(10):

@@ -18,7 +18,7 @@ from .._reduce import check_valid
 from ._tokens import Scoring, both_cotangents, check_temperature, check_tokens, rule_outputs
 
 # A CPU is quickest while a tile stays in its cache. A GPU needs enough work for each launch.
-_TILE_ON_CPU, _TILE_ELSEWHERE = 1024, 8192
+_TILE_ON_CPU, _TILE_ELSEWHERE = 512, 8192
 _LARGEST_CAP = 1e30  # an infinite one would give inf * tanh(0)
 
 
@@ -136,7 +136,7 @@ def linear_token_log_probs(
     support
         Shape ``(..., K)``, as for `token_log_probs`. Only the logits of those classes are computed.
     tile_size
-        A tile has at most this many tokens and this many classes. By default 1,024 on a CPU and
+        A tile has at most this many tokens and this many classes. By default 512 on a CPU and
         8,192 elsewhere.
 
     Returns

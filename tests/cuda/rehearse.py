@@ -23,6 +23,7 @@ def shrink_benchmarks(cupy):
 
     sys.modules["torchaudio"] = types.SimpleNamespace(functional=rlcore.compat.torchaudio)
     import bench_gpu_logits
+    import bench_gpu_output_layer
     import bench_gpu_replay
     import bench_gpu_training
     import harness
@@ -39,6 +40,7 @@ def shrink_benchmarks(cupy):
     harness.report = lambda work, *figures, **verdict: print(work)
     bench_gpu_logits.SHAPES, bench_gpu_logits.TOKENS = {(2, 5, 3, 7): (1, 1)}, (2, 3, 9)
     bench_gpu_replay.CAPACITY = bench_gpu_training.CAPACITY = 1000
+    vars(bench_gpu_output_layer).update(TOKENS=3, WIDTH=4, VOCABULARY=9)
     bench_gpu_training.ROLLOUT = 4, 8
 
 

@@ -138,7 +138,14 @@ class Misaligned(HostAsGpu):
 
 @pytest.mark.parametrize(
     "name",
-    ["gather_scores", "scatter_scores", "log_softmax_gradient", "logit_entropy", "take_rows"],
+    [
+        "gather_scores",
+        "scatter_scores",
+        "log_softmax_gradient",
+        "logit_entropy",
+        "token_gradient",
+        "take_rows",
+    ],
 )
 def test_arrays_need_not_be_aligned(name):
     for dtype in {"float32", "float16"} & set(CASES[name].dtypes):

@@ -13,6 +13,7 @@ from support import assert_close, assert_equal, host, tree_leaves
 from table import ROWS
 
 pytestmark = pytest.mark.only("cupy", "torch", kernels=True)
+WITH_MATRIX_PRODUCTS = "losses.simple_transducer_loss", "losses.linear_token_log_probs"
 
 
 def captured(lib, function):
@@ -47,7 +48,11 @@ def test_a_graph_of_any_function_follows_its_inputs(lib, row):
         return *(x.detach() for x in results), *gradients
 
     arguments, others = lib(row.arguments(seed=0)), lib(row.arguments(seed=1))
-    if lib.name == "cupy" and row.public == "losses.simple_transducer_loss":
+    if (
+        lib.name == "cupy"
+        and row.name.startswith(WITH_MATRIX_PRODUCTS)
+        and "support" not in row.name
+    ):
         with pytest.raises(NotImplementedError, match="cuBLAS"):  # CuPy captures no matrix product
             captured(lib, lambda: row(arguments))
         return

@@ -21,7 +21,7 @@ def test_steps_that_are_not_valid_may_hold_anything(lib, row, none_valid):
     spoilt = {name: x.copy() for name, x in arguments.items()}
     for name, x in spoilt.items():
         if x.shape[: valid.ndim] == valid.shape and x.dtype != bool:
-            x[~valid] = -100 if name in ("a_t", "tokens") else NAN
+            x[~valid] = {"a_t": -100, "tokens": -100, "support": 10**6}.get(name, NAN)
     results, spoilt = row(lib(spoilt)), lib(spoilt)
     zeros = tuple(np.zeros(x.shape) for x in results)
     assert_close(results, zeros if none_valid else row.expected(arguments))

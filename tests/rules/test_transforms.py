@@ -327,6 +327,20 @@ def check_other_shardings():
     with jax.set_mesh(mesh):
         assert "all-gather" not in sharded.lower(*on_host).compile().as_text()
 
+    def weight_gradient(score_hidden):
+        return jax.grad(lambda weight: score_hidden(logits, weight, tokens, tokens > 0).sum())(
+            logits
+        )
+
+    def linear(hidden, weight, tokens, valid):
+        return rlcore.losses.linear_token_log_probs(
+            hidden, weight, tokens, valid=valid, tile_size=1
+        )
+
+    specs = jax.P("d"), jax.P(), jax.P("d"), jax.P("d")
+    by_device = jax.jit(jax.shard_map(linear, mesh=mesh, in_specs=specs, out_specs=jax.P("d")))
+    assert_close(weight_gradient(by_device), weight_gradient(linear))
+
     shared = jax.shard_map(score, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
     assert_close(
         jax.grad(lambda x: shared(x, tokens).sum())(logits[:2]),
