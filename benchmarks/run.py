@@ -26,6 +26,7 @@ TOPICS = (
     "trees",
     "tokens",
     "output_layer",
+    "objectives",
     "mutation",
 )
 #: These run only when they are named. `tests/gpu.py` runs those on a GPU.

@@ -177,17 +177,21 @@ class JaxBackend(Backend):
             pairs = zip(state[1], outputs, strict=True)
             return carry, tuple(jax.lax.dynamic_update_slice_in_dim(*x, start, 0) for x in pairs)
 
-        _, outputs = jax.eval_shape(lambda: step(carry, *[x[:size] for x in inputs]))
-        state = carry, tuple(jnp.zeros((length, *x.shape[1:]), x.dtype) for x in outputs)
-        state = jax.tree.map(lambda x: varying_like(x, inputs), state)
+        after = jax.eval_shape(lambda: step(carry, *[x[:size] for x in inputs]))
+        state = carry, tuple(jnp.zeros((length, *x.shape[1:]), x.dtype) for x in after[1])
+        state = jax.tree.map(lambda x, like: varying_like(x, (like,)), state, after)
         state = jax.lax.fori_loop(0, length // size, lambda i, x: advance(i * size, x), state)
         return advance(length - rest, state, rest) if (rest := length % size) else state
 
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays
     ) -> Arrays:
-        otherwise = tuple(varying_like(x, operands) for x in otherwise)
-        return jax.lax.cond(condition, function, lambda *_: otherwise, *operands)
+        def varying(results: Arrays) -> Arrays:
+            return tuple(varying_like(x, (condition, *operands)) for x in results)
+
+        return jax.lax.cond(
+            condition, lambda *x: varying(function(*x)), lambda *_: varying(otherwise), *operands
+        )
 
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return jax.checkpoint(function)

@@ -33,9 +33,15 @@ def lane_bits_for(threads: int) -> int:
     return (min(max(threads, 1), block_size()) - 1).bit_length()
 
 
-def over_rows(plan: Plan, function: Jitted, x: View, threads: int, *arguments: Any) -> None:
-    """Launch ``function(x, layout, *arguments)`` with a group for each row of `x`."""
-    (rows, width), lane_bits = x.shape, lane_bits_for(threads)
+def over_rows(
+    plan: Plan, function: Jitted, x: View, threads: int, *arguments: Any, rows: int | None = None
+) -> None:
+    """Launch ``function(x, layout, *arguments)`` with a group for each row of `x`, or of `rows`."""
+    rows, width, lane_bits = (
+        x.shape[0] if rows is None else rows,
+        x.shape[1],
+        lane_bits_for(threads),
+    )
     launch(plan, function, rows << lane_bits, x, Layout(rows, width, lane_bits), *arguments)
 
 

@@ -20,7 +20,9 @@ from ._jit import WARP, Jitted, device, overload
 from ._math import ZERO, added, entry_bytes, load, masked_pack, packed, real, store, unpacked
 
 
-def over_packs(plan: Plan, function: Jitted, x: View, *arguments: Any) -> None:
+def over_packs(
+    plan: Plan, function: Jitted, x: View, *arguments: Any, rows: int | None = None
+) -> None:
     """Like `over_rows`, with as many threads to a row as suit its passes.
 
     That number depends on the width alone. So where all rows are aligned, a row's sums are taken in
@@ -28,7 +30,7 @@ def over_packs(plan: Plan, function: Jitted, x: View, *arguments: Any) -> None:
     """
     packs = x.shape[1] * np.dtype(x.dtype).itemsize // PACK_BYTES
     # A second warp costs barriers, so it must have more to do.
-    over_rows(plan, function, x, max(min(-(-packs // 4), WARP), packs // 24), *arguments)
+    over_rows(plan, function, x, max(min(-(-packs // 4), WARP), packs // 24), *arguments, rows=rows)
 
 
 def each(function: Jitted, xs: Any, ys: Any, constants: Any) -> Any:

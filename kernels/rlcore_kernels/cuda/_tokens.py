@@ -16,9 +16,8 @@ def _over_tokens(
     plan: Plan, function: Any, logits: View, classes: View, rows: list[View], *others: View
 ) -> None:
     """Launch a group for each token. Without `rows`, `classes` stands in for them, unread."""
-    by_token = logits._replace(shape=(classes.shape[0], logits.shape[1]))
-    sizes = len(rows), logits.shape[0]
-    over_packs(plan, function, by_token, classes, rows[0] if rows else classes, sizes, *others)
+    numbers, sizes = rows[0] if rows else classes, (len(rows), logits.shape[0])
+    over_packs(plan, function, logits, classes, numbers, sizes, *others, rows=classes.shape[0])
 
 
 @device
