@@ -20,7 +20,7 @@ def assert_slopes_agree(be, name, dtype):
         cotangents = [torch.rand_like(x) for x in outputs]
         gradients = torch.autograd.grad(outputs, variables, cotangents)
         by_definition = case.primitive.portable(be, *inputs, **options)
-        expected = torch.autograd.grad(by_definition, variables, cotangents)
+        expected = torch.autograd.grad(by_definition, variables, cotangents, materialize_grads=True)
         finite = np.isfinite(be.to_host(outputs[0]))
         for actual, wanted in zip(gradients, expected, strict=True):
             assert_close(be.to_host(actual)[finite], be.to_host(wanted)[finite])

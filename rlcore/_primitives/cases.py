@@ -373,6 +373,7 @@ CASES = {
         Case(projection.mean_of_bins, loss_cases.mean_of_bins, FULL),
         Case(policy_losses.ratio_means, loss_cases.ratio_means, FULL),
         Case(policy_losses.dpg_losses, loss_cases.dpg_losses, FULL),
+        Case(policy_losses.token_losses, loss_cases.token_losses, FULL),
         Case(policy_losses.ppo_losses, loss_cases.ppo_losses, FULL),
         Case(policy.epsilon_greedy, loss_cases.epsilon_greedy, FULL),
         Case(policy_losses.surrogate, loss_cases.surrogate, FULL),

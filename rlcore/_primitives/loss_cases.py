@@ -101,6 +101,14 @@ def ppo_losses(rng: Any, size: int) -> Arguments:
     return (log_probs, np.zeros((3, size)), advantages, *map(np.array, settings), *valid), {}
 
 
+def token_losses(rng: Any, size: int) -> Arguments:
+    logs = rng.choice([-np.inf, -2, -0.125, 0, 0.01, 0.25, 0.5, 2, 900, np.nan], (3, 3, size))
+    advantages, weights = _values(rng, 3, size), rng.choice([0, 0.5, 1], (3, size))
+    settings = 0.25, rng.choice([0.5, np.inf]), rng.choice([3, np.inf]), rng.choice([0, 0.125])
+    inputs = *logs, advantages, weights, rng.random((3, size)) < 0.7, *map(np.array, settings)
+    return inputs, {"cispo": int(rng.integers(2))}
+
+
 def ratio_means(rng: Any, size: int) -> Arguments:
     log_probs = rng.choice([-200, -2, -0.125, 0, 2.0**-10, 0.25, 0.5, 2], (3, size))
     log_probs[0, 0] = rng.choice([0, 0, 0, 900, -np.inf, np.nan])

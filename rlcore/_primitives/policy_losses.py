@@ -1,4 +1,4 @@
-"""The losses of PPO and DPG, and the statistics of PPO's ratios."""
+"""The losses of PPO, GRPO and DPG, and the statistics of PPO's ratios."""
 
 import math
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import MAX_LOG_RATIO
 
-from .._array_ops import clamp
+from .._array_ops import clamp, weighted
 from .._reduce import reduce, zero_invalid
 from .softmax import like_first
+
+_SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
 
 
 @primitive(like_first, differentiable=True, slopes=1, eager_only=True)
@@ -51,6 +53,53 @@ def ppo_losses(
     ceiling = clamp(be, xp.where(advantages >= 0, 1 + upper, dual), high=safe)
     clipped = xp.where(xp.isnan(floor + ceiling), math.nan, clamp(be, ratios, floor, ceiling))
     return (-advantages / divisor * clipped,)
+
+
+def k3(be: Backend, log_ratios: Array) -> Array:
+    """Return ``exp(x) - 1 - x``, by its Taylor series where the subtraction would cancel."""
+    xp = be.xp
+    x = capped(be, log_ratios)
+    is_small = xp.abs(x) < _SERIES_BELOW
+    small_x = xp.where(is_small, x, 0.0)
+    series = 0.0
+    for order in range(6, 1, -1):
+        series = series * small_x + 1 / math.factorial(order)
+    return xp.where(is_small, series * small_x * small_x, xp.expm1(x) - x)
+
+
+@primitive(like_first, differentiable=True, slopes=2, eager_only=True)
+def token_losses(
+    be: Backend,
+    log_ratios: Array,
+    log_probs: Array,
+    ref_log_probs: Array,
+    advantages: Array,
+    weights: Array,
+    valid: Array,
+    lower: Array,
+    upper: Array,
+    dual: Array,
+    kl_coef: Array,
+    *,
+    cispo: int,
+) -> tuple[Array]:
+    """Return PPO's or CISPO's loss times `weights`, plus `kl_coef` times `k3`, and 0 if not valid.
+
+    `dual` caps the ratios of negative advantages in PPO's. The weights must not be negative.
+    """
+    xp = be.xp
+    ratios = xp.exp(capped(be, zero_invalid(be, valid, log_ratios)))
+    advantages = zero_invalid(be, valid & (weights != 0), weights * advantages)
+    floor, ceiling = 1 - lower, 1 + upper
+    if not cispo:
+        floor = xp.where(advantages >= 0, 0.0, floor)
+        ceiling = xp.where(advantages >= 0, ceiling, dual)
+    is_unknown = xp.isnan(floor) | xp.isnan(ceiling)
+    losses = -advantages * xp.where(is_unknown, math.nan, clamp(be, ratios, floor, ceiling))
+    if cispo:
+        losses = weighted(be, be.stop_gradient(losses), log_probs)
+    gaps = zero_invalid(be, valid & (kl_coef != 0), ref_log_probs - log_probs)
+    return (zero_invalid(be, valid, losses + weighted(be, kl_coef, k3(be, gaps))),)
 
 
 def _two_scalars(be: Backend, log_probs: Array, *others: Array) -> Any:

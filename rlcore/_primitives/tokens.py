@@ -45,7 +45,9 @@ def token_statistics(
     )
 
 
-def _one_row_per_token(be: Backend, logits: Array, classes: Array, *others: Array) -> Any:
+def _one_row_per_token(
+    be: Backend, logits: Array, classes: Array, *others: Array, **options: int
+) -> Any:
     return [((classes.shape[0], logits.shape[1]), logits.dtype)]
 
 

@@ -5,26 +5,12 @@ import math
 from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, along, clamp, weighted
+from .._array_ops import ArrayLike, ArrayT, along
 from .._compile import fused
-from .._primitives.policy_losses import capped, surrogate
+from .._primitives.policy_losses import k3, token_losses
 from .._reduce import check_reduction, check_valid, count_valid, reduce, zero_invalid
 from ._advantages import group_advantages  # noqa: F401  (released pickles look for it here)
 from ._policy import check_clips, clip_pair
-
-_SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
-
-
-def _k3(be: Backend, log_ratios: Array) -> Array:
-    """Return ``exp(x) - 1 - x``, by its Taylor series where the subtraction would cancel."""
-    xp = be.xp
-    x = capped(be, log_ratios)
-    is_small = xp.abs(x) < _SERIES_BELOW
-    small_x = xp.where(is_small, x, 0.0)
-    series = 0.0
-    for order in range(6, 1, -1):
-        series = series * small_x + 1 / math.factorial(order)
-    return xp.where(is_small, series * small_x * small_x, xp.expm1(x) - x)
 
 
 @fused
@@ -43,7 +29,7 @@ def _kl_estimate(
     elif estimator == "k2":
         estimates = 0.5 * x * x
     else:
-        estimates = _k3(be, x)
+        estimates = k3(be, x)
     return reduce(be, estimates, valid, reduction)
 
 
@@ -91,38 +77,18 @@ def kl_estimate(
     )
 
 
-def _policy_losses(
-    be: Backend,
-    log_probs: Array,
-    ratios: Array,
-    advantages: Array,
-    limits: tuple[Array, Array, Array],
-    objective: str,
-) -> Array:
-    lower, upper, dual = limits
-    if objective == "cispo":
-        clipped = be.stop_gradient(clamp(be, ratios, 1 - lower, 1 + upper))
-        clipped = be.xp.where(be.xp.isnan(lower + upper), math.nan, clipped)
-        return weighted(be, -clipped * advantages, log_probs)
-    if dual is not None:
-        ratios = be.xp.where(advantages < 0, clamp(be, ratios, high=dual), ratios)
-        ratios = be.xp.where(be.xp.isnan(dual), math.nan, ratios)
-    return surrogate(be, ratios, advantages, lower, upper, divisor=1)[0]
-
-
-def _normalized(
-    be: Backend, losses: Array, valid: Array, denominator: Array, normalize: str
-) -> Array:
+def _divisors(be: Backend, like: Array, valid: Array, denominator: Array, normalize: str) -> Array:
+    """Return what each sequence's losses are divided by, before all are added up."""
     xp = be.xp
-    losses = zero_invalid(be, valid, losses)
-    if normalize == "none":
-        return losses
-    if normalize == "sequence":  # from here on there is one loss and one flag per sequence
-        losses = be.sum_last(losses / count_valid(be, valid, losses, -1)[..., None])
-        valid = xp.any(valid, axis=-1)
     if denominator is not None:
-        return xp.sum(losses / xp.where(denominator == 0, math.inf, denominator))
-    return reduce(be, losses, None if normalize == "fixed" else valid, "mean")
+        divisor = xp.where(denominator == 0, math.inf, denominator)
+    elif normalize == "fixed":
+        divisor = be.full((), max(math.prod(like.shape), 1), like.dtype)
+    else:
+        divisor = count_valid(be, valid if normalize == "token" else xp.any(valid, axis=-1), like)
+    if normalize == "sequence":
+        return divisor * count_valid(be, valid, like, -1)[..., None]
+    return divisor
 
 
 @fused
@@ -134,8 +100,7 @@ def _grpo_loss(
     advantages: Array,
     weights: Array,
     valid: Array,
-    limits: tuple[Array, Array, Array],
-    kl_coef: Array,
+    settings: tuple[Array, Array, Array, Array],
     denominator: Array,
     *,
     normalize: str,
@@ -145,23 +110,18 @@ def _grpo_loss(
     xp = be.xp
 
     def for_each_token(x: Array) -> Array:
-        x = along(be, be.stop_gradient(x), log_probs)
-        return zero_invalid(be, valid, xp.broadcast_to(x, log_probs.shape))
+        return xp.broadcast_to(along(be, x, log_probs), log_probs.shape)
 
-    log_ratios = zero_invalid(be, valid, log_probs - be.stop_gradient(old_log_probs))
+    log_ratios = log_probs - be.stop_gradient(old_log_probs)
     if ratio == "sequence":
-        means = be.sum_last(log_ratios) / count_valid(be, valid, log_ratios, -1)
-        log_ratios = xp.broadcast_to(be.asarray(means)[..., None], log_probs.shape)
-    advantages = for_each_token(advantages)
-    if weights is not None:  # they are not negative, so they commute with the clipping
-        advantages = weighted(be, for_each_token(weights), advantages)
-    ratios = xp.exp(capped(be, log_ratios))
-    losses = _policy_losses(be, log_probs, ratios, advantages, limits, objective)
-    if ref_log_probs is not None:
-        penalized = valid & (kl_coef != 0)
-        ref_log_ratios = zero_invalid(be, penalized, be.stop_gradient(ref_log_probs) - log_probs)
-        losses = losses + weighted(be, kl_coef, _k3(be, ref_log_ratios))
-    return _normalized(be, losses, valid, denominator, normalize)
+        sums = be.sum_last(zero_invalid(be, valid, log_ratios))
+        log_ratios = for_each_token(be.asarray(sums / count_valid(be, valid, log_probs, -1)))
+    constants = [for_each_token(x) for x in be.stop_gradients(ref_log_probs, advantages, weights)]
+    inputs = log_ratios, log_probs, *constants, valid, *settings
+    (losses,) = token_losses(be, *inputs, cispo=int(objective == "cispo"))
+    if normalize == "none":
+        return losses
+    return xp.sum(losses / _divisors(be, log_probs, valid, denominator, normalize))
 
 
 def _check_per_token_or_sequence(be: Backend, name: str, x: Array, shape: Shape) -> Array:
@@ -269,14 +229,16 @@ def grpo_loss(
         ref_log_probs=ref_log_probs,
     )
     advantages = _check_per_token_or_sequence(be, "advantages", advantages, shape)
-    if weights is not None:
+    if weights is None:
+        weights = be.full((), 1, dtype)
+    else:
         weights = _checks.array(be, "weights", weights, dtype)
         weights = _check_per_token_or_sequence(be, "weights", weights, shape)
         with be.scope():
             counted = valid if weights.ndim == valid.ndim else be.xp.any(valid, axis=-1)
         weights = _checks.in_range(be, "weights", weights, 0, math.inf, valid=counted)
-    if dual_clip is not None:
-        dual_clip = _checks.setting(be, "dual_clip", dual_clip, dtype, 1, allow_bool=False)
+    dual_clip = math.inf if dual_clip is None else dual_clip
+    dual_clip = _checks.setting(be, "dual_clip", dual_clip, dtype, 1, allow_bool=False)
     kl_coef = _checks.setting(be, "kl_coef", kl_coef, dtype)
     if denominator is not None:
         denominator = _checks.setting(be, "denominator", denominator, dtype, allow_bool=False)
@@ -285,12 +247,11 @@ def grpo_loss(
         be,
         log_probs,
         old_log_probs,
-        ref_log_probs,
+        old_log_probs if ref_log_probs is None else ref_log_probs,  # unread, as `kl_coef` is 0
         advantages,
         weights,
         valid,
-        (lower, upper, dual_clip),
-        kl_coef,
+        (lower, upper, dual_clip, kl_coef),
         denominator,
         normalize=normalize,
         ratio=ratio,

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, DType, resolve
+from rlcore_kernels.shared import MAX_LOG_RATIO
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, clamp
+from .._array_ops import ArrayLike, ArrayT
 from .._compile import fused
-from .._primitives.policy_losses import capped
 from .._reduce import zero_invalid
 
 
@@ -29,12 +29,12 @@ def _weights(
     log_ratios = zero_invalid(be, is_reported, old_log_probs - rollout_log_probs)
     if level == "sequence":
         log_ratios = be.sum_last(log_ratios, keepdims=True)
-    ratios = xp.exp(capped(be, log_ratios))
-    if mode == "truncate":
-        weights = clamp(be, ratios, low, high)
-    else:
-        weights = xp.where((ratios < low) | (ratios > high), 0.0, ratios)
-    return xp.where(valid, xp.where(low <= high, weights, math.nan), 0.0)
+    cap = be.full((), MAX_LOG_RATIO[be.dtype_name(low.dtype)], low.dtype)
+    ratios, high = xp.exp(xp.minimum(log_ratios, cap)), xp.where(low <= high, high, math.nan)
+    weights = xp.minimum(xp.maximum(ratios, low), high)
+    if mode == "mask":
+        valid = valid & ~((ratios < low) | (ratios > high))
+    return xp.where(valid, weights, 0.0)
 
 
 def _check_bounds(be: Backend, low: Any, high: Any, dtype: DType) -> list[Array]:

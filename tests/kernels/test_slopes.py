@@ -138,3 +138,18 @@ def test_c51_takes_memory_linear_in_the_atoms(lib):
 def test_the_quantile_kernel_holds_no_pairs(lib):
     x = np.linspace(0, 1, 3000, dtype="f")
     assert peak_bytes(lambda: losses.quantile_regression_loss(x, x, x, 1.0)) < 20 * x.nbytes
+
+
+@ON_TORCH
+def test_a_gradient_with_a_graph_where_the_definition_leaves_an_input_unused(lib):
+    """CISPO's ratio is a constant weight."""
+    log_probs = lib([[-1.0, -2.0]]).requires_grad_()
+    loss = losses.grpo_loss(
+        log_probs,
+        log_probs.detach(),
+        [3.0],
+        valid=[[True, True]],
+        normalize="token",
+        objective="cispo",
+    )
+    assert_close(torch.autograd.grad(loss, log_probs, create_graph=True)[0], np.full((1, 2), -1.5))

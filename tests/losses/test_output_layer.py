@@ -280,3 +280,10 @@ def test_logits_outside_the_support_may_hold_anything(lib):
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         linear(**make_layer() | change)
+
+
+@pytest.mark.only("torch", kernels=True)
+def test_a_gradient_large_enough_to_come_already_cleared(lib):
+    logits, valid = lib(np.zeros((3, 1 << 22))), [True, False, True]
+    gradient = host(lib.grad(lambda x: losses.token_log_probs(x, [5, 5, 5], valid=valid))(logits))
+    assert_equal(gradient[:, 6] * 2**22, np.array([-1, 0, -1]))

@@ -68,7 +68,10 @@ def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangents: Array
         return [None] * len(wanted)
     outputs, cotangents = zip(*used, strict=True)
     variables = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-    gradients = iter(torch.autograd.grad(outputs, variables, cotangents, create_graph=again))
+    found = torch.autograd.grad(
+        outputs, variables, cotangents, create_graph=again, allow_unused=True
+    )
+    gradients = iter(found)
     return [next(gradients) if is_wanted else None for is_wanted in wanted]
 
 

@@ -31,6 +31,7 @@ from ._sort import sort_words
 from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error
+from ._token_losses import token_losses
 from ._tokens import token_gradient, token_statistics
 from ._tree import tree_draw, tree_find, tree_update, tree_write
 from ._truncated import truncated_entropy, truncated_log_density, truncated_sample
@@ -79,6 +80,7 @@ __all__ = [
     "take_rows",
     "threefry",
     "token_gradient",
+    "token_losses",
     "token_statistics",
     "tree_draw",
     "tree_find",
