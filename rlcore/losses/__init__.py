@@ -5,6 +5,7 @@ Value losses are not reduced. `mask` marks legal actions, and `valid` the steps 
 count.
 """
 
+from .._topologies import TDT, MultiBlank
 from ._advantages import group_advantages, normalize_advantages
 from ._distributional import (
     categorical_cross_entropy,
@@ -44,6 +45,8 @@ from ._transforms import (
 from ._value import double_q_learning, expected_sarsa, q_learning, sarsa, td_learning
 
 __all__ = [
+    "TDT",
+    "MultiBlank",
     "categorical_cross_entropy",
     "categorical_double_q_learning",
     "categorical_l2_project",
