@@ -56,6 +56,11 @@ def padded(be: Backend, x: Array, axis: int, length: int, fill: float = 0) -> Ar
     return be.xp.concat([x, be.full(shape, fill, x.dtype)], axis=axis)
 
 
+def stacked(be: Backend, arrays: Sequence[Array]) -> Array:
+    """Stack along a new first axis. A single array is not copied."""
+    return arrays[0][None, ...] if len(arrays) == 1 else be.xp.stack(arrays)
+
+
 def delayed(be: Backend, x: Array, first: Array) -> Array:
     """Return ``x[t - 1]`` along the first axis, and `first` at the start."""
     return be.xp.concat([be.xp.broadcast_to(first, (1, *x.shape[1:])), x])[:-1, ...]

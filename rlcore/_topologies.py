@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlcore_kernels.shared import MAX_DURATION
+
 from . import _checks
 
 
@@ -23,6 +25,8 @@ def _check_durations(durations: Any, least: int) -> tuple[int, ...]:
     checked = tuple([_checks.count("each of durations", d, least) for d in durations])
     if any(d in checked[:i] for i, d in enumerate(checked)):
         raise ValueError(f"durations must all differ, got {checked}")
+    if any(d > MAX_DURATION for d in checked):
+        raise ValueError(f"durations must be at most {MAX_DURATION}, got {checked}")
     if not any(d > 0 for d in checked):
         raise ValueError(f"durations must include one above 0, got {checked}")
     return checked
@@ -45,7 +49,7 @@ class TDT:
     Parameters
     ----------
     durations
-        Different numbers of frames, in the order of their logits. One must be above 0.
+        Different numbers of frames from 0 to 64, in the order of their logits. One must be above 0.
     sigma
         Subtracted from each token's log-probability, which favours paths of few, long arcs.
 
@@ -73,7 +77,7 @@ class MultiBlank:
     Parameters
     ----------
     durations
-        The big blanks' numbers of frames, all different and at least 2.
+        The big blanks' numbers of frames, all different and from 2 to 64.
     sigma
         Subtracted from each class's log-probability, which favours paths of few, long arcs.
 
@@ -124,16 +128,20 @@ _BY_NAME = {
 }
 
 
+def tdt_topology(durations: Any, sigma: Any) -> Topology:
+    checked = _check_durations(durations, 0)
+    return Topology(
+        blank_durations=tuple([d for d in checked if d > 0]),
+        label_durations=checked,
+        duration_logits=len(checked),
+        sigma=_check_sigma(sigma),
+    )
+
+
 def check_topology(topology: Any) -> Topology:
     """Return the arcs of any value of `topology=`."""
     if isinstance(topology, TDT):
-        durations = tuple(topology.durations)
-        return Topology(
-            blank_durations=tuple([d for d in durations if d > 0]),
-            label_durations=durations,
-            duration_logits=len(durations),
-            sigma=topology.sigma,
-        )
+        return tdt_topology(topology.durations, topology.sigma)
     if isinstance(topology, MultiBlank):
         return Topology(
             blank_durations=(1, *topology.durations),

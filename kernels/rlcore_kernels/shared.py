@@ -128,3 +128,18 @@ def feistel_domain(size: int) -> tuple[int, int]:
 
 #: Added to a variance, so that a feature that never changes is not divided by 0.
 VARIANCE_EPSILON = 1e-8
+
+
+#: The most frames that an arc of a transducer may move on by. A GPU keeps that many steps at hand.
+MAX_DURATION = 64
+
+
+def arc_spans(options: dict[str, int]) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Return the skew of a transducer's lattice, and the spans of its blank and its label arcs.
+
+    The durations of the arcs are the `options` ``blank_0, blank_1, ...`` and ``label_0, ...``.
+    """
+    blanks = [options[f"blank_{i}"] for i in range(len(options)) if f"blank_{i}" in options]
+    labels = [options[f"label_{i}"] for i in range(len(options)) if f"label_{i}" in options]
+    skew = 1 if min(labels) == 0 else 0
+    return skew, tuple(blanks), tuple([duration + skew for duration in labels])

@@ -34,6 +34,7 @@ from . import (
     take,
     targets,
     threefry,
+    transducer_cases,
     tree,
     truncated,
     windows,
@@ -139,34 +140,19 @@ def _logit_entropy_gradient(rng: Any, width: int) -> Arguments:
 
 def _gather(rng: Any, width: int) -> Arguments:
     inputs = _logits(rng, width), rng.integers(-2, width, _ROWS, np.int32), np.array([0.75])
-    return inputs, {"column": int(rng.integers(width)), **_switches(rng, "normalize")}
+    tail = min(int(rng.choice([0, 0, 5, 20])), width - 1)
+    column = int(rng.integers(width - tail))
+    columns = min(int(rng.choice([1, 3])), column + 1)
+    options = {"column": column, "columns": columns, "tail": tail}
+    return inputs, options | _switches(rng, "normalize")
 
 
 def _scatter(rng: Any, width: int) -> Arguments:
     inputs, options = _gather(rng, width)
-    statistics = _PORTABLE.run(scores.gather_scores.portable, inputs, options)[2:]
-    return (*inputs, *rng.normal(size=(2, _ROWS)) * (np.arange(_ROWS) > 2), *statistics), options
-
-
-def _lattice(rng: Any, width: int) -> Arguments:
-    """The first sample is full, and the others may have no path or describe no lattice."""
-    frames = 21 if 15 < width < 100 else 5
-    lengths = rng.integers(-1, frames + 1, 4), rng.integers(-1, width + 1, 4)
-    samples = np.stack([np.arange(4) * frames * width, [width] * 4, *lengths], axis=1)
-    samples[0, 2:], samples[1, 0] = (frames, width - 1), rng.choice([samples[1, 0], -1, 10**6])
-    arcs = rng.normal(-1, 1, (2, 4 * frames * width))
-    arcs[rng.random(arcs.shape) < 1 / (30 + width)] = -np.inf
-    bounds = {"max_frames": frames, "max_width": width}
-    return (*arcs, samples), {**_switches(rng, "skew", "best", "flows"), **bounds}
-
-
-def _padded_cells(rng: Any, width: int) -> Arguments:
-    """The first sample is full. Others may have bad lengths, or a bad last label."""
-    labels = rng.integers(1, 9, (6, width - 1), rng.choice([np.int32, np.int64]))
-    labels[3:, -1:] = [[0], [-1], [9]]
-    frames, lengths = rng.integers(-1, 10, 6), rng.choice([-1, 0, width // 2, width - 1, width], 6)
-    frames[0], lengths[0] = 7, width - 1
-    return (labels, frames, lengths), {"max_frames": 7, "vocabulary": 9, "blank": 0}
+    *gathered, peaks, masses = _PORTABLE.run(scores.gather_scores.portable, inputs, options)
+    cotangents = [rng.normal(size=x.shape) * (np.arange(_ROWS) > 2) for x in gathered]
+    del options["columns"], options["tail"]
+    return (*inputs, *cotangents, peaks, masses), options
 
 
 def _recurrence(rng: Any, size: int) -> Arguments:
@@ -325,8 +311,8 @@ CASES = {
         Case(softmax.sample_rows, _sample_rows, FULL),
         Case(scores.gather_scores, _gather, FULL + HALF),
         Case(scores.scatter_scores, _scatter, FULL + HALF),
-        Case(cells.padded_cells, _padded_cells, exact=True),
-        Case(lattice.lattice, _lattice, FULL),
+        Case(cells.padded_cells, transducer_cases.padded_cells, exact=True),
+        Case(lattice.lattice, transducer_cases.lattice, FULL),
         Case(recurrence.recurrence, _recurrence, FULL),
         Case(recurrence.n_step_sums, _n_step_sums, FULL),
         Case(moments.updated_moments, _updated_moments, FULL),

@@ -12,8 +12,10 @@ from .._array_ops import cast_to
 from .._compile import fused
 
 
-def is_label(labels: Array, vocabulary: int, blank: int) -> Array:
-    return (labels >= 0) & (labels < vocabulary) & (labels != blank)
+def is_label(labels: Array, vocabulary: int, blank: int, big_blanks: int) -> Array:
+    """Say which of `labels` are classes, and neither the blank nor the big blanks below it."""
+    is_blank = (labels <= blank) & (labels >= blank - big_blanks)
+    return (labels >= 0) & (labels < vocabulary) & ~is_blank
 
 
 @fused
@@ -46,10 +48,11 @@ def padded_cells(
     max_frames: int,
     vocabulary: int,
     blank: int,
+    big_blanks: int,
 ) -> tuple[Array, Array]:
     """Return the `padded_samples`, and each cell's class for `gather_scores`.
 
-    A sample with a label that is the blank, or out of range, gets 0 frames too.
+    A sample with a label that is a blank, or out of range, gets 0 frames too.
     """
     xp, positions = be.xp, labels.shape[1] + 1
     labels = cast_to(be, labels, be.index)
@@ -58,8 +61,8 @@ def padded_cells(
     labels = xp.concat([labels, be.full((labels.shape[0], 1), 0, be.index)], axis=1)
     u = be.arange(positions)
     last_u = num_labels[:, None]
-    labels_are_good = xp.all(is_label(labels, vocabulary, blank) | (u >= last_u), axis=1)
-    frames = xp.where(labels_are_good, frames, 0)
+    is_good = is_label(labels, vocabulary, blank, big_blanks) | (u >= last_u)
+    frames = xp.where(xp.all(is_good, axis=1), frames, 0)
     samples = padded_samples(be, frames, num_labels, grid=(max_frames, positions))
     classes = xp.where(
         u < last_u, labels, xp.where(u == last_u, NO_CLASS, xp.full_like(labels, SKIP_ROW))

@@ -1,25 +1,113 @@
-"""The sweep over a transducer's lattice.
+"""The sweep over a transducer's lattice, for any topology.
 
-Arc scores lie in flat arrays, in which cell `(t, u)` of a sample is at ``offset + t * stride + u``.
-That describes padded and compact batches alike. Step `d` of the sweep holds the cells with
-``t = d - skew * u``: anti-diagonals for RNN-T (skew 1) and frames for RNA (skew 0). Either way a
-blank arc stays at its label position in the next step, and a label arc moves up by one.
+Each cell `(t, u)` has blank arcs to ``(t + d, u)`` and label arcs to ``(t + d, u + 1)``, one for
+each of their durations `d`. Their scores have shape `(arcs, cells)`, where a sample's cell `(t, u)`
+is at ``offset + t * stride + u``. That describes padded and compact batches alike.
+
+Step `d` of the sweep holds the cells with ``t = d - skew * u``, between which there is no arc. The
+skew is 1 if a label may take no time, as in RNN-T, and otherwise 0, so that a step is a frame. An
+arc's *span* is the number of steps that it moves on by.
 """
 
+import functools
 import math
 from typing import Any
 
 from rlcore_backends import Array, Backend, primitive
+from rlcore_kernels.shared import arc_spans
 
-from .._array_ops import select
+from .._array_ops import advanced, stacked
+
+
+def duration_options(blanks: tuple[int, ...], labels: tuple[int, ...]) -> dict[str, int]:
+    """Return the arcs' durations as options of `lattice`, each of which must be one integer."""
+    options = {f"blank_{i}": duration for i, duration in enumerate(blanks)}
+    options.update({f"label_{i}": duration for i, duration in enumerate(labels)})
+    return options
 
 
 def _outputs(
     be: Backend, blank_scores: Array, label_scores: Array, samples: Array, **options: int
 ) -> Any:
     costs = samples.shape[:1], blank_scores.dtype
-    flows = blank_scores.shape, blank_scores.dtype
-    return [costs, flows, flows] if options["flows"] else [costs]
+    flows = [(x.shape, x.dtype) for x in (blank_scores, label_scores)]
+    return [costs, *flows] if options["flows"] else [costs]
+
+
+def _by_arrival(be: Backend, scores: Array, span: int) -> Array:
+    """Move the scores of arcs from the step that they leave to the step before they arrive."""
+    lag = min(span - 1, scores.shape[0])
+    if not lag:
+        return scores
+    none_yet = be.full((lag, *scores.shape[1:]), -math.inf, scores.dtype)
+    return be.xp.concat([none_yet, scores[: scores.shape[0] - lag, ...]])
+
+
+def _merge(be: Backend, old: Array, new: Array, best: int) -> tuple[Array, Array]:
+    """Return the larger of two scores, and the ratio of the smaller weight to the larger."""
+    larger = be.xp.maximum(old, new)
+    if best:
+        return larger, be.xp.zeros_like(larger)
+    return larger, be.xp.where(larger == -math.inf, 0.0, be.xp.exp(-be.xp.abs(old - new)))
+
+
+def _forward(
+    be: Backend, arcs: list[Array], spans: tuple[int, ...], blanks: int, best: int, flows: int
+) -> Any:
+    """Return alpha at the last steps, less the sum of all peaks, and each step's peak and shares.
+
+    The first `blanks` of the `arcs` are blank arcs. The paths into a cell are added arc by arc. For
+    each arc but the first, the share is how much of the sum so far came by the earlier arcs.
+    """
+    xp = be.xp
+    _, batch, width = arcs[0].shape
+    dtype = arcs[0].dtype
+    impossible = be.full((batch, 1), -math.inf, dtype)
+
+    def step(recent: tuple[Array, ...], *scores: Array) -> Any:
+        """`recent` holds alpha at the last steps, the latest first."""
+        entering = [recent[span - 1] + score for span, score in zip(spans, scores, strict=True)]
+        entering[blanks:] = [xp.concat([impossible, x[:, :-1]], axis=1) for x in entering[blanks:]]
+        alpha, shares = entering[0], []
+        for count, new in enumerate(entering[1:], 2):
+            larger, ratio = _merge(be, alpha, new, best)
+            if flows:
+                shares.append(xp.where(alpha >= new, 1.0, ratio) / (1 + ratio))
+            if count < len(entering):
+                alpha = larger + xp.log1p(ratio)
+        # A peak is taken out before the last and smallest term is added. That keeps alpha near 0,
+        # where float32 resolves differences.
+        peak = xp.max(functools.reduce(xp.maximum, recent[:-1], larger), axis=1, keepdims=True)
+        peak = xp.where(peak == -math.inf, 0.0, peak)
+        alpha = larger - peak + xp.log1p(ratio)
+        return (alpha, *[x - peak for x in recent[:-1]]), (peak, *shares)
+
+    nowhere = be.full((batch, width), -math.inf, dtype)
+    start = xp.where(be.arange(width) == 0, 0.0, nowhere), *[nowhere] * (max(spans) - 1)
+    return be.scan(step, start, *arcs)
+
+
+def _backward(
+    be: Backend, ends: list[Array], shares: list[Array], spans: tuple[int, ...], blanks: int
+) -> tuple[Array, ...]:
+    """Return each arc's flow, by arrival, given the flow that `ends` in each of the last steps."""
+    zero = be.xp.zeros_like(ends[0][:, :1])
+
+    def step(pending: tuple[Array, ...], *shares: Array) -> Any:
+        """`pending` holds the flow found so far through this step and those before it."""
+        flow, arc_flows = pending[0], []
+        for share in shares[::-1]:
+            arc_flows.append(flow * (1 - share))
+            flow = flow * share
+        arc_flows = [flow, *arc_flows[::-1]]
+        arc_flows[blanks:] = [be.xp.concat([x[:, 1:], zero], axis=1) for x in arc_flows[blanks:]]
+        earlier = [*pending[1:], None]
+        for span, arc_flow in zip(spans, arc_flows, strict=True):
+            so_far = earlier[span - 1]
+            earlier[span - 1] = arc_flow if so_far is None else so_far + arc_flow
+        return tuple(earlier), tuple(arc_flows)
+
+    return be.scan(step, tuple(ends), *shares, reverse=True)[1]
 
 
 @primitive(_outputs)
@@ -29,73 +117,66 @@ def lattice(
     label_scores: Array,
     samples: Array,
     *,
-    skew: int,
+    ends_with_blank: int,
     best: int,
     flows: int,
     max_frames: int,
     max_width: int,
+    **durations: int,
 ) -> tuple[Array, ...]:
     """Return each sample's cost, and with `flows` the share of its paths that take each arc.
 
-    A cost is minus the log of the summed weight of all paths, or with `best` of the best path's.
+    A cost is minus the log of the summed weight of all paths from `(0, 0)` to `(T, L)`, or with
+    `best` of the best path's. Among equals, that is the one whose arcs are listed first, going back
+    from the end. With `ends_with_blank`, no label arc leads to `(T, L)`.
+
     Each row of `samples` holds a sample's offset, stride, frames and number of labels. A row that
     describes no lattice costs NaN. `max_frames` bounds the frames, and `max_width` the labels + 1.
+    `durations` come from `duration_options`.
     """
     xp = be.xp
-    size, dtype = blank_scores.shape[0], blank_scores.dtype
-    batch = samples.shape[0]
+    skew, blank_spans, label_spans = arc_spans(durations)
+    spans, blanks = blank_spans + label_spans, len(blank_spans)
+    size, dtype = blank_scores.shape[1], blank_scores.dtype
     offset, stride, frames, num_labels = (samples[:, i : i + 1] for i in range(4))
     is_good = (frames > 0) & (num_labels >= 0) & (num_labels < stride)
     is_good = is_good & (offset >= 0) & (offset + frames * stride <= size)
 
-    # Arrange the scores as (step, sample, label position).
+    # Arrange each arc's scores as (step, sample, label position).
     u = be.arange(max_width)
     d = be.arange(max_frames + skew * (max_width - 1))[:, None, None]
     t = d - skew * u
+    final_step = frames + skew * num_labels  # that of (T, L)
     inside = is_good & (t >= 0) & (t < frames) & (u <= num_labels)
     cells = xp.where(inside, offset + t * stride + u, 0)
-    blank_arcs = xp.where(inside, be.take(blank_scores, cells), -math.inf)
-    # A sample that has finished stays where it is, on blank arcs of score 0.
-    blank_arcs = xp.where(d >= frames + skew * num_labels, 0.0, blank_arcs)
-    label_arcs = xp.where(inside & (u < num_labels), be.take(label_scores, cells), -math.inf)
-    impossible, zero = be.full((batch, 1), -math.inf, dtype), be.full((batch, 1), 0, dtype)
+    arcs = []
+    for i, scores in enumerate([*be.unstack(blank_scores), *be.unstack(label_scores)]):
+        exists = inside if i < blanks else inside & (u < num_labels)
+        if i >= blanks and ends_with_blank and spans[i] > skew:  # a label that takes time
+            exists = exists & (d + spans[i] < final_step)
+        elif spans[i] > 1:
+            exists = exists & (d + spans[i] <= final_step)
+        scores = xp.where(exists, be.take(scores, cells), -math.inf)
+        if i == 0:  # a sample that has finished goes on by its first blank arc, at a score of 0
+            scores = xp.where(d >= final_step, 0.0, scores)
+        arcs.append(_by_arrival(be, scores, spans[i]))
+    recent, (peaks, *shares) = _forward(be, arcs, spans, blanks, best, flows)
 
-    def forward(alpha: Array, blank_arcs: Array, label_arcs: Array) -> Any:
-        """``alpha = logaddexp(by_blank, by_label)``, and the share that arrives by the blank."""
-        by_blank = alpha + blank_arcs
-        by_label = xp.concat([impossible, (alpha + label_arcs)[:, :-1]], axis=1)
-        larger = xp.maximum(by_blank, by_label)
-        ratio = xp.zeros_like(larger)  # of the smaller weight to the larger
-        if not best:
-            ratio = xp.where(larger == -math.inf, 0.0, xp.exp(-xp.abs(by_blank - by_label)))
-        # Each step's peak is taken out, to keep alpha near 0, where float32 resolves differences.
-        peak = xp.max(larger, axis=1, keepdims=True)
-        peak = xp.where(peak == -math.inf, 0.0, peak)
-        blank_share = xp.where(by_blank >= by_label, 1.0, ratio) / (1 + ratio)
-        return larger - peak + xp.log1p(ratio), (peak, blank_share) if flows else (peak,)
-
-    start = xp.where(u == 0, zero, impossible)
-    alpha, recorded = be.scan(forward, start, blank_arcs, label_arcs)
-    peaks = recorded[0]
-    last_u = xp.where(is_good, num_labels, 0)[:, 0]
-    costs = 0 - (xp.sum(peaks, axis=0)[:, 0] + select(be, alpha, last_u))
-    costs = xp.where(is_good[:, 0], costs, math.nan)
+    # So its paths have come to rest this many steps before the end of the sweep.
+    steps_short = (d.shape[0] - final_step) % spans[0]
+    is_end = [(u == num_labels) & (steps_short == i) for i in range(len(recent))]
+    at_end = xp.sum(xp.where(xp.stack(is_end), xp.stack(recent), 0.0), axis=(0, 2))
+    costs = xp.where(is_good[:, 0], 0 - (xp.sum(peaks, axis=0)[:, 0] + at_end), math.nan)
     if not flows:
         return (costs,)
 
-    def backward(flow: Array, blank_share: Array) -> Any:
-        """Divide the flow through each cell between the two arcs that enter it."""
-        blank_flow = flow * blank_share
-        label_flow = xp.concat([(flow * (1 - blank_share))[:, 1:], zero], axis=1)
-        return blank_flow + label_flow, (blank_flow, label_flow)
-
-    end = xp.astype((u == num_labels) & (costs != math.inf)[:, None], dtype)
-    blank_shares = recorded[1]
-    _, (blank_flows, label_flows) = be.scan(backward, end, blank_shares, reverse=True)
+    ends = [xp.astype(x & (costs != math.inf)[:, None], dtype) for x in is_end]
     cells = xp.reshape(xp.where(inside, cells, size), (-1,))
 
-    def like_scores(flows: Array) -> Array:
+    def like_scores(flows: Array, span: int) -> Array:
         """Cells outside a lattice are written to one extra entry, which is then dropped."""
+        flows = advanced(be, flows, 0, span - 1) if span > 1 else flows
         return be.put(be.full((size + 1,), 0, dtype), cells, xp.reshape(flows, (-1,)))[:size]
 
-    return costs, like_scores(blank_flows), like_scores(label_flows)
+    arc_flows = list(map(like_scores, _backward(be, ends, shares, spans, blanks), spans))
+    return costs, stacked(be, arc_flows[:blanks]), stacked(be, arc_flows[blanks:])

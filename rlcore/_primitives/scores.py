@@ -1,8 +1,12 @@
-"""Two log-probabilities from each row of a large matrix, and their gradient.
+"""A few log-probabilities from each row of a large matrix, and their gradient.
 
 One is at the row's own int32 class, such as a token or a label. That may be `NO_CLASS`, or
-`SKIP_ROW` for padding. The other is at a `column` shared by all rows, such as a transducer's blank.
-`scale` has shape `(1,)` and multiplies the matrix. With `normalize`, rows go through a log-softmax.
+`SKIP_ROW` for padding. Others are at columns shared by all rows, such as a transducer's blanks:
+`column`, and those just below it. `scale` has shape `(1,)` and multiplies the classes' entries.
+With `normalize`, these go through a log-softmax.
+
+A row may end in a *tail* of entries that are no classes, such as TDT's duration logits. These are
+only copied. Results for shared columns and for the tail have the rows on their last axis.
 """
 
 from typing import Any
@@ -10,27 +14,37 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import SKIP_ROW
 
-from .._array_ops import cast_to, select
+from .._array_ops import cast_to, select, stacked
 from .softmax import row_statistics
 
 
-def _four_per_row(be: Backend, x: Array, classes: Array, scale: Array, **options: int) -> Any:
-    return [(classes.shape, scale.dtype)] * 4
+def _gathered(be: Backend, x: Array, classes: Array, scale: Array, **options: int) -> Any:
+    rows = classes.shape[0]
+    shapes = (rows,), (options["columns"], rows), (options["tail"], rows), (rows,), (rows,)
+    return [(shape, scale.dtype) for shape in shapes]
 
 
-@primitive(_four_per_row)
+@primitive(_gathered)
 def gather_scores(
-    be: Backend, x: Array, classes: Array, scale: Array, *, column: int, normalize: int
+    be: Backend,
+    x: Array,
+    classes: Array,
+    scale: Array,
+    *,
+    column: int,
+    columns: int,
+    tail: int,
+    normalize: int,
 ) -> tuple[Array, ...]:
-    """Return the scores at the classes and at `column`, and each row's softmax peak and mass.
+    """Return the scores at the classes and at the `columns`, the `tail`, the peaks and the masses.
 
-    A score that does not exist is 0. For the peak and the mass, see `row_statistics`.
+    A score that does not exist is 0. For a row's softmax peak and mass, see `row_statistics`.
     """
     xp = be.xp
-    is_used = classes != SKIP_ROW
+    is_used, width = classes != SKIP_ROW, x.shape[1] - tail
     peaks, masses = be.full(is_used.shape, 0, scale.dtype), be.full(is_used.shape, 1, scale.dtype)
     if normalize:
-        peak, _, mass = row_statistics(be, cast_to(be, x, scale.dtype), scale)
+        peak, _, mass = row_statistics(be, cast_to(be, x[:, :width], scale.dtype), scale)
         peaks = xp.where(is_used & (mass[:, 0] > 0), peak[:, 0], peaks)
         masses = xp.where(is_used, mass[:, 0], masses)
 
@@ -38,9 +52,14 @@ def gather_scores(
         entries = cast_to(be, entries, scale.dtype)
         return xp.where(exists, (entries - peaks) * scale - xp.log(masses), 0.0)
 
-    inside = (classes >= 0) & (classes < x.shape[1])
+    inside = (classes >= 0) & (classes < width)
     picked = select(be, x, cast_to(be, xp.where(inside, classes, 0), be.index))
-    return score(picked, inside), score(x[:, column], is_used), peaks, masses
+    shared = stacked(be, [x[:, column - i] for i in range(columns)])
+    if tail:
+        tails = xp.where(is_used, cast_to(be, x[:, width:].T, scale.dtype), 0.0)
+    else:
+        tails = be.full((0, x.shape[0]), 0, scale.dtype)
+    return score(picked, inside), score(shared, is_used), tails, peaks, masses
 
 
 @primitive(lambda be, x, *others, **options: [(x.shape, x.dtype)], sparse=True)
@@ -51,21 +70,27 @@ def scatter_scores(
     scale: Array,
     d_class_scores: Array,
     d_column_scores: Array,
+    d_tails: Array,
     peaks: Array,
     masses: Array,
     *,
     column: int,
     normalize: int,
 ) -> tuple[Array]:
-    """Return the gradient of `gather_scores`, given the cotangents of its two scores."""
+    """Return the gradient of `gather_scores`, given the cotangents of its first three results."""
     xp = be.xp
-    columns = be.arange(x.shape[1], xp.int32)
+    is_used, width = classes != SKIP_ROW, x.shape[1] - d_tails.shape[0]
+    all_columns = be.arange(width, xp.int32)
     to_class = xp.where(classes >= 0, d_class_scores * scale, 0.0)[:, None]
-    to_column = xp.where(classes != SKIP_ROW, d_column_scores * scale, 0.0)[:, None]
-    gradient = xp.where(columns == classes[:, None], to_class, 0.0)
-    gradient = xp.where(columns == column, gradient + to_column, gradient)
+    gradient = xp.where(all_columns == classes[:, None], to_class, 0.0)
+    total, is_zero = to_class, to_class == 0
+    for i, d_scores in enumerate(be.unstack(d_column_scores)):
+        to_column = xp.where(is_used, d_scores * scale, 0.0)[:, None]
+        gradient = xp.where(all_columns == column - i, gradient + to_column, gradient)
+        total, is_zero = total + to_column, is_zero & (to_column == 0)
     if normalize:
-        weights = xp.exp((cast_to(be, x, scale.dtype) - peaks[:, None]) * scale)
-        gradient = gradient - weights * ((to_class + to_column) / masses[:, None])
-        gradient = xp.where((to_class == 0) & (to_column == 0), 0.0, gradient)
+        weights = xp.exp((cast_to(be, x[:, :width], scale.dtype) - peaks[:, None]) * scale)
+        gradient = xp.where(is_zero, 0.0, gradient - weights * (total / masses[:, None]))
+    if d_tails.shape[0]:
+        gradient = xp.concat([gradient, xp.where(is_used, d_tails, 0.0).T], axis=1)
     return (cast_to(be, gradient, x.dtype),)

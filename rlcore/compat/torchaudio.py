@@ -6,6 +6,7 @@ from rlcore_backends import resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
+from .._topologies import RNNT
 from ..losses._transducer.checks import check_log_probs
 from ..losses._transducer.losses import transducer_loss
 
@@ -64,7 +65,7 @@ def rnnt_loss(
         targets,
         logit_lengths,
         target_lengths,
-        topology="rnnt",
+        topology=RNNT,
         reduction=reduction,
         blank=blank,
         from_logits=_checks.switch("fused_log_softmax", fused_log_softmax),

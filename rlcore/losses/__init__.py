@@ -27,11 +27,13 @@ from ._ppo import ppo_loss, ratio_statistics
 from ._quantile import quantile_q_learning
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
 from ._tokens import token_entropy, token_log_probs
+from ._transducer.band import gather_band, transducer_band
 from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
 from ._transducer.paths import transducer_align, transducer_lattice
-from ._transducer.pruned import gather_band, pruned_transducer_loss, transducer_band
+from ._transducer.pruned import pruned_transducer_align, pruned_transducer_loss
 from ._transducer.simple import simple_transducer_loss
-from ._transducer.tiled import tiled_transducer_loss
+from ._transducer.tdt import tdt_loss
+from ._transducer.tiled import tiled_transducer_align, tiled_transducer_loss
 from ._transforms import (
     signed_expm1,
     signed_hyperbolic,
@@ -70,6 +72,7 @@ __all__ = [
     "normalize_advantages",
     "policy_gradient_loss",
     "ppo_loss",
+    "pruned_transducer_align",
     "pruned_transducer_loss",
     "q_learning",
     "quantile_q_learning",
@@ -86,6 +89,8 @@ __all__ = [
     "signed_parabolic",
     "simple_transducer_loss",
     "td_learning",
+    "tdt_loss",
+    "tiled_transducer_align",
     "tiled_transducer_loss",
     "token_entropy",
     "token_log_probs",

@@ -20,7 +20,9 @@ _HOTTEST = 2.0**100  # a temperature that is as good as infinite
 
 
 def _forward(be: Backend, logits: Array, tokens: Array, scale: Array, *, save: bool) -> Any:
-    log_probs, _, peaks, masses = gather_scores(be, logits, tokens, scale, column=0, normalize=1)
+    log_probs, _, _, peaks, masses = gather_scores(
+        be, logits, tokens, scale, column=0, columns=1, tail=0, normalize=1
+    )
     return (log_probs, peaks, masses) if save else (log_probs,)
 
 
@@ -33,9 +35,10 @@ def _backward(
     peaks: Array,
     masses: Array,
 ) -> Any:
-    d_column = be.xp.zeros_like(cotangent)
+    d_column = be.xp.zeros_like(cotangent)[None, :]
+    cotangents = cotangent, d_column, d_column[:0, :]
     return scatter_scores(
-        be, logits, tokens, scale, cotangent, d_column, peaks, masses, column=0, normalize=1
+        be, logits, tokens, scale, *cotangents, peaks, masses, column=0, normalize=1
     )
 
 

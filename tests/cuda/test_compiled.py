@@ -1,6 +1,7 @@
 """The kernels as numba-cuda compiles them, launched by the adapters through a stand-in driver."""
 
 import concurrent.futures
+import dataclasses
 import importlib.metadata
 import os
 import re
@@ -32,6 +33,8 @@ import rlcore_kernels
 import rlcore_kernels.cuda
 from rlcore import __main__ as command
 from rlcore._primitives.cases import CASES
+from rlcore._primitives.lattice import duration_options
+from rlcore._primitives.transducer_cases import DURATIONS, lattice_with
 from rlcore_backends import _cuda, _jax, _torch
 from rlcore_kernels import private
 from rlcore_kernels.cuda import _driver, _rows
@@ -82,6 +85,20 @@ def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches
     backend = rlcore_backends.choose("torch", None)
     for seed, size in enumerate((1, 17, 33) if name == "lattice" else (1, 17, 257, 1100, 1100)):
         CASES[name].compare(backend, seed, size, dtype, TOLERANCES)
+    assert_compiled_cleanly(name, dtype, launches)
+
+
+@pytest.mark.parametrize("topology", DURATIONS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_lattice_of_every_topology(topology, dtype, launches):
+    for switch in (0, 1):
+        make = lattice_with(DURATIONS[topology], best=switch, ends_with_blank=1 - switch, flows=1)
+        case = dataclasses.replace(CASES["lattice"], make=make)
+        case.compare(rlcore_backends.choose("torch", None), switch, 17, dtype, TOLERANCES)
+    assert_compiled_cleanly("lattice", dtype, launches)
+
+
+def assert_compiled_cleanly(name, dtype, launches):
     assert launches
     for entry in {launch.name for launch in launches}:
         for major in (8, 9):
@@ -102,13 +119,22 @@ def test_slopes_equal_the_definitions_gradient(name, launches):
 
 
 @pytest.mark.parametrize(
-    ("frames", "width", "skew", "best"),
-    [(5, 1030, 1, 0), (5, 1030, 1, 1), (420, 400, 1, 0), (420, 400, 0, 0)],
+    ("frames", "width", "durations", "best"),
+    [
+        (5, 1030, DURATIONS["RNN-T"], 0),
+        (5, 1030, DURATIONS["RNN-T"], 1),
+        (420, 400, DURATIONS["RNN-T"], 0),
+        (420, 400, DURATIONS["RNA"], 0),
+        (30, 400, DURATIONS["TDT"], 0),
+        (70, 50, ((1, 2, 64), (0,)), 0),  # the ring then has room for few threads
+    ],
 )
-def test_lattice_wider_than_any_block(frames, width, skew, best):
-    arcs = np.random.default_rng(0).normal(-1, 1, (2, frames * width))
+def test_lattice_wider_than_any_block(frames, width, durations, best):
+    rng = np.random.default_rng(0)
+    arcs = [rng.normal(-1, 1, (len(x), frames * width)) for x in durations]
     inputs = *arcs, np.array([[0, width, frames, width - 1]])
-    options = {"skew": skew, "best": best, "flows": 1, "max_frames": frames, "max_width": width}
+    options = {"ends_with_blank": 1, "best": best, "flows": 1, **duration_options(*durations)}
+    options |= {"max_frames": frames, "max_width": width}
     lattice = CASES["lattice"].primitive
     expected = rlcore_backends.HOST.run(lattice.portable, inputs, options)
     assert np.isfinite(expected[0]).all()

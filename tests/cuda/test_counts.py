@@ -57,7 +57,7 @@ def launch_on_rows(name, width):
 def test_a_pass_over_logits_takes_few_instructions_and_wide_loads(name, dtype):
     _, arrays, options = launch_on_rows(name, 500)
     stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
-    specs = [(x.shape, stored.name if x.ndim == 2 else x.dtype.name) for x in arrays]
+    specs = [(x.shape, stored.name if x.shape == arrays[0].shape else x.dtype.name) for x in arrays]
     plan = rlcore_kernels.Plan(rlcore_kernels.find(name, "cuda"), specs, options)
     memory = [np.zeros(*spec) for spec in specs]
     rlcore_kernels.load(plan, 0)(0, [x.ctypes.data for x in memory])

@@ -1,6 +1,7 @@
 """The kernels in numba's simulator, where every access is checked against its array's bounds."""
 
 import collections
+import dataclasses
 import os
 import sys
 import threading
@@ -16,6 +17,7 @@ from simulation import Pointer, simulated
 
 import rlcore_kernels.cuda
 from rlcore._primitives.cases import CASES
+from rlcore._primitives.transducer_cases import DURATIONS, lattice_with
 from rlcore_kernels.cuda._jit import THREADS, WARP
 from tolerances import TOLERANCES
 
@@ -46,6 +48,18 @@ def test_blocks_of_the_real_size(name):
     assert launches
 
 
+@pytest.mark.parametrize("topology", DURATIONS)
+@pytest.mark.parametrize("best", [0, 1])
+@pytest.mark.parametrize("width", [4, 17])
+def test_the_lattice_of_every_topology(topology, best, width):
+    """At the larger width there are three strips."""
+    make = lattice_with(DURATIONS[topology], best=best, flows=1)
+    with simulated(4, 2, backwards=best == 0):
+        dataclasses.replace(CASES["lattice"], make=make).compare(
+            GPU, 0, width, "float32", TOLERANCES
+        )
+
+
 def test_neighbouring_lanes_sweep_neighbouring_addresses(monkeypatch):
     """Each arc that a sweep writes is one that it has read."""
     write, steps = Pointer.__setitem__, collections.defaultdict(dict)
@@ -57,10 +71,10 @@ def test_neighbouring_lanes_sweep_neighbouring_addresses(monkeypatch):
         write(pointer, i, value)
 
     monkeypatch.setattr(Pointer, "__setitem__", spy)
-    arcs, samples = np.zeros((2, 11 * 7), np.float32), np.array([[0, 7, 11, 6]])
-    options = {"skew": 1, "best": 0, "flows": 1, "max_frames": 11, "max_width": 7}
+    arcs, samples = np.zeros((2, 1, 11 * 7), np.float32), np.array([[0, 7, 11, 6]])
+    options = {"ends_with_blank": 1, "best": 0, "flows": 1, "max_frames": 11, "max_width": 7}
     with simulated(8, 4):
-        CASES["lattice"].primitive(GPU, *arcs, samples, **options)
+        CASES["lattice"].primitive(GPU, *arcs, samples, **options, blank_0=1, label_0=0)
     assert sum(map(len, steps.values())) == 2 * (11 * 7 + 11 * 6)
     for offsets in steps.values():
         assert set(np.abs(np.diff([offsets[lane][0] for lane in sorted(offsets)]))) <= {1}

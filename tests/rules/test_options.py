@@ -32,6 +32,8 @@ BESIDE_THE_TABLE = {
     "distributions.Greedy": {"preferences": PAIR},
     "distributions.MultiCategorical": {"logits": PAIR, "sizes": [2]},
     "distributions.SquashedGaussian": {"mean": PAIR, "std": 1.0},
+    "losses.MultiBlank": {"durations": [2]},
+    "losses.TDT": {"durations": [0, 1]},
     "mutation.ERLMutation": {},
     "normalizers.PercentileScale.init": {},
     "normalizers.PopArt.init": {},

@@ -9,6 +9,7 @@ from . import (
     random,
     replay,
     returns,
+    topologies,
     transducers,
     trees,
 )
@@ -23,6 +24,7 @@ ROWS = [
         policy_losses,
         transducers,
         pruning,
+        topologies,
         evolution,
         trees,
         replay,

@@ -37,7 +37,7 @@ def pruned_arcs(logits, band, labels, length, blank=0):
     return arc_scores(whole, labels, length, blank)
 
 
-def _sides(first, second):
+def sides(first, second):
     def make(d):
         labels = d.integers(V, U - 1, low=1)
         return {first: d.normal(T, V), second: d.normal(U, V), "labels": labels, **lengths(d)}
@@ -61,14 +61,14 @@ def _pruned(logits, band, labels, frames_lengths, labels_lengths):
     return lattice_cost(*arcs, frames_lengths, labels_lengths, "rnnt")
 
 
-def _banded(d):
+def banded(d):
     sizes = lengths(d)
     starts = np.minimum(np.arange(T), sizes["labels_lengths"][:, None] + 1 - WIDTH)
     band, labels = starts[..., None] + np.arange(WIDTH), d.integers(V, U - 1, low=1)
     return {"logits": d.normal(T, WIDTH, V), "band": band, "labels": labels, **sizes}
 
 
-def _add(a, b):
+def add(a, b):
     return a + b
 
 
@@ -78,9 +78,9 @@ _LOGITS = "encoder_logits", "predictor_logits"
 ROWS = [
     Row(
         "losses.tiled_transducer_loss",
-        _sides("encoded", "predicted"),
+        sides("encoded", "predicted"),
         each(_tiled),
-        {"joiner": _add, "tile_size": 2 * T * U},
+        {"joiner": add, "tile_size": 2 * T * U},
         variables=("encoded", "predicted"),
         batch_axis=None,
         first_order=True,
@@ -88,7 +88,7 @@ ROWS = [
     ),
     Row(
         "losses.simple_transducer_loss",
-        _sides(*_LOGITS),
+        sides(*_LOGITS),
         each(lambda **arguments: _simple(**arguments)[0]),
         _SMOOTHING,
         lambda **arguments: rlcore.losses.simple_transducer_loss(**arguments)[0],
@@ -118,7 +118,7 @@ ROWS = [
     ),
     Row(
         "losses.pruned_transducer_loss",
-        _banded,
+        banded,
         each(_pruned),
         variables=("logits",),
         batch_axis=None,

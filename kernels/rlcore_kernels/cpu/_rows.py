@@ -64,10 +64,13 @@ def peak(x: Any, start: int, stop: int) -> Any:
 
 
 @inlined
-def _statistics(x: Any, row: int, scale: Any) -> Any:
-    """Return a row's peak and its sum of ``exp((x - peak) * scale)``, or 1 if that is 0."""
+def _statistics(x: Any, row: int, scale: Any, tail: int) -> Any:
+    """Return a row's peak and its sum of ``exp((x - peak) * scale)``, or 1 if that is 0.
+
+    The row's last `tail` entries are left out.
+    """
     width = x.shape[1]
-    start, stop = row * width, (row + 1) * width
+    start, stop = row * width, (row + 1) * width - tail
     shift = peak(x, start, stop)
     mass = _sum_exp(x, start, stop, shift, scale, max(width, 512))
     return shift if mass > 0 else np.float32(0), 1.0 if mass == 0 else mass
@@ -77,7 +80,7 @@ def _statistics(x: Any, row: int, scale: Any) -> Any:
 def _log_softmax(start: int, stop: int, x: Any, out: Any) -> None:
     width = x.shape[1]
     for row in range(start, stop):
-        shift, mass = _statistics(x, row, 1)
+        shift, mass = _statistics(x, row, 1, 0)
         end = (row + 1) * width
         log_mass = log(convert(mass, load(x, end - 1, end, 0)))
         for i in range(row * width, end, LANES):
@@ -92,7 +95,7 @@ def log_softmax(plan: None, x: Any, out: Any) -> None:
 def _log_softmax_gradient(start: int, stop: int, x: Any, cotangents: Any, out: Any) -> None:
     width = x.shape[1]
     for row in range(start, stop):
-        shift, mass = _statistics(x, row, 1)
+        shift, mass = _statistics(x, row, 1, 0)
         end, flow = (row + 1) * width, 0.0
         for i in range(row * width, end, LANES):
             flow += total(where(load(x, i, end, 0) == -np.inf, 0, load(cotangents, i, end, 0)))
@@ -168,31 +171,39 @@ def _gather_scores(
     scale: Any,
     picked: Any,
     fixed: Any,
+    tails: Any,
     shifts: Any,
     masses: Any,
     column: int,
     normalize: int,
 ) -> None:
-    width = x.shape[1]
+    (rows, width), tail = x.shape, len(tails)
     for row in range(start, stop):
         shifts[row], masses[row] = 0, 1
         if normalize and classes[row] != SKIP_ROW:
-            shifts[row], masses[row] = _statistics(x, row, scale[0])
+            shifts[row], masses[row] = _statistics(x, row, scale[0], tail)
         # The logarithm and the gathers run across rows, while these are still in the cache.
         first = row - (row - start) % LANES
         if row - first == LANES - 1 or row == stop - 1:
             label = load(classes, first, stop, SKIP_ROW)
             offsets = convert(lanes(), np.int64) * width
             shift, log_mass = load(shifts, first, stop, 0), log(load(masses, first, stop, 1))
-            live = (label >= 0) & (label < width)
+            live = (label >= 0) & (label < width - tail)
             score = (gather(x, first * width, offsets + label, live) - shift) * scale[0] - log_mass
             store(picked, first, stop, where(live, score, 0))
             live = label != SKIP_ROW
-            score = (gather(x, first * width, offsets + column, live) - shift) * scale[0] - log_mass
-            store(fixed, first, stop, where(live, score, 0))
+            for i in range(len(fixed)):
+                entries = gather(x, first * width + column - i, offsets, live)
+                score = (entries - shift) * scale[0] - log_mass
+                store(fixed, i * rows + first, i * rows + stop, where(live, score, 0))
+            for i in range(tail):
+                entries = gather(x, (first + 1) * width - tail + i, offsets, live)
+                store(tails, i * rows + first, i * rows + stop, entries)
 
 
-def gather_scores(plan: None, x: Any, *arrays: Any, column: int, normalize: int) -> None:
+def gather_scores(
+    plan: None, x: Any, *arrays: Any, column: int, normalize: int, **sizes: int
+) -> None:
     over_rows(_gather_scores, x, *arrays, column, int(normalize), nanoseconds=0.5 * normalize)
 
 
@@ -205,6 +216,7 @@ def _scatter_scores(
     scale: Any,
     d_picked: Any,
     d_fixed: Any,
+    d_tails: Any,
     shifts: Any,
     masses: Any,
     out: Any,
@@ -212,24 +224,40 @@ def _scatter_scores(
     normalize: int,
     cleared: int,
 ) -> None:
-    width, factor = x.shape[1], scale[0]
+    width, tail, factor = x.shape[1], len(d_tails), scale[0]
     for row in range(start, stop):
-        first, end, label = row * width, (row + 1) * width, classes[row]
+        first, end, label = row * width, (row + 1) * width - tail, classes[row]
         to_label = d_picked[row] * factor if label >= 0 else np.float32(0)
-        to_column, shift = d_fixed[row] * factor, shifts[row]
-        if label == SKIP_ROW or (to_label == 0 and to_column == 0):
+        to_column, shift = d_fixed[0, row] * factor, shifts[row]
+        to_all, is_zero = to_label + to_column, to_label == 0 and to_column == 0
+        for i in range(1, len(d_fixed)):
+            to_all, is_zero = to_all + d_fixed[i, row] * factor, is_zero and d_fixed[i, row] == 0
+        if label == SKIP_ROW or is_zero:
             for i in range(first, first if cleared else end, LANES):
                 store(out, i, end, 0)
-            continue
-        share = -(to_label + to_column) / masses[row]
-        for i in range(first, end, LANES):
-            at = lanes() + (i - first)
-            value = where(at == label, to_label, convert(0, load(shifts, row, row + 1, 0)))
-            value = where(at == column, value + to_column, value)
-            if normalize:
-                prefetch(x, i + 512)
-                value = fma(exp((load(x, i, end, -np.inf) - shift) * factor), share, value)
-            store(out, i, end, value)
+        else:
+            share = -to_all / masses[row]
+            for i in range(first, end, LANES):
+                at = lanes() + (i - first)
+                value = where(at == label, to_label, convert(0, load(shifts, row, row + 1, 0)))
+                value = where(at == column, value + to_column, value)
+                if normalize:
+                    prefetch(x, i + 512)
+                    value = fma(exp((load(x, i, end, -np.inf) - shift) * factor), share, value)
+                store(out, i, end, value)
+            # The further columns are written again, which keeps them out of the loop above.
+            for i in range(1, len(d_fixed)):
+                entry = first + column - i
+                entries = load(x, entry, entry + 1, -np.inf)
+                to_entry = d_fixed[i, row] * factor
+                value = convert(to_entry + to_label if label == column - i else to_entry, entries)
+                if normalize:
+                    value = fma(exp((entries - shift) * factor), share, value)
+                store(out, entry, entry + 1, value)
+        for i in range(0, 0 if cleared and label == SKIP_ROW else tail, LANES):
+            live = (lanes() < tail - i) & (label != SKIP_ROW)
+            entries = gather(d_tails, i * len(x) + row, convert(lanes(), np.int64) * len(x), live)
+            store(out, end + i, end + tail, entries)
 
 
 def scatter_scores(

@@ -15,7 +15,7 @@ _CELLS_PER_THREAD = 16
 def _padded_cells(
     labels: Any, frames_lengths: Any, labels_lengths: Any, samples: Any, classes: Any, sizes: Any
 ) -> None:
-    max_frames, positions, vocabulary, blank, blocks = sizes
+    max_frames, positions, vocabulary, blank, big_blanks, blocks = sizes
     (n, block), me, threads = (
         divmod(np.int64(cuda.blockIdx.x), blocks),
         cuda.threadIdx.x,
@@ -26,7 +26,7 @@ def _padded_cells(
     is_good = frames <= max_frames and 0 <= num_labels < positions
     for u in range(me, num_labels if is_good else 0, threads):
         label = np.int64(labels[first_label + u])
-        is_good &= 0 <= label < vocabulary and label != blank
+        is_good &= 0 <= label < vocabulary and not blank - big_blanks <= label <= blank
     frames = np.int64(0) if count_in_block(not is_good) else frames
     if block == 0 and me == 0:
         samples[4 * n], samples[4 * n + 1] = offset, positions
@@ -42,9 +42,15 @@ def _padded_cells(
 
 
 def padded_cells(
-    plan: Plan, labels: View, *arrays: View, max_frames: int, vocabulary: int, blank: int
+    plan: Plan,
+    labels: View,
+    *arrays: View,
+    max_frames: int,
+    vocabulary: int,
+    blank: int,
+    big_blanks: int,
 ) -> None:
     batch, positions = labels.shape[0], labels.shape[1] + 1
     blocks = max_frames * positions // (_CELLS_PER_THREAD * block_size()) + 1
-    sizes = max_frames, positions, vocabulary, blank, blocks
+    sizes = max_frames, positions, vocabulary, blank, big_blanks, blocks
     launch(plan, _padded_cells, batch * blocks * block_size(), labels, *arrays, sizes)

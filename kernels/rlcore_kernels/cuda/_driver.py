@@ -19,7 +19,7 @@ from ..interface import CompileError, Launch, Plan, Queue, View, warn_of_portabl
 from ..private import machine_code
 from ._jit import REGISTER_LIMITS, Jitted, cuda
 
-_MOST_PARAMETERS = 64
+_MOST_PARAMETERS = 192  # a transducer's lattice has one for each arc
 _FORMATS = {"int64": "q", "float32": "f4x", "float64": "d"}  # of a parameter's eight bytes
 
 _broken: set[Jitted] = set()

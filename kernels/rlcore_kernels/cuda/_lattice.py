@@ -10,6 +10,8 @@ A sample has two blocks, each of which sweeps one half of its steps, twice:
 So flows stay within [0, 1] whatever the scores. Scores reach thousands and are summed in float64;
 only their differences go through exp and log.
 
+Where an arc can pass over the step at which they would meet, the first block sweeps all steps.
+
 The sweeps work on a copy of the arcs in which column `u` is rotated down by ``skew * u`` frames.
 """
 
@@ -18,10 +20,25 @@ from typing import Any
 import numpy as np
 
 from ..interface import Plan, View
+from ..shared import arc_spans
 from ._groups import lane_bits_for, largest, place, share, thread_number, total
 from ._jit import WARP, block_size, cuda, device, launch, with_registers
-from ._math import INF, NAN, ONE, ZERO, exp, log, log1p, maximum, quick_exp, quick_reciprocal, real
-from ._sweep import REGISTERS, TWO_ROWS, Course, Sample, sweep
+from ._math import (
+    INF,
+    NAN,
+    ONE,
+    ZERO,
+    added,
+    exp,
+    log,
+    log1p,
+    maximum,
+    quick_exp,
+    quick_reciprocal,
+    real,
+)
+from ._sweep import REGISTERS, RING, Arcs, Course, Sample, arcs_with, has_lags, sweep
+from ._tuples import each, reduced, scanned
 
 _FRAMES_PER_THREAD = 8  # in a rotation, whose scattered reads then share their cache lines
 _MOST_STEPS = 1 << 30  # since a sweep counts them in int32
@@ -40,12 +57,24 @@ def _sample(samples: Any, n: int, limits: Any) -> Sample:
     return Sample(offset, stride, frames, labels, n * pitch if pitch else offset)
 
 
-def _clear(flows: Any, size: int) -> None:
-    if thread_number() < size:
-        flows[0][thread_number()] = flows[1][thread_number()] = ZERO
+def _clear(flows: Any, sizes: Any) -> None:
+    if thread_number() < sizes[0]:
+        flows[0][thread_number()] = ZERO
+    if thread_number() < sizes[1]:
+        flows[1][thread_number()] = ZERO
 
 
-def _rotate(sources: Any, targets: Any, samples: Any, limits: Any, blocks: int, down: int) -> None:
+@device
+def _copy(offset: int, _: int, constants: Any) -> Any:
+    """Copy a cell's score or flow of the arc whose cells start at `offset`, if it `exists`."""
+    source, target, source_cell, target_cell, size, exists = constants
+    target[offset + target_cell] = source[offset + source_cell] if exists else ZERO
+    return offset + size, 0
+
+
+def _rotate(
+    sources: Any, targets: Any, arcs: Arcs, samples: Any, limits: Any, blocks: int, down: int
+) -> None:
     """Copy each sample's arcs with `blocks` blocks, moving column `u` by ``down * u`` frames."""
     n, block = divmod(np.int64(cuda.blockIdx.x), blocks)
     offset, stride, frames, labels, _ = _sample(samples, n, limits)
@@ -54,52 +83,109 @@ def _rotate(sources: Any, targets: Any, samples: Any, limits: Any, blocks: int, 
         first, u = tile // (labels + 1) * _FRAMES_PER_THREAD, tile % (labels + 1)
         source = (first - down * u) % frames
         for t in range(first, min(first + _FRAMES_PER_THREAD, frames)):
-            at = offset + source * stride + u
-            arcs = sources[0][at], sources[1][at] if u < labels else ZERO
-            targets[0][offset + t * stride + u], targets[1][offset + t * stride + u] = arcs
+            cells = source * stride + u, t * stride + u, arcs.size
+            scanned(_copy, offset, arcs.blank_lags, (sources[0], targets[0], *cells, True))
+            scanned(_copy, offset, arcs.label_lags, (sources[1], targets[1], *cells, u < labels))
             source = source + 1 if source + 1 < frames else 0
 
 
 @device
-def _add_scores(own: Any, neighbours: Any, arcs: Any, best: int) -> Any:
-    """Return a node's score, and the shares of its two arcs. With `best`, one arc takes all."""
-    stay, move = own + arcs[0], neighbours + arcs[1]
-    ahead = stay >= move
-    score = stay if ahead or stay != stay else move
-    gap = type(arcs[0])(abs(stay - move))
-    ratio = ZERO if best or score == _NOTHING else quick_exp(-gap)
-    minor = ratio * quick_reciprocal(ONE + ratio)
-    return score + log1p(ratio), (ONE - minor, minor) if ahead else (minor, ONE - minor)
+def _forbid(offset: int, lag: int, constants: Any) -> Any:
+    """Remove the label arc of this `lag` that leads to the last node, from the rotated scores."""
+    scores, size, sample, skew = constants
+    t = sample.frames - (lag + 1 - skew)
+    if 0 <= t < sample.frames and sample.labels > 0:
+        row = (t + skew * (sample.labels - 1)) % sample.frames
+        scores[offset + row * sample.stride + sample.labels - 1] = -INF
+    return offset + size, 0
+
+
+def _end_with_blank(
+    scores: Any, arcs: Arcs, samples: Any, limits: Any, batch: int, skew: int
+) -> None:
+    if thread_number() < batch:
+        sample = _sample(samples, thread_number(), limits)
+        scanned(_forbid, sample.offset, arcs.label_lags, (scores, arcs.size, sample, skew))
 
 
 @device
-def _add_flows(own: Any, neighbours: Any, shares: Any, _: int) -> Any:
-    """Return the flow through a node, and through its two arcs."""
-    stay = ZERO if own == ZERO else own * shares[0]
-    move = ZERO if neighbours == ZERO else neighbours * shares[1]
-    return stay + move, (stay, move)
+def _sum(value: Any, score: Any, _: int) -> Any:
+    return value + score
 
 
 @device
-def _half(samples: Any, limits: Any, options: Any) -> Any:
+def _larger(a: Any, b: Any) -> Any:
+    """Return the larger, or NaN if either is."""
+    return a if a >= b or a != a else b
+
+
+@device
+def _weigh(found: bool, entering: Any, constants: Any) -> Any:
+    """Return an arc's weight over the heaviest's, which is the first at the `peak` and gets -1."""
+    peak, like, others_count = constants
+    is_heaviest = entering == peak and not found
+    ratio = quick_exp(type(like)(entering - peak)) if others_count else type(like)(0)
+    return found or is_heaviest, type(like)(-1) if is_heaviest else ratio
+
+
+@device
+def _unless_heaviest(ratio: Any, _: Any, __: int) -> Any:
+    return ZERO if ratio < ZERO else ratio
+
+
+@device
+def _share(ratio: Any, _: Any, constants: Any) -> Any:
+    others, scale = constants
+    return ONE - others * scale if ratio < ZERO else ratio * scale
+
+
+@device
+def _add_scores(values: Any, scores: Any, best: int) -> Any:
+    """Return a node's score, and the shares of its arcs. With `best`, one arc takes all."""
+    entering = each(_sum, values, scores, 0)
+    peak = reduced(_larger, entering)
+    ratios = scanned(_weigh, False, entering, (peak, scores[0], not best and peak != _NOTHING))[1]
+    # The heaviest arc's 1 is kept out of the sum, which it would round.
+    others = reduced(added, each(_unless_heaviest, ratios, ratios, 0))
+    shares = each(_share, ratios, ratios, (others, quick_reciprocal(ONE + others)))
+    return peak + log1p(others), shares
+
+
+@device
+def _flow(node_flow: Any, share: Any, _: int) -> Any:
+    return ZERO if node_flow == ZERO else node_flow * share
+
+
+@device
+def _add_flows(values: Any, shares: Any, _: int) -> Any:
+    """Return the flow through a node, and through its arcs."""
+    flows = each(_flow, values, shares, 0)
+    return reduced(added, flows), flows
+
+
+@device
+def _half(arcs: Arcs, samples: Any, limits: Any, options: Any) -> Any:
     """Return this block's sample, and the inward course over its half of the steps."""
     sample, (skew, best) = _sample(samples, cuda.blockIdx.x // 2, limits), options
     steps = sample.frames + skew * sample.labels
-    middle = steps if best else steps // 2  # ties for the best path are broken from its end
+    # Ties for the best path are broken from its end.
+    middle = steps if best or has_lags(arcs) else steps // 2
     if cuda.blockIdx.x % 2 == 0:
         return sample, Course(0, middle, True, skew, best)
     return sample, Course(middle, steps, False, skew, best)
 
 
 @with_registers(REGISTERS)
-def _scores(arcs: Any, samples: Any, middles: Any, edge: Any, limits: Any, options: Any) -> None:
-    (sample, inwards), (alpha, beta) = _half(samples, limits, options), middles
+def _scores(
+    copies: Any, arcs: Arcs, samples: Any, middles: Any, edge: Any, limits: Any, options: Any
+) -> None:
+    (sample, inwards), (alpha, beta) = _half(arcs, samples, limits, options), middles
     nodes, outermost = (alpha, 0) if inwards.forwards else (beta, sample.labels)
     for u in range(cuda.threadIdx.x, sample.labels + 1, cuda.blockDim.x):
         nodes[sample.origin + u] = 0 if u == outermost else _NOTHING
     cuda.syncthreads()
-    memory = arcs, nodes, edge, cuda.shared.array(TWO_ROWS, np.float64)
-    sweep(_add_scores, memory, sample, inwards, real(arcs[0], -INF))
+    memory = copies, nodes, edge, cuda.shared.array(RING, np.float64)
+    sweep(_add_scores, memory, arcs, sample, inwards, real(copies[0], -INF))
 
 
 def _meet(samples: Any, middles: Any, costs: Any, limits: Any, batch: int, lane_bits: int) -> None:
@@ -123,18 +209,15 @@ def _meet(samples: Any, middles: Any, costs: Any, limits: Any, batch: int, lane_
 
 
 @with_registers(REGISTERS)
-def _flows(arcs: Any, samples: Any, middles: Any, edge: Any, limits: Any, options: Any) -> None:
-    (sample, inwards), (alpha, beta) = _half(samples, limits, options), middles
+def _flows(
+    copies: Any, arcs: Arcs, samples: Any, middles: Any, edge: Any, limits: Any, options: Any
+) -> None:
+    (sample, inwards), (alpha, beta) = _half(arcs, samples, limits, options), middles
     outwards = Course(inwards.start, inwards.stop, not inwards.forwards, inwards.skew, inwards.best)
-    zero = real(arcs[0], ZERO)
-    passed = cuda.shared.array(TWO_ROWS, type(zero))
-    sweep(
-        _add_flows,
-        (arcs, alpha if inwards.forwards else beta, edge, passed),
-        sample,
-        outwards,
-        zero,
-    )
+    zero = real(copies[0], ZERO)
+    ring = cuda.shared.array(RING, type(zero))
+    memory = copies, alpha if inwards.forwards else beta, edge, ring
+    sweep(_add_flows, memory, arcs, sample, outwards, zero)
 
 
 def lattice(
@@ -144,28 +227,33 @@ def lattice(
     samples: View,
     costs: View,
     *outputs: View,
-    skew: int,
+    ends_with_blank: int,
     best: int,
     flows: int,
     max_frames: int,
     max_width: int,
+    **durations: int,
 ) -> None:
-    (size,), (batch,) = blank.shape, costs.shape
+    size, (batch,) = blank.shape[1], costs.shape
+    skew, blank_spans, label_spans = arc_spans(durations)
+    arcs = arcs_with(blank_spans, label_spans, size)
     # The working memory of samples lies `pitch` apart, with an entry for each step. Under loose
     # bounds it takes less to give each cell an entry, which a pitch of 0 stands for.
     pitch = max_frames + max_width if batch * (max_frames + max_width) <= size else 0
     limits = size, pitch
-    arcs = plan.scratch(size, blank.dtype), plan.scratch(size, blank.dtype)
+    copies = plan.scratch(blank.size, blank.dtype), plan.scratch(label.size, blank.dtype)
     alpha, beta, edge = (plan.scratch(batch * pitch or size, "float64") for _ in range(3))
     blocks = size // (max(batch, 1) * block_size() * _FRAMES_PER_THREAD) + 1
     rotating, lane_bits = batch * blocks * block_size(), lane_bits_for(max_width)
-    threads = min(3 * block_size() // 2, -(-max_width // WARP) * WARP)
-    sweeping = 2 * batch * threads, arcs, samples, (alpha, beta), edge, limits, (skew, best)
+    threads = min(3 * block_size() // 2, -(-max_width // WARP) * WARP, RING // arcs.ring_rows - 1)
+    sweeping = 2 * batch * threads, copies, arcs, samples, (alpha, beta), edge, limits, (skew, best)
 
-    launch(plan, _rotate, rotating, (blank, label), arcs, samples, limits, blocks, skew)
+    launch(plan, _rotate, rotating, (blank, label), copies, arcs, samples, limits, blocks, skew)
+    if ends_with_blank and max(label_spans) > skew:  # a label can take time
+        launch(plan, _end_with_blank, batch, copies[1], arcs, samples, limits, batch, skew)
     launch(plan, _scores, *sweeping, threads=threads)
     launch(plan, _meet, batch << lane_bits, samples, (alpha, beta), costs, limits, batch, lane_bits)
     if flows:
         launch(plan, _flows, *sweeping, threads=threads)
-        launch(plan, _clear, size, outputs, size)
-        launch(plan, _rotate, rotating, arcs, outputs, samples, limits, blocks, -skew)
+        launch(plan, _clear, max(blank.size, label.size), outputs, (blank.size, label.size))
+        launch(plan, _rotate, rotating, copies, outputs, arcs, samples, limits, blocks, -skew)

@@ -18,6 +18,7 @@ from ._groups import Layout, over_rows, place
 from ._instructions import address_of, load_pack, store_pack
 from ._jit import WARP, Jitted, device, overload
 from ._math import ZERO, added, entry_bytes, load, masked_pack, packed, real, store, unpacked
+from ._tuples import each, reduced
 
 
 def over_packs(plan: Plan, function: Jitted, x: View, *arguments: Any) -> None:
@@ -29,36 +30,6 @@ def over_packs(plan: Plan, function: Jitted, x: View, *arguments: Any) -> None:
     packs = x.shape[1] * np.dtype(x.dtype).itemsize // PACK_BYTES
     # A second warp costs barriers, so it must have more to do.
     over_rows(plan, function, x, max(min(-(-packs // 4), WARP), packs // 24), *arguments)
-
-
-def each(function: Jitted, xs: Any, ys: Any, constants: Any) -> Any:
-    """Return ``function(x, y, constants)`` for the entries of two tuples."""
-    return tuple(function(x, y, constants) for x, y in zip(xs, ys, strict=True))
-
-
-@overload(each, strict=False)  # type: ignore[untyped-decorator]
-def _each_unrolled(function: Any, xs: Any, ys: Any, constants: Any) -> Jitted:
-    half = len(xs) // 2
-    if not half:
-        return lambda function, xs, ys, constants: (function(xs[0], ys[0], constants),)
-    return lambda function, xs, ys, constants: (
-        each(function, xs[:half], ys[:half], constants)
-        + each(function, xs[half:], ys[half:], constants)
-    )
-
-
-def reduced(combine: Jitted, xs: Any) -> Any:
-    """Combine the entries of a tuple in pairs."""
-    half = len(xs) // 2
-    return combine(reduced(combine, xs[:half]), reduced(combine, xs[half:])) if half else xs[0]
-
-
-@overload(reduced, strict=False)  # type: ignore[untyped-decorator]
-def _reduced_unrolled(combine: Any, xs: Any) -> Jitted:
-    half = len(xs) // 2
-    if not half:
-        return lambda combine, xs: xs[0]
-    return lambda combine, xs: combine(reduced(combine, xs[:half]), reduced(combine, xs[half:]))
 
 
 class Span(NamedTuple):
@@ -75,9 +46,15 @@ class Span(NamedTuple):
 @device
 def span_of(arrays: Any, layout: Layout, live: bool) -> Span:
     """Return this thread's row of three `arrays`. It is empty unless it exists and is `live`."""
+    return span_before(arrays, layout, live, 0)
+
+
+@device
+def span_before(arrays: Any, layout: Layout, live: bool, tail: int) -> Span:
+    """Like `span_of`, without the row's last `tail` entries."""
     (x, y, z), (row, lane) = arrays, place(layout.lane_bits)
     size, first = PACK_BYTES // entry_bytes(x), row * layout.width
-    end = first + layout.width if live and row < layout.rows else first
+    end = first + layout.width - tail if live and row < layout.rows else first
     start = min(first + (-(address_of(x) // entry_bytes(x) + first) & size - 1), end)
     if (address_of(x) ^ address_of(y) | address_of(x) ^ address_of(z)) % PACK_BYTES:
         start = end  # their packs do not line up

@@ -1,8 +1,11 @@
 """One block's sweep over steps of a transducer lattice, with a thread for each label position.
 
 Step `d` holds the cells ``t = d - skew * u``, which do not depend on each other. The arcs lie in
-rotated order, where those of step `d` are in row ``d % frames``. So neighbouring threads read
-neighbouring addresses. Steps and rows are int32, which takes half the instructions of int64.
+rotated order, where those that leave step `d` are in row ``d % frames``. So neighbouring threads
+read neighbouring addresses. Steps and rows are int32, which takes half the instructions of int64.
+
+Threads pass their values through a ring in shared memory, which has a row for each recent step. An
+arc's *lag* is the number of steps that it passes over, and so how far back in the ring it reaches.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +14,40 @@ import numpy as np
 
 from ._jit import THREADS, Jitted, cuda, device
 from ._math import real
+from ._tuples import each, scanned
 
 #: The most threads in a sweep, and the registers that each may then have.
 WIDEST, REGISTERS = 3 * THREADS // 2, 168
-#: The size of the shared array through which they pass values.
-TWO_ROWS = 2 * WIDEST
+#: The entries of the ring. Each row has one for each thread, and one for the strip before.
+RING = 8 * (WIDEST + 2)
+
+
+class Arcs(NamedTuple):
+    """The lags of a topology's arcs. The compiler knows the lengths of these tuples.
+
+    `ahead` has an entry for each step by which arcs are fetched before their turn, to hide the
+    latency of memory. It has more than one only for a single blank and label arc without lag.
+    """
+
+    blank_lags: tuple[int, ...]
+    label_lags: tuple[int, ...]
+    ahead: tuple[int, ...]
+    ring_rows: int  # a power of two, at least two above any lag
+    size: int  # the cells of all samples, which is how far apart a cell's arcs lie
+
+
+def arcs_with(blank_spans: tuple[int, ...], label_spans: tuple[int, ...], size: int) -> Arcs:
+    blank_lags, label_lags = (tuple(span - 1 for span in x) for x in (blank_spans, label_spans))
+    ahead = (0,) * (4 if blank_lags == label_lags == (0,) else 1)
+    return Arcs(
+        blank_lags, label_lags, ahead, 1 << max(blank_spans + label_spans).bit_length(), size
+    )
+
+
+@device
+def has_lags(arcs: Arcs) -> bool:
+    """Where this is false the compiler knows it, and drops all that lags would take."""
+    return len(arcs.ahead) == 1
 
 
 class Sample(NamedTuple):
@@ -39,33 +71,47 @@ class Course(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """The blank arcs or the label arcs of one position, at the steps in ``range(start, stop)``."""
+    """One arc of one position, which has its turn at the steps in ``range(start, stop)``."""
 
-    arcs: Any
+    scores: Any
     start: Any
     stop: Any
     offset: int
-    stride: Any
+    lag: Any
+    rows_back: Any  # from the row of the step that has the turn, to that of this arc
+    is_label: bool
 
 
 class _Thread(NamedTuple):
     """What stays the same for a thread while it sweeps one position."""
 
-    blanks: _Column
-    labels: _Column
+    columns: Any
     missing: Any  # the value of an arc or node that does not exist
-    passed: Any
+    ring: Any
+    ring_rows: int
     edge: Any
     reads_edge: bool
     writes_edge: bool
 
 
 @device
-def _column(arcs: Any, sample: Sample, course: Course, u: int, exists: bool) -> _Column:
-    start = max(course.skew * u, course.start)
-    stop = min(course.skew * u + sample.frames, course.stop) if exists else 0
-    return _Column(
-        arcs, np.int32(start), np.int32(stop), sample.offset + u, np.int32(sample.stride)
+def _column(offset: int, lag: int, constants: Any) -> Any:
+    """Return the `offset` of the next arc's scores, and the column of this one's."""
+    scores, arcs, sample, course, u, exists, is_label = constants
+    lag = lag if has_lags(arcs) else 0
+    # Forwards, an arc has its turn just before it arrives. Backwards, at the step that it leaves.
+    delay = lag if course.forwards else 0
+    start = max(course.skew * u + delay, course.start)
+    stop = min(course.skew * u + delay + sample.frames, course.stop) if exists else 0
+    rows_back = delay % sample.frames if has_lags(arcs) else 0
+    return offset + arcs.size, _Column(
+        scores,
+        np.int32(start),
+        np.int32(stop),
+        offset + u,
+        np.int32(lag),
+        np.int32(rows_back),
+        is_label,
     )
 
 
@@ -75,86 +121,127 @@ def _includes(steps: Any, d: int) -> Any:
 
 
 @device
-def _read(column: _Column, d: int, row: Any, missing: Any) -> Any:
-    at = column.offset + np.int64(row) * column.stride
-    return column.arcs[at] if _includes(column, d) else missing
+def _place(column: _Column, row: Any, sample: Sample) -> Any:
+    """Return where the arc lies whose turn it is at a step of this `row`."""
+    if column.rows_back:
+        row = np.int32(row - column.rows_back + (sample.frames if row < column.rows_back else 0))
+    return column.offset + np.int64(row) * np.int32(sample.stride)
 
 
 @device
-def _write(column: _Column, d: int, row: Any, value: Any) -> None:
+def _read(column: _Column, _: Any, constants: Any) -> Any:
+    d, row, sample, missing = constants
+    at = _place(column, row, sample)
+    return column.scores[at] if _includes(column, d) else missing
+
+
+@device
+def _write(column: _Column, value: Any, constants: Any) -> Any:
+    d, row, sample = constants
     if _includes(column, d):
-        column.arcs[column.offset + np.int64(row) * column.stride] = value
-
-
-@device
-def _fetch(me: _Thread, d: int, row: Any, cycle: Any) -> Any:
-    """Return a thread's two arcs at step `d` with their `row`, and the next step's row."""
-    arcs = _read(me.blanks, d, row, me.missing), _read(me.labels, d, row, me.missing)
-    first_row, last_row, direction = cycle
-    return (arcs, row), np.int32(first_row if row == np.int32(last_row) else row + direction)
-
-
-@device
-def _step(add: Jitted, value: Any, fetched: Any, d: int, parity: int, setting: Any) -> Any:
-    """Move a thread's `value` across the arcs of step `d`, which it has `fetched`."""
-    (me, sample, course), (arcs, row), lane = setting, fetched, cuda.threadIdx.x
-    if not _includes(course, d):
-        return value
-    # Neighbours pass values through two alternating rows, so that one barrier suffices.
-    me.passed[parity * WIDEST + lane] = value
-    entering = real(me.passed, me.edge[sample.origin + d] if me.reads_edge else me.missing)
-    cuda.syncthreads()
-    if me.writes_edge:
-        me.edge[sample.origin + d] = value
-    neighbours = me.passed[parity * WIDEST + lane - 1] if lane else entering
-    value, (blank, label) = add(value, neighbours, arcs, course.best)
-    _write(me.blanks, d, row, blank)
-    _write(me.labels, d, row, label)
+        column.scores[_place(column, row, sample)] = value
     return value
 
 
 @device
-def sweep(add: Jitted, memory: Any, sample: Sample, course: Course, missing: Any) -> None:
+def _direction(course: Course) -> int:
+    return 1 if course.forwards else -1
+
+
+@device
+def _fetch(position: Any, _: Any, setting: Any) -> Any:
+    """Return the next step and its row, and a thread's arcs at this step with their row."""
+    (d, row), (me, sample, course) = position, setting
+    arcs = each(_read, me.columns, me.columns, (d, row, sample, me.missing))
+    first_row, last_row = (0, sample.frames - 1) if course.forwards else (sample.frames - 1, 0)
+    next_row = first_row if row == np.int32(last_row) else row + _direction(course)
+    return (d + _direction(course), np.int32(next_row)), (arcs, row)
+
+
+@device
+def _slot(me: _Thread, d: int) -> Any:
+    """Return where the ring has the value of the lane below at step `d`. This lane's comes next."""
+    return np.int32((d & me.ring_rows - 1) * (cuda.blockDim.x + 1) + cuda.threadIdx.x)
+
+
+@device
+def _across(column: _Column, _: Any, constants: Any) -> Any:
+    """Return the value at the far end of an arc. A thread still holds its own `latest`."""
+    me, course, d, latest = constants
+    slot = _slot(me, d - _direction(course) * column.lag)
+    if column.is_label:
+        return me.ring[slot]
+    return me.ring[slot + 1] if column.lag else latest
+
+
+@device
+def _step(state: Any, fetched: Any, constants: Any) -> Any:
+    """Move a thread's value across the arcs of a step, which it has `fetched`."""
+    (value, d), (arcs, row), ((me, sample, course), add) = state, fetched, constants
+    if _includes(course, d):
+        # No arc reaches as far back as the row that is written next, so one barrier suffices.
+        me.ring[_slot(me, d) + 1] = value
+        if me.reads_edge:
+            me.ring[_slot(me, d)] = me.edge[sample.origin + d]
+        cuda.syncthreads()
+        if me.writes_edge:
+            me.edge[sample.origin + d] = value
+        values = each(_across, me.columns, me.columns, (me, course, d, value))
+        value, replacements = add(values, arcs, course.best)
+        each(_write, me.columns, replacements, (d, row, sample))
+    return (value, d + _direction(course)), d
+
+
+@device
+def _same(x: Any, y: Any, value: Any) -> Any:
+    return value
+
+
+@device
+def sweep(
+    add: Jitted, memory: Any, arcs: Arcs, sample: Sample, course: Course, missing: Any
+) -> None:
     """Carry the values of one step's `nodes` along a `course`, and replace each arc on the way.
 
-    ``add(own, neighbours, arcs, best)`` gives a node's value and the replacements of its two arcs,
-    from the values across its blank arc and across its label arc.
+    ``add(values, arcs, best)`` gives a node's value and the replacements of its arcs, from the
+    values across them. The blank arcs come first.
 
     Positions beyond the block's threads are swept strip by strip. For each step, `edge` carries the
     value that leaves one strip for the next.
     """
-    (blank_arcs, label_arcs), nodes, edge, passed = memory
+    (blanks, labels), nodes, edge, ring = memory
     lane, width, forwards = cuda.threadIdx.x, cuda.blockDim.x, course.forwards
-    cycle = (0, sample.frames - 1, 1) if forwards else (sample.frames - 1, 0, -1)
-    direction = cycle[2]
+    ring_rows, depth = arcs.ring_rows if has_lags(arcs) else 2, len(arcs.ahead)
     for first in range(0, sample.labels + 1, width):
         # Each thread gets values from the lane below it, so backwards the order is mirrored.
         rank, exists = first + lane, first + lane <= sample.labels
         u = rank if forwards else sample.labels - rank
-        me = _Thread(
-            _column(blank_arcs, sample, course, u, exists),
-            _column(label_arcs, sample, course, u - 1 if forwards else u, exists and rank > 0),
-            missing,
-            passed,
-            edge,
+        of_blanks = blanks, arcs, sample, course, u, exists, False
+        of_labels = labels, arcs, sample, course, u - forwards, exists and rank > 0, True
+        columns = (
+            scanned(_column, sample.offset, arcs.blank_lags, of_blanks)[1]
+            + scanned(_column, sample.offset, arcs.label_lags, of_labels)[1]
+        )
+        reads_edge, writes_edge = (
             lane == 0 and first > 0,
             lane == width - 1 and rank < sample.labels,
         )
-        value = real(passed, nodes[sample.origin + u] if exists else missing)
-        # Arcs are fetched four steps before their turn, which hides the latency of memory.
+        me = _Thread(columns, missing, ring, ring_rows, edge, reads_edge, writes_edge)
+        for d in range(ring_rows):
+            ring[_slot(me, d) + 1] = missing
+            if lane == 0:
+                ring[_slot(me, d)] = missing
+
         d, setting = course.start if forwards else course.stop - 1, (me, sample, course)
-        row, nothing = np.int32(d % sample.frames), ((missing, missing), np.int32(0))
-        due = nothing, nothing, nothing, nothing
-        for _ in range((course.stop - course.start + 7) // 4):
-            a, row = _fetch(me, d, row, cycle)
-            b, row = _fetch(me, d + direction, row, cycle)
-            c, row = _fetch(me, d + 2 * direction, row, cycle)
-            e, row = _fetch(me, d + 3 * direction, row, cycle)
-            value = _step(add, value, due[0], d - 4 * direction, 0, setting)
-            value = _step(add, value, due[1], d - 3 * direction, 1, setting)
-            value = _step(add, value, due[2], d - 2 * direction, 0, setting)
-            value = _step(add, value, due[3], d - direction, 1, setting)
-            due, d = (a, b, c, e), d + 4 * direction
+        fetching = d, np.int32(d % sample.frames)
+        value = real(ring, nodes[sample.origin + u] if exists else missing)
+        state = value, d - depth * _direction(course)
+        nothing = each(_same, columns, columns, missing), np.int32(0)
+        due = each(_same, arcs.ahead, arcs.ahead, nothing)
+        for _ in range((course.stop - course.start + 2 * depth - 1) // depth):
+            fetching, fetched = scanned(_fetch, fetching, arcs.ahead, setting)
+            state = scanned(_step, state, due, (setting, add))[0]
+            due = fetched
         if exists:
-            nodes[sample.origin + u] = value
+            nodes[sample.origin + u] = state[0]
         cuda.syncthreads()

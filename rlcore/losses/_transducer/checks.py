@@ -2,35 +2,37 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, DType, Shape
+from rlcore_backends import Array, Backend, DType, Shape, to_host
 
-from ... import _checks
+from ... import _checks, _topologies
 from ..._array_ops import ArrayLike
+from ..._primitives.cells import is_label
+from ..._topologies import Topology
 
-SKEWS = {"rnnt": 1, "rna": 0}
 _NORMALIZED_WITHIN = 0.1  # bfloat16 log-probabilities are off by less
 
 
-def check_topology(topology: str) -> int:
-    """Return the topology's skew."""
-    return SKEWS[_checks.choice("topology", topology, SKEWS)]
+class Vocabulary(NamedTuple):
+    """The classes of a joiner's output, which come before any duration logits."""
+
+    size: int
+    blank: int  # counted from the start
+    big_blanks: int  # how many classes below it are blanks too
 
 
-def check_blank(blank: Any, vocabulary: int) -> int:
-    """Return the blank's class, counted from the start."""
-    blank = _checks.count("blank", blank, -vocabulary)
-    if blank >= vocabulary:
-        raise ValueError(f"blank must be below the {vocabulary} classes, got {blank}")
-    if blank < 0 and vocabulary == 2:
+def check_vocabulary(blank: Any, outputs: int, topology: Topology) -> Vocabulary:
+    """Check the blank against a joiner that has this many `outputs`."""
+    from_start = _topologies.check_blank(blank, outputs, topology)
+    if outputs == 2 and not topology.duration_logits and _checks.count("blank", blank, -2) < 0:
         raise ValueError(
             f"blank must be 0 or 1 with two classes, got {blank}, which to warp-rnnt means input "
             "that is already gathered; pass such scores to transducer_lattice"
         )
-    return blank % vocabulary
+    return Vocabulary(outputs - topology.duration_logits, from_start, topology.big_blanks)
 
 
 def check_axes(name: str, x: Array, axes: str) -> Shape:
@@ -40,12 +42,14 @@ def check_axes(name: str, x: Array, axes: str) -> Shape:
     return tuple(x.shape)
 
 
-def check_log_probs(be: Backend, log_probs: ArrayLike, compact: bool) -> Array:
+def check_log_probs(
+    be: Backend, log_probs: ArrayLike, compact: bool, name: str = "log_probs"
+) -> Array:
     """Return padded or compact scores as an array, in their own precision."""
-    log_probs = _checks.stored_floats(be, "log_probs", log_probs)
+    log_probs = _checks.stored_floats(be, name, log_probs)
     if log_probs.ndim != (2 if compact else 4) or 0 in log_probs.shape[1:]:
         expected = "(rows, V) with compact=True" if compact else "(N, T, U, V)"
-        raise ValueError(f"log_probs must have shape {expected}, got {tuple(log_probs.shape)}")
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(log_probs.shape)}")
     return log_probs
 
 
@@ -116,9 +120,22 @@ def check_lengths(
     return checked[0], checked[1]
 
 
-def check_labels(labels: Array, labels_lengths: Array, vocabulary: int, blank: int) -> None:
+def host_lengths(
+    be: Backend, frames_lengths: ArrayLike, labels_lengths: ArrayLike
+) -> tuple[Array, Array] | None:
+    """Return a caller's lengths as NumPy arrays, or None if they are traced or on a GPU."""
+    if be.traces_numpy():
+        return None
+    frames, num_labels = (
+        be.known(x) if be.owns(x) else to_host(x) for x in (frames_lengths, labels_lengths)
+    )
+    return None if frames is None or num_labels is None else (frames, num_labels)
+
+
+def check_labels(labels: Array, labels_lengths: Array, vocabulary: Vocabulary) -> None:
     """Check NumPy labels, which are padded, `(N, U - 1)`, or flat."""
-    good = (labels >= 0) & (labels < vocabulary) & (labels != blank)
+    size, blank, big_blanks = vocabulary
+    good = is_label(labels, size, blank, big_blanks)
     if labels.ndim == 2:
         good |= np.arange(labels.shape[1]) >= labels_lengths[:, None]
         sample_of = None
@@ -126,15 +143,16 @@ def check_labels(labels: Array, labels_lengths: Array, vocabulary: int, blank: i
         total = int(labels_lengths.sum())
         _checks.has_shape("labels", labels, (total,), ", the sum of labels_lengths")
         sample_of = np.repeat(np.arange(len(labels_lengths)), labels_lengths.astype(np.int64))
-    _require("labels", labels, good, f"in [0, {vocabulary}) and not the blank, {blank}", sample_of)
+    blanks = f"a blank, {blank - big_blanks} to {blank}" if big_blanks else f"the blank, {blank}"
+    _require("labels", labels, good, f"in [0, {size}) and not {blanks}", sample_of)
 
 
-def compact_offsets(frames_lengths: Array, labels_lengths: Array, rows: int) -> Array:
+def compact_offsets(name: str, frames_lengths: Array, labels_lengths: Array, rows: int) -> Array:
     """Return each sample's first row, given NumPy lengths that must account for all rows."""
     sizes = frames_lengths.astype(np.int64) * (labels_lengths.astype(np.int64) + 1)
     if sizes.sum() != rows:
         raise ValueError(
-            f"log_probs must have sum(frames_lengths * (labels_lengths + 1)) = {sizes.sum()} rows "
+            f"{name} must have sum(frames_lengths * (labels_lengths + 1)) = {sizes.sum()} rows "
             f"with compact=True, got {rows}"
         )
     return np.cumsum(sizes) - sizes

@@ -1,6 +1,6 @@
 """Where each sample's cells lie among the rows of a padded or compact batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, Shape, is_tracing, runs_as_kernel
 from rlcore_kernels.shared import NO_CLASS, SKIP_ROW
@@ -10,12 +10,13 @@ from ..._array_ops import ArrayLike, boundaries, cast_to, clamp, widened
 from ..._compile import fused
 from ..._primitives.cells import is_label, padded_cells
 from ..._primitives.lattice import lattice
+from ..._topologies import Topology
 from . import checks
+from .arcs import Grid, lattice_options
+from .checks import Vocabulary
 
 #: The columns of `Layout.samples`. Cell `(t, u)` of a sample is row ``offset + t * stride + u``.
 OFFSET, STRIDE, FRAMES, LABELS = range(4)
-
-Grid = tuple[int, int]  # upper bounds on any sample's frames and label positions
 
 
 class Layout(NamedTuple):
@@ -53,8 +54,7 @@ def _padded_layout(
     delay_penalty: Array,
     *,
     grid: Grid,
-    vocabulary: int,
-    blank: int,
+    vocabulary: Vocabulary,
 ) -> Layout:
     samples, classes = padded_cells(
         be,
@@ -62,8 +62,9 @@ def _padded_layout(
         frames_lengths,
         labels_lengths,
         max_frames=grid[0],
-        vocabulary=vocabulary,
-        blank=blank,
+        vocabulary=vocabulary.size,
+        blank=vocabulary.blank,
+        big_blanks=vocabulary.big_blanks,
     )
     return Layout(
         samples, classes, be.arange(0), padded_delay_bonus(be, delay_penalty, samples, grid)
@@ -79,8 +80,7 @@ def _compact_layout(
     delay_penalty: Array,
     *,
     rows: int,
-    vocabulary: int,
-    blank: int,
+    vocabulary: Vocabulary,
 ) -> Layout:
     xp = be.xp
     total_labels = labels.shape[0]
@@ -95,7 +95,7 @@ def _compact_layout(
     label_offsets = boundaries(be, strides - 1)
     fits = fits & (row_offsets[1:] <= rows) & (label_offsets[1:] <= total_labels)
     label_offsets = clamp(be, label_offsets, high=total_labels)
-    is_bad_label = xp.astype(~is_label(labels, vocabulary, blank), be.index)
+    is_bad_label = xp.astype(~is_label(labels, *vocabulary), be.index)
     bad_labels_before = be.take(boundaries(be, is_bad_label), label_offsets)
     frames = xp.where(fits & (bad_labels_before[1:] == bad_labels_before[:-1]), frames, 0)
 
@@ -128,10 +128,10 @@ def _check_targets(
     frames_lengths: ArrayLike,
     labels_lengths: ArrayLike,
     delay_penalty: Array,
-    blank: int,
+    vocabulary: Vocabulary,
 ) -> Layout:
-    """Check padded labels and lengths against scores of `shape`, `(N, T, U, V)`."""
-    batch, max_frames, positions, vocabulary = shape
+    """Check padded labels and lengths against the `shape` of the cells, `(N, T, U)`."""
+    batch, max_frames, positions = shape
     labels = _checks.integers(be, "labels", labels)
     _checks.has_shape("labels", labels, (batch, positions - 1), ", which is (N, U - 1)")
     frames_lengths, labels_lengths = checks.check_lengths(
@@ -144,7 +144,7 @@ def _check_targets(
     )
     known_labels, known_lengths = be.known(labels), be.known(labels_lengths)
     if known_labels is not None and known_lengths is not None:
-        checks.check_labels(known_labels, known_lengths, vocabulary, blank)
+        checks.check_labels(known_labels, known_lengths, vocabulary)
     return _padded_layout(
         be,
         labels,
@@ -153,7 +153,6 @@ def _check_targets(
         delay_penalty,
         grid=(max_frames, positions),
         vocabulary=vocabulary,
-        blank=blank,
     )
 
 
@@ -163,12 +162,12 @@ def check_cells(
     labels: ArrayLike,
     frames_lengths: ArrayLike,
     labels_lengths: ArrayLike,
-    blank: int,
+    vocabulary: Vocabulary,
 ) -> tuple[Array, Array]:
-    """Return the `samples` and the `(N, T, U)` classes that scores of `shape` would have."""
-    cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, None, blank)
+    """Return the `samples` and the classes of cells of `shape`, `(N, T, U)`."""
+    cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, None, vocabulary)
     with be.scope():
-        return cells.samples, be.xp.reshape(cells.classes, shape[:3])
+        return cells.samples, be.xp.reshape(cells.classes, shape)
 
 
 def check_padded(
@@ -179,15 +178,17 @@ def check_padded(
     labels_lengths: ArrayLike,
     *,
     delay_penalty: Array,
-    blank: int,
+    vocabulary: Vocabulary,
     from_logits: bool,
-) -> tuple[Layout, Grid]:
-    """Check a batch with `(N, T, U, V)` scores, and return its layout and its grid."""
-    shape = tuple(log_probs.shape)
-    cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, delay_penalty, blank)
+) -> Layout:
+    """Check a batch with `(N, T, U, V)` scores, and return its layout."""
+    shape = tuple(log_probs.shape[:3])
+    cells = _check_targets(
+        be, shape, labels, frames_lengths, labels_lengths, delay_penalty, vocabulary
+    )
     if not from_logits and (first_cells := be.known(log_probs[:, 0, 0, :])) is not None:
-        checks.warn_if_unnormalized(first_cells)
-    return cells, (shape[1], shape[2])
+        checks.warn_if_unnormalized(first_cells[:, : vocabulary.size])
+    return cells
 
 
 def check_compact(
@@ -198,11 +199,12 @@ def check_compact(
     labels_lengths: ArrayLike,
     *,
     delay_penalty: Array,
-    blank: int,
+    vocabulary: Vocabulary,
     from_logits: bool,
-) -> tuple[Layout, Grid]:
-    """Like `check_padded`, for `(rows, V)` scores and flat labels."""
-    rows, vocabulary = log_probs.shape
+    name: str,
+) -> Layout:
+    """Like `check_padded`, for flat labels and `(rows, V)` scores, which errors call `name`."""
+    rows = log_probs.shape[0]
     labels = _checks.integers(be, "labels", labels)
     if labels.ndim != 1:
         raise ValueError(f"labels must be flat with compact=True, got shape {tuple(labels.shape)}")
@@ -212,14 +214,14 @@ def check_compact(
     known_labels = be.known(labels)
     known_frames, known_lengths = be.known(frames_lengths), be.known(labels_lengths)
     if known_labels is not None and known_frames is not None and known_lengths is not None:
-        checks.check_labels(known_labels, known_lengths, vocabulary, blank)
-        offsets = checks.compact_offsets(known_frames, known_lengths, rows)
+        checks.check_labels(known_labels, known_lengths, vocabulary)
+        offsets = checks.compact_offsets(name, known_frames, known_lengths, rows)
         if not from_logits:
             with be.scope():
                 first_cells = be.known(be.take(log_probs, be.asarray(offsets, be.index)))
             if first_cells is not None:
-                checks.warn_if_unnormalized(first_cells)
-    cells = _compact_layout(
+                checks.warn_if_unnormalized(first_cells[:, : vocabulary.size])
+    return _compact_layout(
         be,
         labels,
         frames_lengths,
@@ -227,12 +229,12 @@ def check_compact(
         delay_penalty,
         rows=rows,
         vocabulary=vocabulary,
-        blank=blank,
     )
-    return cells, _compact_grid(be, log_probs, cells.samples, labels.shape[0])
 
 
-def _compact_grid(be: Backend, log_probs: Array, samples: Array, total_labels: int) -> Grid:
+def compact_grid(
+    be: Backend, log_probs: Array, samples: Array, total_labels: int, topology: Topology
+) -> Grid:
     """Bound the frames and label positions of any sample.
 
     The shapes alone give loose bounds. Tight ones mean reading the lengths, which waits for the
@@ -244,13 +246,11 @@ def _compact_grid(be: Backend, log_probs: Array, samples: Array, total_labels: i
     if rows == 0 or is_tracing():
         return max_frames, max_width
     dtype = widened(be, log_probs.dtype)
-    scores_spec = (rows,), dtype
-    samples_spec = tuple(samples.shape), samples.dtype
-    costs_spec = (samples.shape[0],), dtype
-    specs = [scores_spec, scores_spec, samples_spec, costs_spec]
-    if runs_as_kernel(
-        be, lattice, specs, skew=1, best=0, flows=0, max_frames=max_frames, max_width=max_width
-    ):
+    arc_counts = len(topology.blank_durations), len(topology.label_durations)
+    specs: list[Any] = [((count, rows), dtype) for count in arc_counts]
+    specs += [(tuple(samples.shape), samples.dtype), ((samples.shape[0],), dtype)]
+    options = lattice_options(topology, (max_frames, max_width), flows=False, best=False)
+    if runs_as_kernel(be, lattice, specs, **options):
         return max_frames, max_width
     with be.scope():
         longest = int(be.xp.max(samples[:, FRAMES]))

@@ -1,4 +1,4 @@
-"""The RNN-T and RNA losses."""
+"""The loss on a joiner's whole output, and its RNN-T and RNA forms."""
 
 import math
 from typing import Any
@@ -8,8 +8,10 @@ from rlcore_backends import Array, Backend, resolve
 from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, as_rows, widened
 from ..._compile import fused
+from ..._topologies import RNA, Topology, TopologyLike, check_topology
 from . import checks, layout, rules
-from .grid import LossOptions, check_options, frame_counts, reduce_costs
+from .arcs import Grid
+from .grid import LossOptions, check_options, cost_gradients, reduce_costs
 
 
 def transducer_loss(
@@ -18,7 +20,7 @@ def transducer_loss(
     frames_lengths: ArrayLike,
     labels_lengths: ArrayLike,
     *,
-    topology: str,
+    topology: Topology,
     reduction: str | None,
     blank: int,
     from_logits: bool,
@@ -28,14 +30,25 @@ def transducer_loss(
     compact: bool = False,
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
+    rnnt_weight: ArrayLike = 0.0,
     with_gradient: bool = False,
     gradient_clip: float = math.inf,
+    name: str = "log_probs",
 ) -> Any:
-    """Return `rnnt_loss` or `rna_loss`, and if `with_gradient` also the gradient of its sum.
+    """Return the loss of any topology, and if `with_gradient` also the gradient of its sum.
 
-    `gradient_clip` limits each entry of a sample's gradient, before the reduction.
+    `gradient_clip` limits each entry of a sample's gradient, before the reduction. `name` is what
+    errors call `log_probs`.
     """
-    be = resolve(log_probs, labels, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty)
+    be = resolve(
+        log_probs,
+        labels,
+        frames_lengths,
+        labels_lengths,
+        fastemit_lambda,
+        delay_penalty,
+        rnnt_weight,
+    )
     from_logits = _checks.switch("from_logits", from_logits)
     options = check_options(
         topology=topology,
@@ -46,30 +59,42 @@ def transducer_loss(
     if not (be.owns(gather) and gather.ndim == 0):  # `gather` changes nothing, so it may be traced
         _checks.switch("gather", gather)
     compact = _checks.switch("compact", compact)
-    log_probs = checks.check_log_probs(be, log_probs, compact)
-    blank = checks.check_blank(blank, log_probs.shape[-1])
+    log_probs = checks.check_log_probs(be, log_probs, compact, name)
+    vocabulary = checks.check_vocabulary(blank, log_probs.shape[-1], topology)
+    dtype = widened(be, log_probs.dtype)
     fastemit_scale, delay_penalty = checks.check_regularizers(
-        be, fastemit_lambda, delay_penalty, widened(be, log_probs.dtype)
+        be, fastemit_lambda, delay_penalty, dtype
     )
-    check_batch = layout.check_compact if compact else layout.check_padded
-    cells, grid = check_batch(
-        be,
-        log_probs,
-        labels,
-        frames_lengths,
-        labels_lengths,
-        delay_penalty=delay_penalty,
-        blank=blank,
-        from_logits=from_logits,
-    )
+    if isinstance(rnnt_weight, int | float) and rnnt_weight == 0:
+        rnnt_weight = None
+    else:
+        rnnt_weight = _checks.setting(be, "rnnt_weight", rnnt_weight, dtype, 0, 1)
+    labels = _checks.integers(be, "labels", labels)
+    batch = log_probs, labels, frames_lengths, labels_lengths
+    if compact:
+        cells = layout.check_compact(
+            be,
+            *batch,
+            delay_penalty=delay_penalty,
+            vocabulary=vocabulary,
+            from_logits=from_logits,
+            name=name,
+        )
+        grid = layout.compact_grid(be, log_probs, cells.samples, labels.shape[0], topology)
+    else:
+        cells = layout.check_padded(
+            be, *batch, delay_penalty=delay_penalty, vocabulary=vocabulary, from_logits=from_logits
+        )
+        grid = log_probs.shape[1], log_probs.shape[2]
     return _loss(
         be,
         log_probs,
         cells,
         fastemit_scale,
+        rnnt_weight,
         options=options,
         grid=grid,
-        blank=blank,
+        blank=vocabulary.blank,
         from_logits=from_logits,
         with_gradient=with_gradient,
         gradient_clip=gradient_clip,
@@ -82,19 +107,22 @@ def _loss(
     log_probs: Array,
     cells: layout.Layout,
     fastemit_scale: Array,
+    rnnt_weight: Array,
     *,
     options: LossOptions,
-    grid: layout.Grid,
+    grid: Grid,
     blank: int,
     from_logits: bool,
     with_gradient: bool,
     gradient_clip: float,
 ) -> Any:
     rows = as_rows(be, log_probs)
-    samples, classes, row_samples, delay_bonus = cells
-    inputs: tuple[Array, ...] = rows, samples, classes, row_samples, delay_bonus, fastemit_scale
+    samples = cells.samples
+    if rnnt_weight is None:
+        rnnt_weight = be.full((0,), 0, fastemit_scale.dtype)
+    inputs: tuple[Array, ...] = rows, *cells, fastemit_scale, rnnt_weight
     constants = {
-        "skew": options.skew,
+        "topology": options.topology,
         "grid": grid,
         "blank": blank,
         "from_logits": from_logits,
@@ -106,10 +134,7 @@ def _loss(
     # Run both halves of the rule by hand, as an autodiff library would.
     inputs = tuple(be.stop_gradient(x) for x in inputs)
     costs, *saved = rules.loss_costs.forward(be, *inputs, save=True, **constants)
-    weight = 1 / max(costs.shape[0], 1) if options.reduction == "mean" else 1
-    d_costs = be.xp.full_like(costs, weight)
-    if options.average_frames:
-        d_costs = d_costs / frame_counts(be, samples, costs)
+    d_costs = cost_gradients(be, costs, samples, options)
     (d_rows,) = rules.loss_costs.backward(be, d_costs, *inputs, *saved, **constants)
     return reduce_costs(be, costs, samples, options), be.xp.reshape(d_rows, log_probs.shape)
 
@@ -126,6 +151,7 @@ def rnnt_loss(
     fastemit_lambda: ArrayLike = 0.0,
     compact: bool = False,
     *,
+    topology: TopologyLike = "rnnt",
     from_logits: bool = False,
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
@@ -150,7 +176,8 @@ def rnnt_loss(
     average_frames
         Divide each cost by its own number of frames, before the reduction.
     reduction
-        None or "none", "sum", or "mean" over the batch.
+        None or "none", "sum", "mean" over the batch, or "mean_volume": the sum, divided by the
+        batch's number of labels.
     blank
         The blank's class. A negative one counts from the end.
     gather
@@ -160,6 +187,10 @@ def rnnt_loss(
     compact
         Take `log_probs` of shape ``(sum(T * (L + 1)), V)``, ordered by sample, frame and label
         position, and `labels` of shape ``(sum(L),)``.
+    topology
+        Another lattice in place of RNN-T's: "rna" or "modified", which is that of `rna_loss`;
+        "constrained", in which its label also pays for the blank at ``(t, u + 1)``; a `TDT`; or a
+        `MultiBlank`.
     from_logits
         Apply the log-softmax here, which is faster and takes less memory.
     delay_penalty
@@ -183,7 +214,7 @@ def rnnt_loss(
         labels,
         frames_lengths,
         labels_lengths,
-        topology="rnnt",
+        topology=check_topology(topology),
         average_frames=average_frames,
         reduction=reduction,
         blank=blank,
@@ -242,7 +273,7 @@ def rna_loss(
         labels,
         frames_lengths,
         labels_lengths,
-        topology="rna",
+        topology=RNA,
         average_frames=average_frames,
         reduction=reduction,
         blank=blank,
@@ -267,6 +298,7 @@ def rnnt_loss_and_grad(
     fastemit_lambda: ArrayLike = 0.0,
     compact: bool = False,
     *,
+    topology: TopologyLike = "rnnt",
     from_logits: bool = False,
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
@@ -280,7 +312,7 @@ def rnnt_loss_and_grad(
         labels,
         frames_lengths,
         labels_lengths,
-        topology="rnnt",
+        topology=check_topology(topology),
         average_frames=average_frames,
         reduction=reduction,
         blank=blank,
@@ -316,7 +348,7 @@ def rna_loss_and_grad(
         labels,
         frames_lengths,
         labels_lengths,
-        topology="rna",
+        topology=RNA,
         average_frames=average_frames,
         reduction=reduction,
         blank=blank,

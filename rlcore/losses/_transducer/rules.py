@@ -1,7 +1,7 @@
 """The costs of a batch of lattices, and their hand-written gradients.
 
 A rule's backward function gets the cotangent, every input of the forward function, and what that
-function saved. A name such as `d_label` is the gradient with respect to the label arcs' scores.
+function saved. A name such as `d_label` is the gradient with respect to the label's scores.
 """
 
 import math
@@ -9,104 +9,77 @@ from typing import Any
 
 from rlcore_backends import Array, Backend, FirstOrder
 
-from ..._array_ops import along, cast_to, clamp, widened
-from ..._primitives.lattice import lattice
-from ..._primitives.scores import gather_scores, scatter_scores
+from ..._array_ops import along, cast_to, clamp, weighted
+from ..._topologies import RNNT, Topology
+from . import logits
+from .arcs import CellScores, Grid, cell_flows, sweep
 
 
-def sweep(
-    be: Backend,
-    blank_scores: Array,
-    label_scores: Array,
-    samples: Array,
-    *,
-    skew: int,
-    grid: Any,
-    flows: bool,
-    best: bool = False,
-) -> tuple[Array, ...]:
-    """Return the costs, and with `flows` also those of the blank and the label arcs."""
-    max_frames, max_width = grid
-    return lattice(
-        be,
-        blank_scores,
-        label_scores,
-        samples,
-        skew=skew,
-        best=int(best),
-        flows=int(flows),
-        max_frames=max_frames,
-        max_width=max_width,
-    )
-
-
-def _scale_by_sample(be: Backend, factors: Array, row_samples: Array, rows: Array) -> Array:
-    """Multiply each of `rows` by its sample's entry of `factors`."""
+def _scale_by_sample(be: Backend, factors: Array, row_samples: Array, x: Array, axis: int) -> Array:
+    """Multiply each row by its sample's entry of `factors`. Rows lie along `axis` of `x`."""
     xp = be.xp
-    if row_samples.shape[0] == rows.shape[0]:  # a compact batch
-        return rows * along(be, be.take(factors, row_samples), rows)
-    by_sample = xp.reshape(rows, (factors.shape[0], -1))
-    return xp.reshape(by_sample * factors[:, None], rows.shape)
+    if axis and not x.shape[0]:
+        return x
+    if row_samples.shape[0] == x.shape[axis]:  # a compact batch
+        row_factors = be.take(factors, row_samples)
+        return x * (row_factors[None, :] if axis else along(be, row_factors, x))
+    by_sample = xp.reshape(x, (*x.shape[:axis], factors.shape[0], -1))
+    return xp.reshape(by_sample * factors[:, None], x.shape)
 
 
-def _arc_gradients(
-    be: Backend,
-    d_costs: Array,
-    row_samples: Array,
-    fastemit_scale: Array,
-    blank_flows: Array,
-    label_flows: Array,
-) -> tuple[Array, Array]:
-    """Return `d_blank` and `d_label`: minus the flows, with the labels' scaled up by FastEmit."""
-    d_blank = _scale_by_sample(be, -d_costs, row_samples, blank_flows)
-    d_label = _scale_by_sample(be, -d_costs * fastemit_scale, row_samples, label_flows)
-    return d_blank, d_label
+def _score_gradients(
+    be: Backend, d_costs: Array, row_samples: Array, fastemit_scale: Array, flows: CellScores
+) -> CellScores:
+    """Return minus the `flows` times `d_costs`, with the label's scaled up by FastEmit."""
+    factors = -d_costs
+    return CellScores(
+        _scale_by_sample(be, factors * fastemit_scale, row_samples, flows.label, 0),
+        _scale_by_sample(be, factors, row_samples, flows.blanks, 1),
+        _scale_by_sample(be, factors, row_samples, flows.durations, 1),
+    )
 
 
 def _lattice_forward(
     be: Backend,
-    blank_scores: Array,
-    label_scores: Array,
+    label: Array,
+    blanks: Array,
+    durations: Array,
     samples: Array,
     fastemit_scale: Array,
     *,
     save: bool,
-    skew: int,
-    grid: Any,
+    topology: Topology,
+    grid: Grid,
 ) -> Any:
-    return sweep(be, blank_scores, label_scores, samples, skew=skew, grid=grid, flows=save)
+    """Return the costs, and if `save` the three flows of the cell scores."""
+    scores = CellScores(label, blanks, durations)
+    costs, *flows = sweep(be, scores, samples, topology=topology, grid=grid, flows=save)
+    if not save:
+        return (costs,)
+    return costs, *cell_flows(be, flows[0], flows[1], fastemit_scale, topology)
 
 
 def _lattice_backward(
     be: Backend,
     d_costs: Array,
-    blank_scores: Array,
-    label_scores: Array,
+    label: Array,
+    blanks: Array,
+    durations: Array,
     samples: Array,
     fastemit_scale: Array,
-    blank_flows: Array,
-    label_flows: Array,
-    *,
-    skew: int,
-    grid: Any,
+    *flows: Array,
+    topology: Topology,
+    grid: Grid,
 ) -> Any:
-    return _arc_gradients(be, d_costs, be.arange(0), fastemit_scale, blank_flows, label_flows)
+    return tuple(_score_gradients(be, d_costs, be.arange(0), fastemit_scale, CellScores(*flows)))
 
 
-#: The costs of a padded batch, given its flattened arc scores.
-lattice_costs = FirstOrder("transducer_lattice", _lattice_forward, _lattice_backward, variables=2)
+#: The costs of a padded batch, given its cell scores.
+lattice_costs = FirstOrder("transducer_lattice", _lattice_forward, _lattice_backward, variables=3)
 
 
 def _known_costs_forward(
-    be: Backend,
-    blank_scores: Array,
-    label_scores: Array,
-    costs: Array,
-    fastemit_scale: Array,
-    blank_flows: Array,
-    label_flows: Array,
-    *,
-    save: bool,
+    be: Backend, label: Array, blanks: Array, durations: Array, costs: Array, *_: Array, save: bool
 ) -> Any:
     return (costs + 0,)  # a copy
 
@@ -114,57 +87,70 @@ def _known_costs_forward(
 def _known_costs_backward(
     be: Backend,
     d_costs: Array,
-    blank_scores: Array,
-    label_scores: Array,
+    label: Array,
+    blanks: Array,
+    durations: Array,
     costs: Array,
     fastemit_scale: Array,
-    blank_flows: Array,
-    label_flows: Array,
+    *flows: Array,
 ) -> Any:
-    return _arc_gradients(be, d_costs, be.arange(0), fastemit_scale, blank_flows, label_flows)
+    return tuple(_score_gradients(be, d_costs, be.arange(0), fastemit_scale, CellScores(*flows)))
 
 
 #: Attaches the gradient of `lattice_costs` to costs that a sweep has already given with its flows.
 costs_with_gradient = FirstOrder(
-    "simple_transducer_loss", _known_costs_forward, _known_costs_backward, variables=2
+    "simple_transducer_loss", _known_costs_forward, _known_costs_backward, variables=3
 )
 
 
-def arc_scores(
-    be: Backend, rows: Array, classes: Array, blank: int, from_logits: bool
-) -> tuple[Array, ...]:
-    """Return the label arcs' scores, the blank arcs', and each row's softmax peak and mass."""
-    scale = be.full((1,), 1, widened(be, rows.dtype))
-    return gather_scores(be, rows, classes, scale, column=blank, normalize=int(from_logits))
-
-
-def _joiner_forward(be: Backend, logits: Array, classes: Array, *, save: bool, blank: int) -> Any:
-    label_scores, blank_scores, peaks, masses = arc_scores(
-        be, logits, classes, blank, from_logits=True
+def _joiner_forward(
+    be: Backend, rows: Array, classes: Array, *, save: bool, topology: Topology, blank: int
+) -> Any:
+    (label, blanks, durations), peaks, masses = logits.gather(
+        be, rows, classes, topology=topology, blank=blank, from_logits=True
     )
-    stacked = be.xp.stack([blank_scores, label_scores])
-    return (stacked, peaks, masses) if save else (stacked,)
+    planes = be.xp.concat([label[None, :], blanks, durations])
+    return (planes, durations, peaks, masses) if save else (planes,)
 
 
 def _joiner_backward(
     be: Backend,
-    d_stacked: Array,
-    logits: Array,
+    d_planes: Array,
+    rows: Array,
     classes: Array,
+    durations: Array,
     peaks: Array,
     masses: Array,
     *,
+    topology: Topology,
     blank: int,
 ) -> Any:
-    scale = be.full((1,), 1, d_stacked.dtype)
-    d_blank, d_label = be.unstack(d_stacked)
-    return scatter_scores(
-        be, logits, classes, scale, d_label, d_blank, peaks, masses, column=blank, normalize=1
+    d_others, blanks = d_planes[1:, :], 1 + topology.big_blanks
+    d_durations = d_others[blanks:, :] if topology.duration_logits else d_others[:0, :]
+    d_scores = CellScores(d_planes[0, :], d_others[:blanks, :], d_durations)
+    d_rows = logits.scatter(
+        be, d_scores, rows, classes, durations, peaks, masses, blank=blank, from_logits=True
     )
+    return (d_rows,)
 
 
-#: The blank's and the labels' log-probabilities, stacked, given rows of logits.
-joiner_arcs = FirstOrder("the transducer loss of a joiner", _joiner_forward, _joiner_backward)
+#: The cell scores in rows of logits, stacked in the order of `arcs.from_planes`.
+joiner_scores = FirstOrder("the transducer loss of a joiner", _joiner_forward, _joiner_backward)
+
+
+def _mix(be: Backend, rnnt_weight: Array, row_samples: Array, tdt: Any, rnnt: Any) -> Any:
+    """Mix two results of `_lattice_forward`: that of TDT, and that of RNN-T on its tokens."""
+    costs = weighted(be, 1 - rnnt_weight, tdt[0]) + weighted(be, rnnt_weight, rnnt[0])
+    if len(tdt) == 1:
+        return (costs,)
+    # A sample to which only one of the two leaves a path still costs infinity, with gradient 0.
+    has_path = be.xp.astype(costs != math.inf, costs.dtype)
+
+    def scaled(weight: Array, flows: Any) -> CellScores:
+        return _score_gradients(be, -weight * has_path, row_samples, 1, CellScores(*flows))
+
+    ours, plain = scaled(1 - rnnt_weight, tdt[1:]), scaled(rnnt_weight, rnnt[1:])
+    return costs, ours.label + plain.label, ours.blanks + plain.blanks, ours.durations
 
 
 def _loss_forward(
@@ -175,22 +161,30 @@ def _loss_forward(
     row_samples: Array,
     delay_bonus: Array,
     fastemit_scale: Array,
+    rnnt_weight: Array,
     *,
     save: bool,
-    skew: int,
-    grid: Any,
+    topology: Topology,
+    grid: Grid,
     blank: int,
     from_logits: bool,
     gradient_clip: float,
 ) -> Any:
-    label_scores, blank_scores, peaks, masses = arc_scores(be, rows, classes, blank, from_logits)
+    (label, blanks, durations), peaks, masses = logits.gather(
+        be, rows, classes, topology=topology, blank=blank, from_logits=from_logits
+    )
     has_bonus = delay_bonus.ndim > 0
     if has_bonus:
-        label_scores = label_scores + delay_bonus
-    costs, *flows = sweep(be, blank_scores, label_scores, samples, skew=skew, grid=grid, flows=save)
+        label = label + delay_bonus
+    inputs = label, blanks, durations, samples, fastemit_scale
+    results = _lattice_forward(be, *inputs, save=save, topology=topology, grid=grid)
+    if rnnt_weight.ndim == 0:
+        plain = _lattice_forward(be, *inputs, save=save, topology=RNNT, grid=grid)
+        results = _mix(be, rnnt_weight, row_samples, results, plain)
+    costs, *flows = results
     if from_logits and not has_bonus:  # rounding can lift a probability just above 1
         costs = clamp(be, costs, 0.0)
-    return (costs, *flows, peaks, masses) if save else (costs,)
+    return (costs, *flows, durations, peaks, masses) if save else (costs,)
 
 
 def _loss_backward(
@@ -202,13 +196,16 @@ def _loss_backward(
     row_samples: Array,
     delay_bonus: Array,
     fastemit_scale: Array,
-    blank_flows: Array,
+    rnnt_weight: Array,
     label_flows: Array,
+    blank_flows: Array,
+    duration_flows: Array,
+    durations: Array,
     peaks: Array,
     masses: Array,
     *,
-    skew: int,
-    grid: Any,
+    topology: Topology,
+    grid: Grid,
     blank: int,
     from_logits: bool,
     gradient_clip: float,
@@ -216,27 +213,17 @@ def _loss_backward(
     # The clip applies to each sample's own gradient, so `d_costs` is then multiplied in last.
     clips = gradient_clip < math.inf
     weights = be.xp.ones_like(d_costs) if clips else d_costs
-    d_blank, d_label = _arc_gradients(
-        be, weights, row_samples, fastemit_scale, blank_flows, label_flows
-    )
-    scale = be.full((1,), 1, peaks.dtype)
-    (d_rows,) = scatter_scores(
-        be,
-        rows,
-        classes,
-        scale,
-        d_label,
-        d_blank,
-        peaks,
-        masses,
-        column=blank,
-        normalize=int(from_logits),
+    flows = CellScores(label_flows, blank_flows, duration_flows)
+    d_scores = _score_gradients(be, weights, row_samples, fastemit_scale, flows)
+    d_rows = logits.scatter(
+        be, d_scores, rows, classes, durations, peaks, masses, blank=blank, from_logits=from_logits
     )
     if clips:
         d_rows = clamp(be, d_rows, -gradient_clip, gradient_clip)
-        d_rows = cast_to(be, _scale_by_sample(be, d_costs, row_samples, d_rows), rows.dtype)
+        d_rows = cast_to(be, _scale_by_sample(be, d_costs, row_samples, d_rows, 0), rows.dtype)
     return (d_rows,)
 
 
-#: The costs of a padded or compact batch, given one row of `V` scores for each cell.
+#: The costs of a padded or compact batch, given one row of the joiner's output for each cell.
+#: `rnnt_weight` is a scalar, or an empty vector for none.
 loss_costs = FirstOrder("a transducer loss", _loss_forward, _loss_backward)

@@ -12,6 +12,7 @@ from ... import _checks
 from ..._array_ops import ArrayLike, ArrayT, cast_to, clamp, weighted
 from ..._compile import fused
 from ..._primitives.softmax import normalized
+from ..._topologies import Topology, TopologyLike, check_topology
 from . import checks, layout
 from .grid import LossOptions, check_options, grid_loss
 
@@ -43,15 +44,15 @@ def _check_smoothing(
     return _Smoothing(be.stop_gradient(joint), be.stop_gradient(lm_only), be.stop_gradient(am_only))
 
 
-def _am_arcs(be: Backend, am: Array, labels: Array, blank: int) -> tuple[Array, Array]:
-    """Return the encoder's scores of the blank, `(N, T, 1)`, and of the labels, `(N, T, U)`."""
+def _am_planes(be: Backend, am: Array, labels: Array, blanks: list[int]) -> list[Array]:
+    """Return the encoder's scores of the labels, `(N, T, U)`, and of each blank, `(N, T, 1)`."""
     labels = be.xp.broadcast_to(labels, (*am.shape[:2], labels.shape[2]))
-    return am[:, :, blank, None], be.take_along(am, labels, axis=2)
+    return [be.take_along(am, labels, axis=2), *[am[:, :, blank, None] for blank in blanks]]
 
 
-def _lm_arcs(be: Backend, lm: Array, labels: Array, blank: int) -> tuple[Array, Array]:
-    """Return the predictor's scores of the blank and of the labels, both `(N, 1, U)`."""
-    return lm[:, None, :, blank], be.take_along(lm, labels.mT, axis=2).mT
+def _lm_planes(be: Backend, lm: Array, labels: Array, blanks: list[int]) -> list[Array]:
+    """Return the predictor's scores of the labels and of each blank, all `(N, 1, U)`."""
+    return [be.take_along(lm, labels.mT, axis=2).mT, *[lm[:, None, :, blank] for blank in blanks]]
 
 
 def _smoothed(be: Backend, shares: _Smoothing, joint: Array, lm: Array, am: Array) -> Array:
@@ -60,6 +61,30 @@ def _smoothed(be: Backend, shares: _Smoothing, joint: Array, lm: Array, am: Arra
         + weighted(be, shares.lm_only, lm)
         + weighted(be, shares.am_only, am)
     )
+
+
+def _occupancy(be: Backend, blank_flows: Array, label_flows: Array, topology: Topology) -> Array:
+    """Return the share of paths that have emitted exactly `u` labels before frame `t`."""
+    xp = be.xp
+    _, batch, max_frames, positions = blank_flows.shape
+    # Label arcs lead to the next position.
+    arrivals = xp.concat([xp.zeros_like(label_flows[..., :1]), label_flows[..., :-1]], axis=3)
+    flows = *be.unstack(blank_flows), *be.unstack(arrivals)
+    durations = topology.blank_durations + topology.label_durations
+
+    # Every path starts at position 0, and takes one arc from the first frame to a later one.
+    moving = [flow for flow, duration in zip(flows, durations, strict=True) if duration > 0]
+    has_path = sum(xp.sum(flow[:, :1, :], axis=2, keepdims=True) for flow in moving)
+    is_start = (be.arange(max_frames)[:, None] == 0) & (be.arange(positions) == 0)
+    occupancy = xp.where(is_start, has_path, 0.0)
+    # It enters each later frame, or passes over it, by one arc that left an earlier frame.
+    for flow, duration in zip(flows, durations, strict=True):
+        for _ in range(duration):
+            flow = xp.concat(
+                [be.full((batch, 1, positions), 0, flow.dtype), flow[:, :-1, :]], axis=1
+            )
+            occupancy = occupancy + flow
+    return occupancy
 
 
 @fused
@@ -81,37 +106,34 @@ def _loss(
     is_frame = classes[:, :, :1] != SKIP_ROW
     is_position = classes[:, 0, :, None] != SKIP_ROW
     labels = cast_to(be, clamp(be, classes[:, :1, :], 0), be.index)  # (N, 1, U)
-    am = normalized(be, xp.where(is_frame, am, 0.0))
-    lm = normalized(be, xp.where(is_position, lm, 0.0))
+    topology = options.topology
+    blanks = [blank - i for i in range(1 + topology.big_blanks)]
+    am, lm = xp.where(is_frame, am, 0.0), xp.where(is_position, lm, 0.0)
+    duration_planes = []
+    if count := topology.duration_logits:  # they are so few that their sum can be formed
+        durations = normalized(be, am[:, :, None, -count:] + lm[:, None, :, -count:])
+        duration_planes = [durations[..., i] for i in range(count)]
+        am, lm = am[..., :-count], lm[..., :-count]
+    am, lm = normalized(be, am), normalized(be, lm)
     log_normalizer = xp.log(clamp(be, be.matmul(xp.exp(am), xp.exp(lm).mT), smallest_sum))
-    am_blank, am_label = _am_arcs(be, am, labels, blank)
-    lm_blank, lm_label = _lm_arcs(be, lm, labels, blank)
-    blank_scores = am_blank + lm_blank - log_normalizer
-    label_scores = am_label + lm_label - log_normalizer
+    am_planes, lm_planes = _am_planes(be, am, labels, blanks), _lm_planes(be, lm, labels, blanks)
+    planes = [a + b - log_normalizer for a, b in zip(am_planes, lm_planes, strict=True)]
     if smoothing is not None:
         unigram = xp.sum(xp.where(is_position, xp.exp(lm), 0.0), axis=1)
         log_unigram = xp.log(clamp(be, unigram, smallest_sum))
         am_only = normalized(be, am + log_unigram[:, None, :])
-        am_blank, am_label = _am_arcs(be, am_only, labels, blank)
-        blank_scores = _smoothed(be, smoothing, blank_scores, lm_blank, am_blank)
-        label_scores = _smoothed(be, smoothing, label_scores, lm_label, am_label)
+        sources = zip(planes, lm_planes, _am_planes(be, am_only, labels, blanks), strict=True)
+        planes = [_smoothed(be, smoothing, *scores) for scores in sources]
     loss, blank_flows, label_flows = grid_loss(
         be,
-        blank_scores,
-        label_scores,
+        (*planes, *duration_planes),
         samples,
         fastemit_scale,
         delay_penalty,
         options=options,
         with_flows=True,
     )
-    if not options.skew:  # an RNA path takes exactly one arc in each frame
-        return loss, blank_flows + label_flows
-    # An RNN-T path starts at position 0, and enters each later frame by a blank.
-    has_path = xp.sum(blank_flows[:, :1, :], axis=2)[..., None]
-    first_frame = xp.where(be.arange(classes.shape[2]) == 0, has_path, 0.0)
-    occupancy = xp.concat([first_frame, blank_flows[:, :-1, :]], axis=1)
-    return loss, xp.where(is_frame, occupancy, 0.0)
+    return loss, xp.where(is_frame, _occupancy(be, blank_flows, label_flows, topology), 0.0)
 
 
 def simple_transducer_loss(
@@ -121,7 +143,7 @@ def simple_transducer_loss(
     frames_lengths: ArrayLike,
     labels_lengths: ArrayLike,
     *,
-    topology: str = "rnnt",
+    topology: TopologyLike = "rnnt",
     blank: int = 0,
     lm_only_scale: ArrayLike = 0.0,
     am_only_scale: ArrayLike = 0.0,
@@ -147,10 +169,11 @@ def simple_transducer_loss(
     frames_lengths, labels_lengths
         Shape ``(N,)``.
     topology
-        "rnnt" or "rna". The options not listed here are those of `rnnt_loss`.
+        Any that `rnnt_loss` takes. The options not listed here are those of `rnnt_loss`.
     lm_only_scale, am_only_scale
         The shares of each arc's log-probability that come from the predictor alone, and from the
-        encoder with the sample's mean predicted distribution. They add up to at most 1.
+        encoder with the sample's mean predicted distribution. They add up to at most 1. A `TDT`'s
+        durations are not smoothed.
 
     Returns
     -------
@@ -182,10 +205,10 @@ def simple_transducer_loss(
     )
     am, lm = _checks.floats(be, encoder_logits=encoder_logits, predictor_logits=predictor_logits)
     checks.check_joiner_inputs("encoder_logits", am, "predictor_logits", lm)
-    batch, max_frames, vocabulary = am.shape
-    _checks.ends_with("predictor_logits", lm, (vocabulary,), "the classes of encoder_logits")
+    batch, max_frames, outputs = am.shape
+    _checks.ends_with("predictor_logits", lm, (outputs,), "the classes of encoder_logits")
     options = check_options(
-        topology=topology,
+        topology=check_topology(topology),
         average_frames=average_frames,
         zero_infinity=zero_infinity,
         reduction=reduction,
@@ -194,9 +217,11 @@ def simple_transducer_loss(
         be, fastemit_lambda, delay_penalty, am.dtype
     )
     smoothing = _check_smoothing(be, lm_only_scale, am_only_scale, am.dtype)
-    blank = checks.check_blank(blank, vocabulary)
-    shape = batch, max_frames, lm.shape[1], vocabulary
-    samples, classes = layout.check_cells(be, shape, labels, frames_lengths, labels_lengths, blank)
+    vocabulary = checks.check_vocabulary(blank, outputs, options.topology)
+    shape = batch, max_frames, lm.shape[1]
+    samples, classes = layout.check_cells(
+        be, shape, labels, frames_lengths, labels_lengths, vocabulary
+    )
     return _loss(
         be,
         am,
@@ -206,6 +231,6 @@ def simple_transducer_loss(
         smoothing,
         fastemit_scale,
         delay_penalty,
-        blank=blank,
+        blank=vocabulary.blank,
         options=options,
     )

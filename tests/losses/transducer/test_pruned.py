@@ -127,10 +127,23 @@ def test_sides_that_disagree_beyond_float32_give_a_finite_loss_and_gradient(lib)
     assert np.isfinite(host(lib.grad(loss)(am))).all()
 
 
+@pytest.mark.parametrize(("topology", "width"), [("rnnt", 4), ("constrained", 2), ("rna", 1)])
+def test_a_band_is_widened_until_every_sample_has_a_path(lib, topology, width):
+    occupancy, sizes = lib(np.ones((2, 3, 6))), ([3, 2], [2, 5])
+    for lengths in (sizes, lib(sizes)):
+        band = losses.transducer_band(occupancy, *lengths, 1, topology=topology)
+        assert tuple(band.shape) == (2, 3, width)
+    assert losses.transducer_band(occupancy, *lengths, 5, topology=topology).shape[2] == 5
+
+
+def test_under_jit_only_constant_lengths_can_widen_a_band():
+    occupancy, sizes = np.ones((2, 3, 6), "f"), (np.array([3, 2]), np.array([2, 5]))
+    assert jax.jit(lambda x: losses.transducer_band(x, *sizes, 3))(occupancy).shape[2] == 4
+    assert jax.jit(lambda *x: losses.transducer_band(*x, 3))(occupancy, *sizes).shape[2] == 3
+
+
 def test_a_band_too_narrow_names_the_width_needed():
     sizes, message = ([3, 2], [2, 5]), "at least 4 for the 5 labels in 2 frames of sample 1, got 3"
-    with pytest.raises(ValueError, match=f"width must be {message}"):
-        losses.transducer_band(np.ones((2, 3, 6)), *sizes, 3)
     arrays = np.zeros((2, 3, 3, 4)), np.tile(np.arange(3), (2, 3, 1)), np.ones((2, 5), int), *sizes
     with pytest.raises(ValueError, match=message):
         losses.pruned_transducer_loss(*arrays)

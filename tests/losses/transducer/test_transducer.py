@@ -255,11 +255,11 @@ def test_torchaudio_defaults_and_clamp(lib):
 
 @differentiable
 def test_no_gradient_work_without_a_gradient(lib, monkeypatch):
-    from rlcore.losses._transducer import rules
+    from rlcore.losses._transducer import arcs
 
-    asked, lattice = [], rules.lattice
+    asked, lattice = [], arcs.lattice
     monkeypatch.setattr(
-        rules, "lattice", lambda *arrays, **o: asked.append(o["flows"]) or lattice(*arrays, **o)
+        arcs, "lattice", lambda *arrays, **o: asked.append(o["flows"]) or lattice(*arrays, **o)
     )
     x = lib(np.zeros((1, 6, 2, 7 + lib.kernels)))  # a shape that nothing has compiled
     losses.rnnt_loss(x, [[1]], [6], [1], from_logits=True)

@@ -1,0 +1,203 @@
+"""Choosing a band of label positions for each frame, and the joiner's inputs there."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlcore_backends import Array, Backend, is_tracing, resolve
+
+from ... import _checks
+from ..._array_ops import ArrayLike, ArrayT, boundaries, cast_to, clamp
+from ..._compile import fused
+from ..._topologies import Topology, TopologyLike, check_topology
+from . import checks
+
+# Several bands may hold all the paths. This small preference for the one that is centred on them
+# breaks the tie, which rounding would otherwise decide.
+_CENTRING = 1e-4
+
+
+def width_needed(xp: Any, frames: Array, num_labels: Array, topology: Topology) -> Array:
+    """Return the width at which `transducer_band` leaves each sample a path, if it has any."""
+    if 0 in topology.label_durations:  # a frame then emits up to `width - 1` labels
+        return 1 - -num_labels // xp.where(frames > 0, frames, 1)
+    if topology.label_pays_blank:  # that blank is at the next position of the same frame
+        return 1 + xp.astype(num_labels > 0, num_labels.dtype)
+    return xp.ones_like(num_labels)
+
+
+def _least_width(
+    be: Backend, frames_lengths: ArrayLike, labels_lengths: ArrayLike, topology: Topology
+) -> int:
+    """Return the largest `width_needed`, or that of one label if the lengths are not at hand."""
+    if 0 not in topology.label_durations:
+        return 2 if topology.label_pays_blank else 1
+    lengths = checks.host_lengths(be, frames_lengths, labels_lengths)
+    if lengths is None and be.platform == "cuda" and not (is_tracing() or be.is_capturing()):
+        on_gpu = be.asarray(frames_lengths), be.asarray(labels_lengths)
+        lengths = be.to_host(on_gpu[0]), be.to_host(on_gpu[1])
+    if lengths is None:
+        return 2
+    frames, num_labels = (x.astype(np.int64) for x in lengths)
+    return int(width_needed(np, frames, num_labels, topology).max(initial=1, where=frames > 0))
+
+
+def _reverse_accumulate(be: Backend, combine: Any, x: Array) -> Array:
+    """Return the running minimum or maximum of each row, from its last entry backwards."""
+    span = 1
+    while span < x.shape[1]:
+        x = be.xp.concat([combine(x[:, :-span], x[:, span:]), x[:, -span:]], axis=1)
+        span *= 2
+    return x
+
+
+@fused
+def _band(
+    be: Backend,
+    occupancy: Array,
+    frames_lengths: Array,
+    labels_lengths: Array,
+    *,
+    width: int,
+    topology: Topology,
+) -> Array:
+    xp = be.xp
+    _, max_frames, positions = occupancy.shape
+    frames = cast_to(be, frames_lengths, be.index)[:, None]
+    num_labels = cast_to(be, labels_lengths, be.index)[:, None]
+    u, t = be.arange(positions), be.arange(max_frames)
+    occupancy = xp.where(u <= num_labels[..., None], be.stop_gradient(occupancy), 0.0)
+
+    # Choose each frame's best band. A path lies within it if it neither enters the frame below the
+    # band nor leaves the frame above it. It leaves where it enters the next frame, except in RNA.
+    repeats_frames = 0 in topology.label_durations
+    enters_below = boundaries(be, occupancy)
+    leaves_below = enters_below
+    if repeats_frames or topology.label_pays_blank:
+        leaves_below = xp.concat([enters_below[:, 1:, :], enters_below[:, -1:, :]], axis=1)
+    share_inside = leaves_below[..., width:] - enters_below[..., : positions + 1 - width]
+    totals = xp.sum(enters_below[..., 1:] + leaves_below[..., 1:], axis=2, keepdims=True)
+    mean_position = positions - totals / 2
+    band_centres = be.arange(positions + 1 - width, share_inside.dtype) + (width - 1) / 2
+    starts = xp.argmax(share_inside - _CENTRING * xp.abs(band_centres - mean_position), axis=2)
+
+    # Shift the bands so that they begin at the first cell, reach the last, never move down, and
+    # never move up by more than a path can follow.
+    max_rise = width - 1 if repeats_frames else 1
+    last_start = xp.minimum(num_labels + 1 - width, (frames - 1) * max_rise)
+    last_start = clamp(be, last_start, 0, positions - width)
+    lowest = clamp(be, last_start - clamp(be, frames - 1 - t, 0) * max_rise, 0)
+    starts = xp.minimum(xp.maximum(starts, lowest), xp.minimum(last_start, t * max_rise))
+    starts = _reverse_accumulate(be, xp.minimum, starts)
+    starts = _reverse_accumulate(be, xp.maximum, starts - t * max_rise) + t * max_rise
+    return starts[..., None] + be.arange(width)
+
+
+def transducer_band(
+    occupancy: ArrayT,
+    frames_lengths: ArrayLike,
+    labels_lengths: ArrayLike,
+    width: int,
+    *,
+    topology: TopologyLike = "rnnt",
+) -> ArrayT:
+    """Return the `width` consecutive label positions of each frame that hold the most paths.
+
+    The bands are then shifted as far as it takes to leave a path from the first cell to the last.
+
+    Parameters
+    ----------
+    occupancy
+        Shape ``(N, T, U)``, from `simple_transducer_loss` with the same `topology`.
+    frames_lengths, labels_lengths
+        Shape ``(N,)``: each sample's `T` and `L`.
+    width
+        It is widened if a sample would have no path: to 2 for "constrained", and where a label
+        may take no time, as in RNN-T, to the largest ``ceil(L / T) + 1``. That waits for lengths on
+        a GPU. It cannot be done for lengths that are traced, or in a CUDA graph.
+    topology
+        Any that `rnnt_loss` takes. The durations of a `TDT` must include 1.
+
+    Returns
+    -------
+    band
+        Label positions, of shape ``(N, T, width)``, with the width as widened, and at most `U`.
+
+    Examples
+    --------
+    >>> occupancy = np.eye(4)[None, [0, 0, 1, 2]]
+    >>> rlcore.losses.transducer_band(occupancy, [4], [3], 2)[0].T
+    array([[0, 0, 1, 2],
+           [1, 1, 2, 3]])
+    """
+    be = resolve(occupancy, frames_lengths, labels_lengths)
+    arcs = check_topology(topology)
+    if 1 not in arcs.blank_durations:
+        raise ValueError(
+            f"topology must have a duration of 1 for a band to be sure of a path, got {topology}"
+        )
+    (occupancy,) = _checks.floats(be, occupancy=occupancy)
+    batch, max_frames, positions = checks.check_axes("occupancy", occupancy, "N, T, U")
+    lengths = checks.check_lengths(
+        be,
+        frames_lengths,
+        labels_lengths,
+        batch=batch,
+        max_frames=max_frames,
+        max_labels=positions - 1,
+    )
+    width = _checks.count("width", width)
+    if width < positions:
+        width = max(width, _least_width(be, frames_lengths, labels_lengths, arcs))
+    return _band(be, occupancy, *lengths, width=min(width, positions), topology=arcs)
+
+
+def check_band(be: Backend, band: ArrayLike, batch: int, max_frames: int, positions: int) -> Array:
+    band = _checks.indices(be, "band", band, positions)
+    _, _, width = checks.check_axes("band", band, "N, T, width")
+    shape = batch, max_frames, width
+    return _checks.has_shape("band", band, shape, ", with a row for each frame")
+
+
+@fused
+def _gather(be: Backend, predicted: Array, band: Array) -> Array:
+    xp = be.xp
+    batch, positions, features = predicted.shape
+    # An appended row of NaN serves positions that are out of range and could not be checked.
+    rows = xp.reshape(predicted, (-1, features))
+    rows = xp.concat([rows, be.full((1, features), math.nan, predicted.dtype)])
+    row_index = be.arange(batch)[:, None, None] * positions + band
+    return be.take(rows, xp.where((band >= 0) & (band < positions), row_index, batch * positions))
+
+
+def gather_band(encoded: ArrayT, predicted: ArrayLike, band: ArrayLike) -> tuple[ArrayT, ArrayT]:
+    """Return the joiner's inputs at the cells of a band.
+
+    Parameters
+    ----------
+    encoded, predicted
+        Shapes ``(N, T, H)`` and ``(N, U, H')``. Both carry gradient, and keep their dtypes.
+    band
+        Shape ``(N, T, width)``, from `transducer_band`.
+
+    Returns
+    -------
+    encoded, predicted
+        Shapes ``(N, T, 1, H)`` and ``(N, T, width, H')``, which broadcast against each other.
+
+    Examples
+    --------
+    >>> predicted = np.array([[[10.0], [11], [12]]])
+    >>> rlcore.losses.gather_band(np.zeros((1, 2, 1)), predicted, [[[0, 1], [1, 2]]])[1][0, ..., 0]
+    array([[10., 11.],
+           [11., 12.]])
+    """
+    be = resolve(encoded, predicted, band)
+    encoder_dtype, predictor_dtype = checks.joiner_dtypes(be, encoded, predicted)
+    encoded = _checks.array(be, "encoded", encoded, encoder_dtype)
+    predicted = _checks.array(be, "predicted", predicted, predictor_dtype)
+    checks.check_joiner_inputs("encoded", encoded, "predicted", predicted)
+    batch, max_frames, _ = encoded.shape
+    band = check_band(be, band, batch, max_frames, predicted.shape[1])
+    return encoded[:, :, None, :], _gather(be, predicted, band)
