@@ -5,6 +5,7 @@ from rlcore_backends import use_backend, use_kernels
 from . import (
     _moved,
     compat,
+    decoding,
     distributed,
     distributions,
     evolution,
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "asarray",
     "compat",
+    "decoding",
     "describe",
     "distributed",
     "distributions",

@@ -249,6 +249,15 @@ class Backend:
         """Count the entries of a sorted vector that are below each entry of the vector `x`."""
         return self.xp.searchsorted(increasing, x)
 
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        """Return the `k` largest entries of each row of a matrix, largest first, and their indices.
+
+        Ties go to the lower index. The index beside a value of -inf may be any that is in range,
+        and a row with a NaN may give any of its entries.
+        """
+        order = self.xp.argsort(-x, axis=-1, stable=True)[:, :k]
+        return self.take_along(x, order, axis=-1), order
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         """Add each entry of `x` to its own of `size` bins, for each row on the last axis.
 
@@ -306,6 +315,24 @@ class Backend:
     def map(self, function: Callable[..., Arrays], *inputs: Array) -> Arrays:
         """Like `scan` without a carry: call `function` on one entry at a time, and stack."""
         return self.scan(lambda _, *entries: (None, function(*entries)), None, *inputs)[1]
+
+    def while_loop(
+        self,
+        condition: Callable[[Any], Array],
+        step: Callable[[Any], Any],
+        carry: Any,
+        reads: Arrays = (),
+    ) -> Any:
+        """Repeat ``carry = step(carry)`` while ``condition(carry)``, and return the last carry.
+
+        `carry` is a tree of arrays that keep their shapes and dtypes, and `step` may `put` into
+        them. No gradient passes through the loop. `reads` are the arrays that `step` takes from
+        outside, if they may be split over devices. Outside a compiler, each turn waits for the
+        device to give the condition.
+        """
+        while condition(carry):
+            carry = step(carry)
+        return carry
 
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays

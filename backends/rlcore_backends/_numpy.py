@@ -17,6 +17,8 @@ from ._types import Array, Arrays, DType, Options, Shape
 _CACHE_LINE = 64
 # From this size on, malloc always takes new pages from the system, which has already zeroed them.
 _FREE_ZEROS_BYTES = 1 << 25
+# Up to this many passes of `argmax` over a row take less time than one stable sort of it.
+_MOST_ARGMAX_PASSES = 64
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Bools, integers and floats in this machine's byte order, which need no conversion.
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefd"))
@@ -116,6 +118,17 @@ class NumPyBackend(Backend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         x[rows] = values
         return x
+
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        if k > _MOST_ARGMAX_PASSES:
+            return super().top_k(x, k)
+        remaining, rows = x.copy(), np.arange(len(x))
+        values, indices = np.empty((len(x), k), x.dtype), np.empty((len(x), k), np.intp)
+        for i in range(k):
+            indices[:, i] = best = remaining.argmax(-1)
+            values[:, i] = remaining[rows, best]
+            remaining[rows, best] = -np.inf
+        return values, indices
 
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         batch = x.shape[:-1]

@@ -137,6 +137,10 @@ class JaxBackend(Backend):
     def put(self, x: Array, rows: Array, values: Array) -> Array:
         return x.at[rows].set(values, wrap_negative_indices=False)
 
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        values, indices = jax.lax.top_k(x, k)
+        return values, indices.astype(self.index)
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         if x.ndim > 1:
             return jax.vmap(functools.partial(self.sum_into_bins, size=size))(x, bins)
@@ -157,6 +161,22 @@ class JaxBackend(Backend):
     ) -> tuple[Array, Arrays]:
         carry = jax.tree.map(lambda x: varying_like(x, inputs), carry)
         return jax.lax.scan(lambda state, xs: step(state, *xs), carry, inputs, reverse=reverse)
+
+    def while_loop(
+        self,
+        condition: Callable[[Any], Array],
+        step: Callable[[Any], Any],
+        carry: Any,
+        reads: Arrays = (),
+    ) -> Any:
+        if not self.is_tracing():  # `lax.while_loop` would compile `step` anew in every call
+            return super().while_loop(condition, step, carry)
+        sources = (*jax.tree.leaves(carry), *reads)
+
+        def as_carry(tree: Any) -> Any:
+            return jax.tree.map(lambda x: varying_like(jax.lax.stop_gradient(x), sources), tree)
+
+        return jax.lax.while_loop(condition, lambda x: as_carry(step(x)), as_carry(carry))
 
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays

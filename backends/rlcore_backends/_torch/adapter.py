@@ -189,6 +189,19 @@ class TorchBackend(EagerCudaBackend):
     def cumsum(self, x: Array, axis: int) -> Array:
         return torch.cumsum(x, axis, dtype=x.dtype)  # array-api-compat's makes the compiler warn
 
+    def while_loop(
+        self,
+        condition: Callable[[Any], Array],
+        step: Callable[[Any], Any],
+        carry: Any,
+        reads: Arrays = (),
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return super().while_loop(condition, step, carry)
+        from .dynamo import while_loop
+
+        return while_loop(condition, step, carry)
+
     def recomputed(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return recompute.recomputed(function, self.device.type)
 

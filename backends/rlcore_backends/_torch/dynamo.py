@@ -4,10 +4,12 @@ Importing this module loads dynamo, the tracer of `torch.compile`, which takes o
 adapter imports it only while it is being compiled.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .. import trees
 from .._types import Array
 from . import autograd
 from .private import assert_in_graph, compiling_full_graph
@@ -45,3 +47,25 @@ def constant_integers(x: Array) -> Any:
         "torch.compile(fullgraph=True) read it; pass Python ints",
     )
     return values if x.ndim else values[0]
+
+
+def while_loop(condition: Callable[[Any], Array], step: Callable[[Any], Any], carry: Any) -> Any:
+    """Put `Backend.while_loop` into the graph as one operation."""
+
+    def as_tree(leaves: Sequence[Array]) -> Any:
+        remaining = iter(leaves)
+        return trees.map(lambda _: next(remaining), carry)
+
+    def copies(tree: Any) -> tuple[Array, ...]:
+        # Torch's loop wants the same strides in every turn. And a turn may neither write into its
+        # inputs, nor return tensors that share memory with them or with each other.
+        leaves = trees.leaves(tree)
+        return tuple([x.detach().clone(memory_format=torch.contiguous_format) for x in leaves])
+
+    with torch.no_grad():
+        last = torch.while_loop(
+            lambda *leaves: condition(as_tree(leaves)),
+            lambda *leaves: copies(step(as_tree(copies(leaves)))),
+            copies(carry),
+        )
+    return as_tree(last)
