@@ -18,6 +18,7 @@ TOPICS = (
     "startup",
     "transducer",
     "joiner",
+    "decoding",
     "replay",
     "research_replay",
     "distributed",

@@ -45,7 +45,7 @@ def _flagged_rows(be: Backend, flags: Array) -> Array | None:
 def _joiner_inputs(
     be: Backend, search: Search, starts: Array, lengths: Array
 ) -> tuple[Array, Array, Array]:
-    """Return for each active hypothesis whether it needs the joiner, its frame's row and its slot."""
+    """Return whether each active hypothesis needs the joiner, its frame's row and its slot."""
     xp, (batch, size) = be.xp, search.active.slots.shape
     # Padding may hold NaN, so an utterance that has ended borrows the frame of one that has not.
     running = search.frame < lengths

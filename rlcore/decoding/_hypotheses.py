@@ -141,9 +141,10 @@ def concatenate(chunks: Sequence[Hypotheses]) -> Hypotheses:
     >>> def predictor(labels, state):
     ...     return np.zeros((len(labels), 3)), state
     >>> encoded = np.eye(3)[None, [1, 0, 2, 1]]
-    >>> options = {"topology": "rna"}
-    >>> first = rlcore.decoding.greedy(predictor, np.add, encoded[:, :2], [2], None, **options)
-    >>> rest = rlcore.decoding.greedy(predictor, np.add, encoded[:, 2:], [2], first.state, **options)
+    >>> def decode(chunk, state):
+    ...     return rlcore.decoding.greedy(predictor, np.add, chunk, [2], state, topology="rna")
+    >>> first = decode(encoded[:, :2], None)
+    >>> rest = decode(encoded[:, 2:], first.state)
     >>> whole = rlcore.decoding.concatenate([first, rest])
     >>> whole.labels, whole.frames
     (array([[1, 2, 1]]), array([[0, 2, 3]]))

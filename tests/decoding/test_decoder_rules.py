@@ -56,7 +56,7 @@ def test_compiles_to_one_torch_graph(lib, decode):
 @both_decoders
 @pytest.mark.only("jax", kernels=True)
 def test_under_vmap_a_bad_length_gives_nan_and_spares_the_others(lib, decode):
-    encoded, lengths, state = lib(utterances(LENGTHS))
+    encoded, _, state = lib(utterances(LENGTHS))
     function = jax.vmap(on_library(decode, lib, "rnnt"), (None, 0, None))
     results = host(jax.jit(function)(encoded, lib([LENGTHS, [10, -1, 4, 1, 8]]), state))
     sound, spoilt = trees.take(results, 0), trees.take(results, 1)

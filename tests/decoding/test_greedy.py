@@ -75,6 +75,6 @@ def test_the_predictor_runs_once_a_label_and_the_joiner_looks_ahead():
     model = recorded("predictor", predictor), recorded("joiner", joiner)
     result = decoding.greedy(*model, *NUMPY(utterances([200] + [3] * 15)), **toy.options())
     assert len(calls["predictor"]) == result.lengths.max() + 1 > 3
-    assert len(calls["joiner"]) < 50
+    assert len(calls["joiner"]) < len(calls["predictor"]) + 200 / 8  # not one for each frame
     assert_equal(calls["predictor"][0], np.full(16, toy.blank))
     assert {len(x) for x in calls["predictor"] + calls["joiner"]} == {16}

@@ -8,7 +8,7 @@ import pytest
 from toy_transducer import NUMPY, TOPOLOGIES, Toy, assert_same, both_decoders, utterances
 
 from rlcore import decoding, trees
-from support import assert_equal
+from support import assert_equal, host
 
 
 def in_chunks(decode, model, arguments, edges, options):
@@ -43,7 +43,9 @@ def test_durations_reach_over_the_ends_of_chunks(lib, decode):
     arguments = lib(encoded), lengths, lib(state)
     chunks = in_chunks(decode, toy.on(lib), arguments, (0, 3, 6, 9), options)
     if decode is decoding.greedy:
-        assert any(bool(chunk.state.frames_to_skip[0] > 0) for chunk in chunks[:-1])
+        assert any(
+            host(x.state.frames_to_skip)[lengths > 3 * i].any() for i, x in enumerate(chunks, 1)
+        )
     whole = decode(*toy.on(NUMPY, "float64"), encoded, lengths, state, **options)
     assert_same(decoding.concatenate(chunks), whole)
 
