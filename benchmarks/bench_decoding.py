@@ -32,7 +32,9 @@ class Transducer(nn.Module):
         # Adding a class's direction to the joiner's input raises its logit by about 1.
         self.directions = torch.randn(classes, width).sign() / 64
         self.directions[self.blank] = 0
-        self.rivals = torch.cat([self.directions[torch.arange(self.blank) ^ 1], self.directions[-1:]])
+        self.rivals = torch.cat(
+            [self.directions[torch.arange(self.blank) ^ 1], self.directions[-1:]]
+        )
         self.cancelled = LABEL_LOGIT * (self.directions + self.rivals)
         self.output.weight.copy_(self.directions * 64**2 / width)
         self.output.bias[self.blank] = BLANK_LOGIT

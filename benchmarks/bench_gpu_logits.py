@@ -10,8 +10,10 @@ import rlcore
 from bench_tokens import rivals_over
 from harness import faster, within
 
-# Each shape's limit against three passes, and its target against torchaudio.
+# Each shape's limit against three passes, which is also TDT's against RNN-T, and its target against
+# torchaudio.
 SHAPES = {(32, 440, 100, 500): (1.5, 3), (32, 150, 20, 5000): (1.5, 3), (16, 1500, 300, 50): (0, 2)}
+DURATIONS = 0, 1, 2, 3, 4
 TOKENS = (4, 1024, 151936)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -22,13 +24,18 @@ def three_passes(logits):
     return lambda: spare.copy_(logits.detach())
 
 
-def transducer(shape, dtype, limit, target):
+def batch_of(shape, dtype, duration_logits=0):
     (batch, frames, length, classes), place = shape, {"device": on_gpu.DEVICE}
-    logits = torch.randn(batch, frames, length + 1, classes, dtype=DTYPES[dtype], **place)
-    rest = (
+    outputs = classes + duration_logits
+    return (
+        torch.randn(batch, frames, length + 1, outputs, dtype=DTYPES[dtype], **place),
         torch.randint(1, classes, (batch, length), dtype=torch.int32, **place),
         *(torch.full((batch,), size, dtype=torch.int32, **place) for size in (frames, length)),
     )
+
+
+def transducer(shape, dtype, limit, target):
+    logits, *rest = batch_of(shape, dtype)
     options, variable = {"reduction": "sum", "blank": 0}, logits.detach().requires_grad_()
 
     def ours(*arrays):
@@ -56,6 +63,20 @@ def transducer(shape, dtype, limit, target):
         within(f"{shape}, {dtype}, {name}", seconds, "three passes", 1.5 * copy, limit)
 
 
+def tdt(shape, dtype, limit):
+    logits, *rest = batch_of(shape, dtype, len(DURATIONS))
+    logits.requires_grad_()
+
+    def step(loss, **options):
+        return lambda: torch.autograd.grad(loss(logits, *rest, reduction="sum", **options), logits)
+
+    ours, rnnt = on_gpu.race(
+        step(rlcore.losses.tdt_loss, durations=DURATIONS, sigma=0.05),
+        step(rlcore.losses.rnnt_loss, from_logits=True),
+    )
+    within(f"TDT, {shape}, {dtype}, Torch", ours, "our RNN-T", rnnt, limit)
+
+
 def tokens(dtype):
     logits = torch.randn(TOKENS, dtype=DTYPES[dtype], device=on_gpu.DEVICE, requires_grad=True)
     for name, steps in rivals_over(logits).items():
@@ -69,6 +90,8 @@ def main():
     for dtype in DTYPES:
         for shape, targets in SHAPES.items():
             transducer(shape, dtype, *targets)
+            on_gpu.free_memory()
+            tdt(shape, dtype, targets[0])
             on_gpu.free_memory()
         tokens(dtype)
         on_gpu.free_memory()

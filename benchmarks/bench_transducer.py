@@ -1,4 +1,4 @@
-"""RNN-T from logits, forward and backward."""
+"""RNN-T and TDT from logits, forward and backward."""
 
 import concurrent.futures
 import os
@@ -9,12 +9,14 @@ import jax
 import numpy as np
 import torch
 import torchaudio
+from transformers.loss import loss_tdt
 
 import rlcore
 from harness import extra_memory, faster, megabytes, race, within
 from rlcore_kernels.threads import thread_count
 
 SHAPES = ((16, 150, 40, 28), (4, 1500, 300, 50), (8, 250, 60, 500), (8, 150, 20, 5000))
+DURATIONS, SIGMA = (0, 1, 2, 3, 4), 0.05
 
 
 def batch(n, t, length, v):
@@ -24,8 +26,9 @@ def batch(n, t, length, v):
     return logits, labels, np.full(n, t, np.int32), np.full(n, length, np.int32)
 
 
-def on_numpy(*arrays):
-    return lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, reduction="sum", from_logits=True)
+def on_numpy(*arrays, topology="rnnt"):
+    options = {"topology": topology, "reduction": "sum", "from_logits": True}
+    return lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options)
 
 
 def on_torch(loss, arrays):
@@ -39,8 +42,8 @@ def on_torch(loss, arrays):
     return step
 
 
-def on_jax(*arrays):
-    step, arrays = jax.jit(jax.value_and_grad(ours)), jax.device_put(arrays)
+def on_jax(loss, arrays):
+    step, arrays = jax.jit(jax.value_and_grad(loss)), jax.device_put(arrays)
     return lambda: jax.block_until_ready(step(*arrays))
 
 
@@ -50,6 +53,15 @@ def ours(*arrays):
 
 def torchaudios(*arrays):
     return torchaudio.functional.rnnt_loss(*arrays, blank=0, reduction="sum")
+
+
+def our_tdt(*arrays):
+    return rlcore.losses.tdt_loss(*arrays, durations=DURATIONS, sigma=SIGMA, reduction="sum")
+
+
+def transformers_tdt(logits, *rest):
+    heads = logits.split([logits.shape[-1] - len(DURATIONS), len(DURATIONS)], dim=-1)
+    return loss_tdt.tdt_loss(*heads, *rest, 0, list(DURATIONS), SIGMA, "sum")
 
 
 def floor(logits):
@@ -74,7 +86,7 @@ def against_torchaudio(shape):
     steps = {
         "NumPy": on_numpy(*arrays),
         "Torch": on_torch(ours, arrays),
-        "jitted JAX": on_jax(*arrays),
+        "jitted JAX": on_jax(ours, arrays),
     }
     (peer,) = race(on_torch(torchaudios, arrays), rounds=3)
     *times, alone, least = race(
@@ -96,6 +108,35 @@ def against_torchaudio(shape):
             )
 
 
+def tdt_batch(shape):
+    """Return a batch whose last logits serve as durations, so that both losses can take it."""
+    logits, labels, *lengths = batch(*shape[:3], shape[3] + len(DURATIONS))
+    return logits, np.minimum(labels, shape[3] - 1), *lengths
+
+
+def tdt_against_rnnt(shape):
+    arrays, large = tdt_batch(shape), shape[-1] >= 500
+    topology = rlcore.losses.TDT(DURATIONS, SIGMA)
+    pairs = {
+        "NumPy": (on_numpy(*arrays, topology=topology), on_numpy(*arrays)),
+        "Torch": (on_torch(our_tdt, arrays), on_torch(ours, arrays)),
+        "jitted JAX": (on_jax(our_tdt, arrays), on_jax(ours, arrays)),
+    }
+    for name, steps in pairs.items():
+        work, (tdt, rnnt) = f"TDT, {shape}, {name}", race(*steps)
+        within(work, tdt, "our RNN-T", rnnt, 1.5 if large else None)
+        if large:
+            memory = extra_memory(steps[0])
+            within(f"{work}, extra memory", memory, "logits", arrays[0].nbytes, 1.1, megabytes)
+
+
+def tdt_against_transformers(shape):
+    arrays = tdt_batch(shape)
+    (seconds,) = race(on_torch(our_tdt, arrays))
+    (peer,) = race(on_torch(transformers_tdt, arrays), rounds=3)
+    faster(f"TDT, {shape}, Torch", seconds, "transformers", peer, 20)
+
+
 def against_warprnnt_numba():
     """Its CPU path is a Python loop, so only a corner of the smallest shape is bearable."""
     with warnings.catch_warnings(action="ignore"):
@@ -111,12 +152,19 @@ def main():
     for shape in SHAPES:
         against_torchaudio(shape)
     against_warprnnt_numba()
+    for shape in SHAPES[0], *SHAPES[2:]:
+        tdt_against_rnnt(shape)
+        tdt_against_transformers(shape)
 
     logits, labels, frames, lengths = batch(*(shape := SHAPES[2]))
     shares = np.linspace(0.36, 1, len(frames))  # of both lengths, which leaves half of the cells
     short = [(shares * full).astype(np.int32) for full in (frames, lengths)]
     padding = 1 - (short[0] * (short[1] + 1)).sum() / np.prod(logits.shape[:3])
-    makers = {"NumPy": on_numpy, "Torch": lambda *x: on_torch(ours, x), "jitted JAX": on_jax}
+    makers = {
+        "NumPy": on_numpy,
+        "Torch": lambda *x: on_torch(ours, x),
+        "jitted JAX": lambda *x: on_jax(ours, x),
+    }
     for name, make in makers.items():
         padded, full = race(make(logits, labels, *short), make(logits, labels, frames, lengths))
         within(f"{shape}, {padding:.0%} padding, {name}", padded, "no padding", full, 0.75)

@@ -15,11 +15,13 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from rlcore import losses
+from rlcore import decoding, losses
 
 RATE, WINDOW, HOP, BANDS, STRIDE = 8000, 200, 80, 32, 4
 BLANK, WIDTH, BATCH_SIZE = 10, 128, 16
 BAND = 3  # of the up to seven label positions
+# TDT's durations are in frames of 40 ms, and a digit lasts about ten of them.
+TOPOLOGIES = {"rnnt": "rnnt", "rna": "rna", "tdt": losses.TDT([0, 1, 2, 3, 4], sigma=0.05)}
 
 
 def mel_filters():
@@ -63,8 +65,10 @@ def collate(strings):
 
 
 class Transducer(nn.Module):
-    def __init__(self):
+    def __init__(self, topology):
         super().__init__()
+        durations = topology.durations if isinstance(topology, losses.TDT) else ()
+        outputs = BLANK + 1 + len(durations)
 
         def block(inputs, **options):
             return nn.Sequential(
@@ -84,9 +88,9 @@ class Transducer(nn.Module):
         )
         self.memory = nn.GRU(WIDTH, WIDTH, batch_first=True)  # lets RNN-T tell "6 6" from "6"
         self.projection = nn.Linear(WIDTH, WIDTH)
-        self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, BLANK + 1))
+        self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, outputs))
         # Only the pruned loss uses these, to find its band.
-        self.simple_encoder, self.simple_predictor = (nn.Linear(WIDTH, BLANK + 1) for _ in range(2))
+        self.simple_encoder, self.simple_predictor = (nn.Linear(WIDTH, outputs) for _ in range(2))
 
     def encode(self, frames):
         x = self.subsample(frames.mT)
@@ -105,10 +109,9 @@ class Transducer(nn.Module):
         return self.joiner(encoded + predicted)
 
 
-def plain_loss(model, encoded, predicted, *targets, topology, **options):
-    loss = losses.rnnt_loss if topology == "rnnt" else losses.rna_loss
+def plain_loss(model, encoded, predicted, *targets, **options):
     logits = model.join(encoded[:, :, None], predicted[:, None])
-    return loss(logits, *targets, from_logits=True, **options)
+    return losses.rnnt_loss(logits, *targets, from_logits=True, **options)
 
 
 def tiled_loss(model, *batch, **options):
@@ -130,17 +133,24 @@ LOSSES = {"plain": plain_loss, "tiled": tiled_loss, "pruned": pruned_loss}
 
 
 @torch.no_grad()
-def decode(model, frames, most_per_frame):
-    """Follow the likeliest output. RNA moves on after one digit, and RNN-T may emit several."""
-    digits, (predicted, state) = [], model.predict(torch.tensor([[BLANK]]))
-    for encoded in model.encode(frames)[0]:
-        for _ in range(most_per_frame):
-            best = model.join(encoded, predicted).argmax(dim=-1)
-            if best == BLANK:
-                break
-            digits.append(int(best))
-            predicted, state = model.predict(best, state)
-    return digits
+def decode(model, strings, topology):
+    """Return each string's digits by greedy decoding, and the steps, or calls of the joiner."""
+    frames, _, lengths, _ = collate(strings)
+
+    def predictor(digits, state):  # a GRU's state has the batch on its second axis
+        predicted, state = model.predict(digits[:, None], state[None])
+        return predicted[:, 0], state[0]
+
+    def joiner(encoded, predicted):
+        nonlocal steps
+        steps += 1
+        return model.join(encoded, predicted)
+
+    steps, state = 0, torch.zeros(len(strings), WIDTH)
+    result = decoding.greedy(
+        predictor, joiner, model.encode(frames), lengths, state, topology=topology, blank=BLANK
+    )
+    return [digits[digits >= 0].tolist() for digits in result.labels], steps
 
 
 def edit_distance(a, b):
@@ -183,7 +193,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, help="the folder of WAV files")
     parser.add_argument("--loss", choices=LOSSES, default="plain")
-    parser.add_argument("--topology", choices=("rnnt", "rna"), default="rnnt")
+    parser.add_argument("--topology", choices=TOPOLOGIES, default="rnnt")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", metavar="FILE", help="save the alignment of one test string")
@@ -191,10 +201,11 @@ def main():
 
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    (train, test), model = read_clips(args.recordings), Transducer()
+    topology = TOPOLOGIES[args.topology]
+    (train, test), model = read_clips(args.recordings), Transducer(topology)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=args.steps)
-    options = {"topology": args.topology, "blank": BLANK, "reduction": "mean"}
+    options = {"topology": topology, "blank": BLANK, "reduction": "mean"}
     for _ in (progress := tqdm(range(args.steps), unit="step")):
         count = random.randint(1, 6)
         frames, digits, *lengths = collate(
@@ -210,17 +221,19 @@ def main():
 
     model.eval()
     random.shuffle(test)
-    strings, errors = [test[i : i + 5] for i in range(0, len(test), 5)], 0
-    for string in strings:
-        frames, digits, *_ = collate([string])
-        errors += edit_distance(
-            decode(model, frames, 3 if args.topology == "rnnt" else 1), digits[0].tolist()
-        )
+    strings = [test[i : i + 5] for i in range(0, len(test), 5)]
+    transcripts, steps_together = decode(model, strings, topology)
+    errors = sum(
+        edit_distance(transcript, [digit for digit, _ in string])
+        for transcript, string in zip(transcripts, strings, strict=True)
+    )
     print(
         f"digit error rate on {len(test)} test clips, in strings of five: {errors / len(test):.1%}"
     )
+    steps_alone = np.mean([decode(model, [string], topology)[1] for string in strings])
+    print(f"decoding steps: {steps_alone:.1f} for a string alone, {steps_together} for the batch")
     if args.plot:
-        draw_alignment(model, strings[0], args.topology, args.plot)
+        draw_alignment(model, strings[0], topology, args.plot)
 
 
 if __name__ == "__main__":

@@ -15,14 +15,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PARTS = {
     "kernels": "each kernel against its definition, streams, and CUDA graphs",
-    "benchmarks": "transducers, tokens, replay and training steps, beside their rivals",
+    "benchmarks": "RNN-T, TDT, tokens, replay and training steps, beside their rivals",
     "torch": "the rest of the suite on Torch",
     "cupy": "the same on CuPy",
     "jax": "the same on JAX",
     "sanitizer": "each kernel under compute-sanitizer, if that is installed",
 }
 _WORKERS = "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"
-_EVERY_KERNEL = "tests/hardware/test_gpu.py::test_kernel_runs_and_equals_its_definition"
+_EVERY_KERNEL = (
+    "tests/hardware/test_gpu.py::test_kernel_runs_and_equals_its_definition",
+    "tests/hardware/test_gpu.py::test_the_lattice_of_every_topology",
+)
 
 
 def commands(part, pytest_arguments, rehearse):
@@ -44,7 +47,7 @@ def commands(part, pytest_arguments, rehearse):
         variables = {"RLCORE_BACKEND": "torch", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         for tool in ("memcheck", "racecheck"):
             sanitizer = "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"
-            yield [*sanitizer, "--report-api-errors=no", *pytest, _EVERY_KERNEL], variables
+            yield [*sanitizer, "--report-api-errors=no", *pytest, *_EVERY_KERNEL], variables
     else:
         print("compute-sanitizer was not run")
 

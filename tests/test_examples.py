@@ -97,15 +97,17 @@ def test_small_networks_run_on_one_blas_thread(name, monkeypatch):
     assert run_python(code).stdout == "{1}\n"
 
 
-@pytest.mark.parametrize("loss", ["plain", "tiled", "pruned"])
-def test_spoken_digits_learns_to_tell_tones_apart(tmp_path, loss):
+@pytest.mark.parametrize(
+    ("loss", "topology"), [("plain", "rna"), ("tiled", "rna"), ("pruned", "rna"), ("plain", "tdt")]
+)
+def test_spoken_digits_learns_to_tell_tones_apart(tmp_path, loss, topology):
     for digit in range(10):
         for index in (0, 5):
             with wave.open(str(tmp_path / f"{digit}_tone_{index}.wav"), "wb") as file:
                 file.setparams((1, 2, 8000, 0, "NONE", ""))
                 tone = np.sin(np.arange(1600) * (digit + 1) * 0.27) * np.hanning(1600)
                 file.writeframes((9000 * tone).astype("<i2").tobytes())
-    options = str(tmp_path), "--steps=120", "--topology=rna", f"--loss={loss}"
+    options = str(tmp_path), "--steps=120", f"--topology={topology}", f"--loss={loss}"
     _, error_rate = run_example("spoken_digits", *options, plot=tmp_path / "alignment.png")
     assert error_rate <= 30
 

@@ -26,7 +26,8 @@ int idle_launch(void) { return 0; }
 void *idle_context;
 int idle_current_context(void **context) { return *context = idle_context, 0; }
 
-enum { MOST_THREADS = 1024, WARP = 32, STACK = 1 << 16 };
+/* Kernels are built without optimisation, and a lattice of many arcs then takes a deep stack. */
+enum { MOST_THREADS = 1024, WARP = 32, STACK = 1 << 19 };
 static jmp_buf scheduler, paused[MOST_THREADS]; /* swapcontext would make a system call each time */
 static char stacks[MOST_THREADS][STACK], done[MOST_THREADS];
 static int created, thread, threads, block, blocks, moved;

@@ -97,6 +97,24 @@ def test_a_transducer_loss_with_its_gradient_takes_few_launches():
     assert launches <= 24
 
 
+def test_tdt_takes_one_barrier_a_step_in_each_direction_and_copies_nothing():
+    scores = np.zeros((2, 100, 21, 3 + 5), np.float32)
+    arrays = [cupy.asarray(x) for x in (scores, [[1] * 20] * 2, [100] * 2, [20] * 2)]
+    options = {"topology": rlcore.losses.TDT(range(5), 0.05), "from_logits": True}
+    launches, copies = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options))
+    print(launches)
+    assert launches <= 50
+    assert copies == 0
+    # A count is the mean over a sample's two blocks, of which one has no steps to sweep.
+    sweeps = [x for x in DRIVER.launches if re.search(r"\d_(scores|flows)_", x.name)]
+    assert [launch.barriers for launch in sweeps] == [(100 + 20) / 2 + 2, (100 + 20) / 2 + 1]
+
+
+def test_a_band_is_widened_from_lengths_on_the_gpu():
+    occupancy, *lengths = map(cupy.asarray, (np.ones((2, 3, 6), np.float32), [3, 2], [2, 5]))
+    assert rlcore.losses.transducer_band(occupancy, *lengths, 2).shape == (2, 3, 4)
+
+
 def test_a_loss_with_python_numbers_copies_nothing():
     arrays, q = list(transducer()), cupy.asarray(np.zeros((4, 3), np.float32))
     action, options = cupy.asarray([0, 1, 2, 0]), {"fastemit_lambda": 0.1, "delay_penalty": 0.1}

@@ -1,5 +1,7 @@
 """What only a real GPU can show. `tests/gpu.py` runs these."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import rlcore
 import rlcore_backends
 import rlcore_kernels
 from rlcore._primitives.cases import CASES
+from rlcore._primitives.transducer_cases import DURATIONS, lattice_with
 from rlcore_backends import _cuda
 from support import assert_close, assert_equal, host
 from tolerances import TOLERANCES
@@ -34,6 +37,15 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
             with lib.with_float64():
                 CASES[name].compare(rlcore_backends.current(), seed, size, dtype, TOLERANCES)
             assert any(streams) == runs_kernel  # on a stream other than the default one
+
+
+@pytest.mark.only(kernels=True)
+@pytest.mark.parametrize("topology", DURATIONS)
+def test_the_lattice_of_every_topology(lib, topology):
+    for seed, (width, best) in enumerate([(33, 0), (33, 1), (400, 0)]):
+        make = lattice_with(DURATIONS[topology], best=best, flows=1)
+        case = dataclasses.replace(CASES["lattice"], make=make)
+        case.compare(rlcore_backends.current(), seed, width, "float32", TOLERANCES)
 
 
 def transducer(lib, shape=(4, 60, 21, 50)):
