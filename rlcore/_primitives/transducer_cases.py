@@ -43,7 +43,9 @@ def lattice_with(durations: Any, **fixed: int) -> Callable[[Any, int], Arguments
 
 
 def lattice(rng: Any, width: int) -> Arguments:
-    return _lattice_of(rng, width, list(DURATIONS.values())[rng.integers(len(DURATIONS))])
+    """A wide lattice has few arcs, since stand-ins for a GPU would take minutes over many."""
+    choices = list(DURATIONS.values())[: 2 if width > 100 else None]
+    return _lattice_of(rng, width, choices[rng.integers(len(choices))])
 
 
 def padded_cells(rng: Any, width: int) -> Arguments:

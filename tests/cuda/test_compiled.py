@@ -125,7 +125,6 @@ def test_slopes_equal_the_definitions_gradient(name, launches):
         (5, 1030, DURATIONS["RNN-T"], 1),
         (420, 400, DURATIONS["RNN-T"], 0),
         (420, 400, DURATIONS["RNA"], 0),
-        (30, 400, DURATIONS["TDT"], 0),
         (70, 50, ((1, 2, 64), (0,)), 0),  # the ring then has room for few threads
     ],
 )

@@ -41,11 +41,12 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
 
 @pytest.mark.only(kernels=True)
 @pytest.mark.parametrize("topology", DURATIONS)
-def test_the_lattice_of_every_topology(lib, topology):
-    for seed, (width, best) in enumerate([(33, 0), (33, 1), (400, 0)]):
+@pytest.mark.parametrize("width", [17, pytest.param(400, marks=pytest.mark.at_scale)])
+def test_the_lattice_of_every_topology(lib, topology, width):
+    for best in (0, 1):
         make = lattice_with(DURATIONS[topology], best=best, flows=1)
         case = dataclasses.replace(CASES["lattice"], make=make)
-        case.compare(rlcore_backends.current(), seed, width, "float32", TOLERANCES)
+        case.compare(rlcore_backends.current(), best, width, "float32", TOLERANCES)
 
 
 def transducer(lib, shape=(4, 60, 21, 50)):

@@ -13,6 +13,7 @@ only their differences go through exp and log.
 Where an arc can pass over the step at which they would meet, the first block sweeps all steps.
 
 The sweeps work on a copy of the arcs in which column `u` is rotated down by ``skew * u`` frames.
+For the scores, each arc is rotated further by its lag.
 """
 
 from typing import Any
@@ -65,39 +66,47 @@ def _clear(flows: Any, sizes: Any) -> None:
 
 
 @device
-def _copy(offset: int, _: int, constants: Any) -> Any:
-    """Copy a cell's score or flow of the arc whose cells start at `offset`, if it `exists`."""
-    source, target, source_cell, target_cell, size, exists = constants
-    target[offset + target_cell] = source[offset + source_cell] if exists else ZERO
-    return offset + size, 0
+def _copy(first_cell: int, lag: int, constants: Any) -> Any:
+    """Copy one arc of a cell if it `exists`, and return where the next arc's cells start."""
+    source, target, exists, (arcs, sample, source_t, t, u, by_lags) = constants
+    if has_lags(arcs):
+        source_t -= by_lags * lag
+        if not 0 <= source_t < sample.frames:
+            source_t %= sample.frames
+    value = source[first_cell + source_t * sample.stride + u] if exists else ZERO
+    target[first_cell + t * sample.stride + u] = value
+    return first_cell + arcs.size, 0
 
 
 def _rotate(
-    sources: Any, targets: Any, arcs: Arcs, samples: Any, limits: Any, blocks: int, down: int
+    sources: Any, targets: Any, arcs: Arcs, samples: Any, limits: Any, blocks: int, down: Any
 ) -> None:
-    """Copy each sample's arcs with `blocks` blocks, moving column `u` by ``down * u`` frames."""
+    """Copy each sample's arcs with `blocks` blocks, moving each by a number of frames.
+
+    That is ``down[0] * u + down[1] * lag``.
+    """
     n, block = divmod(np.int64(cuda.blockIdx.x), blocks)
-    offset, stride, frames, labels, _ = _sample(samples, n, limits)
+    sample = _sample(samples, n, limits)
+    offset, _, frames, labels, _ = sample
     tiles = ((frames - 1) // _FRAMES_PER_THREAD + 1) * (labels + 1)
     for tile in range(block * cuda.blockDim.x + cuda.threadIdx.x, tiles, blocks * cuda.blockDim.x):
         first, u = tile // (labels + 1) * _FRAMES_PER_THREAD, tile % (labels + 1)
-        source = (first - down * u) % frames
+        source = (first - down[0] * u) % frames
         for t in range(first, min(first + _FRAMES_PER_THREAD, frames)):
-            cells = source * stride + u, t * stride + u, arcs.size
-            scanned(_copy, offset, arcs.blank_lags, (sources[0], targets[0], *cells, True))
-            scanned(_copy, offset, arcs.label_lags, (sources[1], targets[1], *cells, u < labels))
+            cell = arcs, sample, source, t, u, down[1]
+            scanned(_copy, offset, arcs.blank_lags, (sources[0], targets[0], True, cell))
+            scanned(_copy, offset, arcs.label_lags, (sources[1], targets[1], u < labels, cell))
             source = source + 1 if source + 1 < frames else 0
 
 
 @device
-def _forbid(offset: int, lag: int, constants: Any) -> Any:
+def _forbid(first_cell: int, lag: int, constants: Any) -> Any:
     """Remove the label arc of this `lag` that leads to the last node, from the rotated scores."""
     scores, size, sample, skew = constants
-    t = sample.frames - (lag + 1 - skew)
-    if 0 <= t < sample.frames and sample.labels > 0:
-        row = (t + skew * (sample.labels - 1)) % sample.frames
-        scores[offset + row * sample.stride + sample.labels - 1] = -INF
-    return offset + size, 0
+    if 0 < lag + 1 - skew <= sample.frames and sample.labels > 0:  # by its duration, it exists
+        row = (sample.frames + skew * sample.labels - 1) % sample.frames  # that of the last step
+        scores[first_cell + row * sample.stride + sample.labels - 1] = -INF
+    return first_cell + size, 0
 
 
 def _end_with_blank(
@@ -164,13 +173,19 @@ def _add_flows(values: Any, shares: Any, _: int) -> Any:
 
 
 @device
+def _is_first_block() -> Any:
+    return cuda.blockIdx.x % 2 == 0
+
+
+@device
 def _half(arcs: Arcs, samples: Any, limits: Any, options: Any) -> Any:
     """Return this block's sample, and the inward course over its half of the steps."""
     sample, (skew, best) = _sample(samples, cuda.blockIdx.x // 2, limits), options
     steps = sample.frames + skew * sample.labels
-    # Ties for the best path are broken from its end.
-    middle = steps if best or has_lags(arcs) else steps // 2
-    if cuda.blockIdx.x % 2 == 0:
+    if has_lags(arcs):  # a direction that the compiler knows saves registers
+        return sample, Course(0, steps if _is_first_block() else 0, True, skew, best)
+    middle = steps if best else steps // 2  # ties for the best path are broken from its end
+    if _is_first_block():
         return sample, Course(0, middle, True, skew, best)
     return sample, Course(middle, steps, False, skew, best)
 
@@ -180,7 +195,7 @@ def _scores(
     copies: Any, arcs: Arcs, samples: Any, middles: Any, edge: Any, limits: Any, options: Any
 ) -> None:
     (sample, inwards), (alpha, beta) = _half(arcs, samples, limits, options), middles
-    nodes, outermost = (alpha, 0) if inwards.forwards else (beta, sample.labels)
+    nodes, outermost = (alpha, 0) if _is_first_block() else (beta, sample.labels)
     for u in range(cuda.threadIdx.x, sample.labels + 1, cuda.blockDim.x):
         nodes[sample.origin + u] = 0 if u == outermost else _NOTHING
     cuda.syncthreads()
@@ -216,7 +231,7 @@ def _flows(
     outwards = Course(inwards.start, inwards.stop, not inwards.forwards, inwards.skew, inwards.best)
     zero = real(copies[0], ZERO)
     ring = cuda.shared.array(RING, type(zero))
-    memory = copies, alpha if inwards.forwards else beta, edge, ring
+    memory = copies, alpha if _is_first_block() else beta, edge, ring
     sweep(_add_flows, memory, arcs, sample, outwards, zero)
 
 
@@ -241,19 +256,31 @@ def lattice(
     # bounds it takes less to give each cell an entry, which a pitch of 0 stands for.
     pitch = max_frames + max_width if batch * (max_frames + max_width) <= size else 0
     limits = size, pitch
-    copies = plan.scratch(blank.size, blank.dtype), plan.scratch(label.size, blank.dtype)
     alpha, beta, edge = (plan.scratch(batch * pitch or size, "float64") for _ in range(3))
     blocks = size // (max(batch, 1) * block_size() * _FRAMES_PER_THREAD) + 1
-    rotating, lane_bits = batch * blocks * block_size(), lane_bits_for(max_width)
+    lane_bits = lane_bits_for(max_width)
     threads = min(3 * block_size() // 2, -(-max_width // WARP) * WARP, RING // arcs.ring_rows - 1)
-    sweeping = 2 * batch * threads, copies, arcs, samples, (alpha, beta), edge, limits, (skew, best)
 
-    launch(plan, _rotate, rotating, (blank, label), copies, arcs, samples, limits, blocks, skew)
+    def new_arcs() -> tuple[View, View]:
+        return plan.scratch(blank.size, blank.dtype), plan.scratch(label.size, blank.dtype)
+
+    def rotate(sources: Any, targets: Any, *down: int) -> Any:
+        count = batch * blocks * block_size()
+        launch(plan, _rotate, count, sources, targets, arcs, samples, limits, blocks, down)
+        return targets
+
+    def sweep_with(function: Any, copies: Any) -> None:
+        arguments = copies, arcs, samples, (alpha, beta), edge, limits, (skew, best)
+        launch(plan, function, 2 * batch * threads, *arguments, threads=threads)
+
+    copies = rotate((blank, label), new_arcs(), skew, 1)
     if ends_with_blank and max(label_spans) > skew:  # a label can take time
         launch(plan, _end_with_blank, batch, copies[1], arcs, samples, limits, batch, skew)
-    launch(plan, _scores, *sweeping, threads=threads)
+    sweep_with(_scores, copies)
     launch(plan, _meet, batch << lane_bits, samples, (alpha, beta), costs, limits, batch, lane_bits)
     if flows:
-        launch(plan, _flows, *sweeping, threads=threads)
+        if max(blank_spans + label_spans) > 1:
+            copies = rotate(copies, new_arcs(), 0, -1)
+        sweep_with(_flows, copies)
         launch(plan, _clear, max(blank.size, label.size), outputs, (blank.size, label.size))
-        launch(plan, _rotate, rotating, copies, outputs, arcs, samples, limits, blocks, -skew)
+        rotate(copies, outputs, -skew, 0)

@@ -1,11 +1,14 @@
 """One block's sweep over steps of a transducer lattice, with a thread for each label position.
 
-Step `d` holds the cells ``t = d - skew * u``, which do not depend on each other. The arcs lie in
-rotated order, where those that leave step `d` are in row ``d % frames``. So neighbouring threads
-read neighbouring addresses. Steps and rows are int32, which takes half the instructions of int64.
+Step `d` holds the cells ``t = d - skew * u``, which do not depend on each other. An arc's *lag* is
+the number of steps that it passes over. Backwards it has its turn at the step that it leaves, and
+forwards `lag` steps later, just before it arrives.
 
-Threads pass their values through a ring in shared memory, which has a row for each recent step. An
-arc's *lag* is the number of steps that it passes over, and so how far back in the ring it reaches.
+The arcs lie in rotated order, where those whose turn is step `d` are in row ``d % frames``. So
+neighbouring threads read neighbouring addresses. Steps are int32, which takes half the instructions
+of int64. A row is known by the offset of its first cell, which saves a product at each access.
+
+Threads pass their values through a ring in shared memory, which has a row for each recent step.
 """
 
 from typing import Any, NamedTuple
@@ -71,14 +74,14 @@ class Course(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """One arc of one position, which has its turn at the steps in ``range(start, stop)``."""
+    """One arc of one position, where it leaves the steps in ``range(start, stop)``."""
 
     scores: Any
     start: Any
     stop: Any
     offset: int
     lag: Any
-    rows_back: Any  # from the row of the step that has the turn, to that of this arc
+    delay: Any  # the steps from the one that it leaves to the one at which it has its turn
     is_label: bool
 
 
@@ -99,20 +102,11 @@ def _column(offset: int, lag: int, constants: Any) -> Any:
     """Return the `offset` of the next arc's scores, and the column of this one's."""
     scores, arcs, sample, course, u, exists, is_label = constants
     lag = lag if has_lags(arcs) else 0
-    # Forwards, an arc has its turn just before it arrives. Backwards, at the step that it leaves.
-    delay = lag if course.forwards else 0
-    start = max(course.skew * u + delay, course.start)
-    stop = min(course.skew * u + delay + sample.frames, course.stop) if exists else 0
-    rows_back = delay % sample.frames if has_lags(arcs) else 0
-    return offset + arcs.size, _Column(
-        scores,
-        np.int32(start),
-        np.int32(stop),
-        offset + u,
-        np.int32(lag),
-        np.int32(rows_back),
-        is_label,
-    )
+    start = np.int32(max(course.skew * u, course.start))
+    stop = np.int32(min(course.skew * u + sample.frames, course.stop) if exists else 0)
+    delay = np.int32(lag if course.forwards else 0)
+    column = _Column(scores, start, stop, offset + u, np.int32(lag), delay, is_label)
+    return offset + arcs.size, column
 
 
 @device
@@ -121,25 +115,16 @@ def _includes(steps: Any, d: int) -> Any:
 
 
 @device
-def _place(column: _Column, row: Any, sample: Sample) -> Any:
-    """Return where the arc lies whose turn it is at a step of this `row`."""
-    if column.rows_back:
-        row = np.int32(row - column.rows_back + (sample.frames if row < column.rows_back else 0))
-    return column.offset + np.int64(row) * np.int32(sample.stride)
-
-
-@device
 def _read(column: _Column, _: Any, constants: Any) -> Any:
-    d, row, sample, missing = constants
-    at = _place(column, row, sample)
-    return column.scores[at] if _includes(column, d) else missing
+    d, row, missing = constants
+    return column.scores[column.offset + row] if _includes(column, d - column.delay) else missing
 
 
 @device
 def _write(column: _Column, value: Any, constants: Any) -> Any:
-    d, row, sample = constants
-    if _includes(column, d):
-        column.scores[_place(column, row, sample)] = value
+    d, row = constants
+    if _includes(column, d - column.delay):
+        column.scores[column.offset + row] = value
     return value
 
 
@@ -152,26 +137,27 @@ def _direction(course: Course) -> int:
 def _fetch(position: Any, _: Any, setting: Any) -> Any:
     """Return the next step and its row, and a thread's arcs at this step with their row."""
     (d, row), (me, sample, course) = position, setting
-    arcs = each(_read, me.columns, me.columns, (d, row, sample, me.missing))
-    first_row, last_row = (0, sample.frames - 1) if course.forwards else (sample.frames - 1, 0)
-    next_row = first_row if row == np.int32(last_row) else row + _direction(course)
-    return (d + _direction(course), np.int32(next_row)), (arcs, row)
+    arcs = each(_read, me.columns, me.columns, (d, row, me.missing))
+    bottom = (sample.frames - 1) * sample.stride
+    first_row, last_row = (0, bottom) if course.forwards else (bottom, 0)
+    next_row = first_row if row == last_row else row + _direction(course) * sample.stride
+    return (d + _direction(course), next_row), (arcs, row)
 
 
 @device
-def _slot(me: _Thread, d: int) -> Any:
-    """Return where the ring has the value of the lane below at step `d`. This lane's comes next."""
-    return np.int32((d & me.ring_rows - 1) * (cuda.blockDim.x + 1) + cuda.threadIdx.x)
+def _slot(me: _Thread, d: int, own: bool) -> Any:
+    """Return where the ring has this lane's `own` value of step `d`, or that of the lane below."""
+    row = np.uint32(d & me.ring_rows - 1)
+    return np.uint32(row * np.uint32(cuda.blockDim.x + 1) + np.uint32(cuda.threadIdx.x + own))
 
 
 @device
 def _across(column: _Column, _: Any, constants: Any) -> Any:
     """Return the value at the far end of an arc. A thread still holds its own `latest`."""
     me, course, d, latest = constants
-    slot = _slot(me, d - _direction(course) * column.lag)
-    if column.is_label:
-        return me.ring[slot]
-    return me.ring[slot + 1] if column.lag else latest
+    if column.is_label or column.lag:
+        return me.ring[_slot(me, d - _direction(course) * column.lag, not column.is_label)]
+    return latest
 
 
 @device
@@ -180,15 +166,15 @@ def _step(state: Any, fetched: Any, constants: Any) -> Any:
     (value, d), (arcs, row), ((me, sample, course), add) = state, fetched, constants
     if _includes(course, d):
         # No arc reaches as far back as the row that is written next, so one barrier suffices.
-        me.ring[_slot(me, d) + 1] = value
+        me.ring[_slot(me, d, True)] = value
         if me.reads_edge:
-            me.ring[_slot(me, d)] = me.edge[sample.origin + d]
+            me.ring[_slot(me, d, False)] = me.edge[sample.origin + d]
         cuda.syncthreads()
         if me.writes_edge:
             me.edge[sample.origin + d] = value
         values = each(_across, me.columns, me.columns, (me, course, d, value))
         value, replacements = add(values, arcs, course.best)
-        each(_write, me.columns, replacements, (d, row, sample))
+        each(_write, me.columns, replacements, (d, row))
     return (value, d + _direction(course)), d
 
 
@@ -228,15 +214,15 @@ def sweep(
         )
         me = _Thread(columns, missing, ring, ring_rows, edge, reads_edge, writes_edge)
         for d in range(ring_rows):
-            ring[_slot(me, d) + 1] = missing
+            ring[_slot(me, d, True)] = missing
             if lane == 0:
-                ring[_slot(me, d)] = missing
+                ring[_slot(me, d, False)] = missing
 
         d, setting = course.start if forwards else course.stop - 1, (me, sample, course)
-        fetching = d, np.int32(d % sample.frames)
+        fetching = d, d % sample.frames * sample.stride
         value = real(ring, nodes[sample.origin + u] if exists else missing)
         state = value, d - depth * _direction(course)
-        nothing = each(_same, columns, columns, missing), np.int32(0)
+        nothing = each(_same, columns, columns, missing), 0
         due = each(_same, arcs.ahead, arcs.ahead, nothing)
         for _ in range((course.stop - course.start + 2 * depth - 1) // depth):
             fetching, fetched = scanned(_fetch, fetching, arcs.ahead, setting)

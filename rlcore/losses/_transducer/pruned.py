@@ -46,7 +46,7 @@ def _check_batch(
     labels_lengths: ArrayLike,
     topology: Topology,
     blank: int,
-) -> tuple[tuple[Array, ...], int]:
+) -> tuple[tuple[Array, Array, Array, Array], int]:
     """Return the logits, the band, the `samples` and the classes of all cells; and the blank."""
     logits = _checks.stored_floats(be, "logits", logits)
     labels = _checks.integers(be, "labels", labels)
