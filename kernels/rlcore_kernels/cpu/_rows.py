@@ -162,6 +162,11 @@ def sample_rows(plan: None, log_probs: Any, key: Any, out: Any, *, draws: int) -
     choose(plan, log_probs, uniforms, out)
 
 
+def _unless_empty(x: Any) -> Any:
+    """Return None for an array without rows, so that numba compiles a kernel without it."""
+    return x if len(x) else None
+
+
 @compiled
 def _gather_scores(
     start: int,
@@ -177,7 +182,7 @@ def _gather_scores(
     column: int,
     normalize: int,
 ) -> None:
-    (rows, width), tail = x.shape, len(tails)
+    (rows, width), tail = x.shape, 0 if tails is None else len(tails)
     for row in range(start, stop):
         shifts[row], masses[row] = 0, 1
         if normalize and classes[row] != SKIP_ROW:
@@ -196,15 +201,27 @@ def _gather_scores(
                 entries = gather(x, first * width + column - i, offsets, live)
                 score = (entries - shift) * scale[0] - log_mass
                 store(fixed, i * rows + first, i * rows + stop, where(live, score, 0))
-            for i in range(tail):
-                entries = gather(x, (first + 1) * width - tail + i, offsets, live)
-                store(tails, i * rows + first, i * rows + stop, entries)
+            if tails is not None:
+                for i in range(tail):
+                    entries = gather(x, (first + 1) * width - tail + i, offsets, live)
+                    store(tails, i * rows + first, i * rows + stop, entries)
 
 
 def gather_scores(
     plan: None, x: Any, *arrays: Any, column: int, normalize: int, **sizes: int
 ) -> None:
+    *before, tails, shifts, masses = arrays
+    arrays = *before, _unless_empty(tails), shifts, masses
     over_rows(_gather_scores, x, *arrays, column, int(normalize), nanoseconds=0.5 * normalize)
+
+
+@inlined
+def _write_tail(d_tails: Any, row: int, is_used: bool, out: Any, start: int) -> None:
+    tail, rows = d_tails.shape
+    for i in range(0, tail, LANES):
+        live = (lanes() < tail - i) & is_used
+        entries = gather(d_tails, i * rows + row, convert(lanes(), np.int64) * rows, live)
+        store(out, start + i, start + tail, entries)
 
 
 @compiled
@@ -216,6 +233,7 @@ def _scatter_scores(
     scale: Any,
     d_picked: Any,
     d_fixed: Any,
+    d_below: Any,
     d_tails: Any,
     shifts: Any,
     masses: Any,
@@ -224,43 +242,50 @@ def _scatter_scores(
     normalize: int,
     cleared: int,
 ) -> None:
-    width, tail, factor = x.shape[1], len(d_tails), scale[0]
+    """`d_below` is for the columns below `column`. Code for it and `d_tails` is dropped if None."""
+    width, factor = x.shape[1], scale[0]
     for row in range(start, stop):
-        first, end, label = row * width, (row + 1) * width - tail, classes[row]
+        first, end, label = row * width, (row + 1) * width, classes[row]
+        if d_tails is not None:
+            end -= len(d_tails)
+            if label != SKIP_ROW or not cleared:
+                _write_tail(d_tails, row, label != SKIP_ROW, out, end)
         to_label = d_picked[row] * factor if label >= 0 else np.float32(0)
-        to_column, shift = d_fixed[0, row] * factor, shifts[row]
+        to_column, shift = d_fixed[row] * factor, shifts[row]
         to_all, is_zero = to_label + to_column, to_label == 0 and to_column == 0
-        for i in range(1, len(d_fixed)):
-            to_all, is_zero = to_all + d_fixed[i, row] * factor, is_zero and d_fixed[i, row] == 0
+        if d_below is not None:
+            for i in range(len(d_below)):
+                to_all += d_below[i, row] * factor
+                is_zero &= d_below[i, row] == 0
         if label == SKIP_ROW or is_zero:
             for i in range(first, first if cleared else end, LANES):
                 store(out, i, end, 0)
-        else:
-            share = -to_all / masses[row]
-            for i in range(first, end, LANES):
-                at = lanes() + (i - first)
-                value = where(at == label, to_label, convert(0, load(shifts, row, row + 1, 0)))
-                value = where(at == column, value + to_column, value)
-                if normalize:
-                    prefetch(x, i + 512)
-                    value = fma(exp((load(x, i, end, -np.inf) - shift) * factor), share, value)
-                store(out, i, end, value)
-            # The further columns are written again, which keeps them out of the loop above.
-            for i in range(1, len(d_fixed)):
-                entry = first + column - i
+            continue
+        share = -to_all / masses[row]
+        for i in range(first, end, LANES):
+            at = lanes() + (i - first)
+            value = where(at == label, to_label, convert(0, load(shifts, row, row + 1, 0)))
+            value = where(at == column, value + to_column, value)
+            if normalize:
+                prefetch(x, i + 512)
+                value = fma(exp((load(x, i, end, -np.inf) - shift) * factor), share, value)
+            store(out, i, end, value)
+        if d_below is not None:  # these are written again, which keeps them out of the loop above
+            for i in range(len(d_below)):
+                entry, to_entry = first + column - 1 - i, d_below[i, row] * factor
                 entries = load(x, entry, entry + 1, -np.inf)
-                to_entry = d_fixed[i, row] * factor
-                value = convert(to_entry + to_label if label == column - i else to_entry, entries)
+                value = convert(
+                    to_entry + to_label if first + label == entry else to_entry, entries
+                )
                 if normalize:
                     value = fma(exp((entries - shift) * factor), share, value)
                 store(out, entry, entry + 1, value)
-        for i in range(0, 0 if cleared and label == SKIP_ROW else tail, LANES):
-            live = (lanes() < tail - i) & (label != SKIP_ROW)
-            entries = gather(d_tails, i * len(x) + row, convert(lanes(), np.int64) * len(x), live)
-            store(out, end + i, end + tail, entries)
 
 
 def scatter_scores(
     plan: None, x: Any, *arrays: Any, column: int, normalize: int, cleared: int = 0
 ) -> None:
-    over_rows(_scatter_scores, x, *arrays, column, int(normalize), cleared)
+    classes, scale, d_picked, d_columns, d_tails, *others = arrays
+    cotangents = d_picked, d_columns[0], _unless_empty(d_columns[1:]), _unless_empty(d_tails)
+    options = column, int(normalize), cleared
+    over_rows(_scatter_scores, x, classes, scale, *cotangents, *others, *options)
