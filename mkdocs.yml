@@ -47,6 +47,7 @@ nav:
       - normalizers.md
       - losses.md
       - transducers.md
+      - decoding.md
       - evolution.md
       - distributed.md
   - Guides:
@@ -65,6 +66,7 @@ nav:
       - api/returns.md
       - api/normalizers.md
       - api/losses.md
+      - api/decoding.md
       - api/mutation.md
       - api/evolution.md
       - api/distributed.md

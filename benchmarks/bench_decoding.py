@@ -5,7 +5,10 @@ act as trained ones do: about one frame in four points to a label and more weakl
 the predictor cancels both once either is emitted. Every decoder runs the same two networks.
 """
 
+from functools import partial
+
 import jax
+import numpy as np
 import torch
 from torch import nn
 from torchaudio.models import RNNTBeamSearch
@@ -32,7 +35,9 @@ class Transducer(nn.Module):
         # Adding a class's direction to the joiner's input raises its logit by about 1.
         self.directions = torch.randn(classes, width).sign() / 64
         self.directions[self.blank] = 0
-        self.rivals = torch.cat([self.directions[torch.arange(self.blank) ^ 1], self.directions[-1:]])
+        self.rivals = torch.cat(
+            [self.directions[torch.arange(self.blank) ^ 1], self.directions[-1:]]
+        )
         self.cancelled = LABEL_LOGIT * (self.directions + self.rivals)
         self.output.weight.copy_(self.directions * 64**2 / width)
         self.output.bias[self.blank] = BLANK_LOGIT
@@ -99,9 +104,7 @@ def ours(decode, model, encoded, lengths, **options):
 
     @jax.jit
     def compiled(weights, *arrays):
-        return decode(
-            *[jax.tree_util.Partial(f, weights) for f in functions], *arrays, None, **options
-        )
+        return decode(*[partial(f, weights) for f in functions], *arrays, None, **options)
 
     return {
         "Torch": lambda: decode(model.predictor, model.joiner, encoded, lengths, None, **options),
@@ -109,42 +112,61 @@ def ours(decode, model, encoded, lengths, **options):
     }
 
 
-def greedy_by_hand(model, frames):
-    """The usual loop, which runs the predictor only after a label and computes no scores."""
-    labels, (predicted, state) = [], model.predictor(torch.tensor([model.blank]), None)
+def greedy_by_hand(predictor, best_class, frames, blank):
+    """The usual loop, which runs the predictor only after a label and computes no scores.
+
+    `blank` is an array of one entry, and so is the result of ``best_class(frame, predicted)``.
+    """
+    labels, (predicted, state), blank = [], predictor(blank, None), blank.item()
     for frame in frames[:, None]:
         for _ in range(MAX_SYMBOLS):
-            best = model.joiner(frame, predicted).argmax(dim=-1)
-            if (label := best.item()) == model.blank:
+            best = best_class(frame, predicted)
+            if (label := best.item()) == blank:
                 break
             labels.append(label)
-            predicted, state = model.predictor(best, state)
+            predicted, state = predictor(best, state)
     return labels
 
 
+def best_transcripts(result):
+    best = result.labels.reshape(BATCH, -1, result.labels.shape[-1])[:, 0].tolist()
+    return [[x for x in labels if x >= 0] for labels in best]
+
+
 def compare(work, decoders, peer_name, peer, target):
-    """Race the decoders against a peer that takes seconds, and check that they agree with it."""
+    """Race decoders against a peer, check that they agree with it, and return its transcripts."""
     found = []
-    *times, peer_time = race(*decoders.values(), lambda: found.append(peer()), rounds=3)
+    *times, peer_time = race(*decoders.values(), lambda: found.append(peer()), rounds=5)
     for (name, decode), seconds in zip(decoders.items(), times, strict=True):
-        best = decode().labels.reshape(BATCH, -1, MAX_FRAMES * MAX_SYMBOLS)[:, 0].tolist()
-        if [[x for x in labels if x >= 0] for labels in best] != found[0]:
-            raise AssertionError(
-                f"{work}, {name}: the transcripts differ from those of {peer_name}"
-            )
-        faster(
-            f"{work}, {name}", seconds, peer_name, peer_time, target if name == "Torch" else None
-        )
+        if best_transcripts(decode()) != found[0]:
+            raise AssertionError(f"{work}, {name}: the transcripts are not those of {peer_name}")
+        faster(f"{work}, {name}", seconds, peer_name, peer_time, target)
     return found[0]
 
 
 def against_a_loop(work, model, encoded, lengths, target):
-    def loop():
-        return [greedy_by_hand(model, x[:n]) for x, n in zip(encoded, lengths, strict=True)]
+    """Each framework races a loop of its own, so that both sides multiply matrices alike."""
+    predictor, joiner, weights = in_jax(model)
+    best_in_jax = jax.jit(lambda *arrays: joiner(*arrays).argmax(-1))
+    loops = {
+        "Torch": (model.predictor, lambda a, b: model.joiner(a, b).argmax(-1), torch.asarray),
+        "jitted JAX": (
+            partial(jax.jit(predictor), weights),
+            partial(best_in_jax, weights),
+            np.asarray,
+        ),
+    }
 
-    decoders = ours(decoding.greedy, model, encoded, lengths)
-    labels = sum(map(len, compare(f"greedy, {work}", decoders, "a loop", loop, target)))
-    note(f"greedy, {work}", f"{labels} labels on {lengths.sum()} frames")
+    def loop(predictor, best_class, convert):
+        frames, blank = convert(encoded), convert([model.blank])
+        pairs = zip(frames, lengths.tolist(), strict=True)
+        return [greedy_by_hand(predictor, best_class, x[:n], blank) for x, n in pairs]
+
+    for name, decode in ours(decoding.greedy, model, encoded, lengths).items():
+        found = compare(
+            f"greedy, {work}", {name: decode}, "a loop", partial(loop, *loops[name]), target
+        )
+    note(f"greedy, {work}", f"{sum(map(len, found))} labels on {lengths.sum()} frames")
 
 
 def against_torchaudio(work, model, encoded, lengths, target):

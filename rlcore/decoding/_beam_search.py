@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, resolve, trees
+from rlcore_backends import Array, Backend, Shape, resolve, trees
 
 from .. import _checks
-from .._array_ops import ArrayLike
+from .._array_ops import ArrayLike, cast_to
 from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import longest_duration
@@ -72,24 +72,40 @@ def _join(
 
 
 def _predict(
-    be: Backend, model: Model, predictions: Prediction, extensions: Extensions
+    be: Backend, model: Model, predictions: Prediction, extensions: Extensions, batch: int
 ) -> Prediction:
-    """Store the predictor's result for each new transcript that has survived its round."""
+    """Store the predictor's result for each extension that has survived its round."""
+
+    def predict_rows(predictions: Prediction, rows: Array) -> Prediction:
+        _, labels, parent_slots, slots = _take(be, extensions, rows)
+        new = model.predict(labels, _take(be, predictions, parent_slots))
+        return trees.map(lambda x, values: be.put(x, slots, values), predictions, new)
+
     if (rows := _flagged_rows(be, extensions.survives)) is not None:
-        if rows.shape[0] == 0:
-            return predictions
-        extensions = _take(be, extensions, rows)
-    new = model.predict(extensions.labels, _take(be, predictions, extensions.parent_slots))
-    return trees.map(lambda x, values: be.put(x, extensions.slots, values), predictions, new)
+        return predict_rows(predictions, rows) if rows.shape[0] else predictions
+
+    # Few survive, so where shapes must not vary they go first, in as many blocks as they fill.
+    survives = cast_to(be, extensions.survives, be.index)
+    count, survivors_first = be.xp.sum(survives), be.xp.argsort(-survives, stable=True)
+
+    def predict_block(carry: tuple[Array, Prediction]) -> tuple[Array, Prediction]:
+        done, predictions = carry
+        rows = be.take(survivors_first, done + be.arange(batch))
+        return done + batch, predict_rows(predictions, rows)
+
+    start = be.full((), 0, be.index), predictions
+    return be.while_loop(lambda carry: carry[0] < count, predict_block, start, extensions)[1]
 
 
-def _first_state(be: Backend, model: Model, chunk: Chunk, state: Any, shape: Any) -> BeamState:
+def _first_state(be: Backend, model: Model, chunk: Chunk, state: Any, shape: Shape) -> BeamState:
     """Return beams that hold only the empty transcript. `shape` is that of their scores."""
     xp, (batch, size, durations) = be.xp, shape
     utterances = xp.broadcast_to(be.arange(batch)[:, None], (batch, size))
     is_start = (be.arange(size) == 0)[:, None] & (be.arange(durations) == 0)
+    predicted, predictor_state = _take(be, model.start(state), utterances)
     return BeamState(
-        *_take(be, model.start(state), utterances),
+        predicted,
+        predictor_state,
         scores=xp.where(is_start, be.full(shape, 0, chunk.dtype), -math.inf),
         frames_seen=xp.zeros_like(chunk.lengths),
         hashes=be.full((batch, size, 2), 0, xp.int32),
@@ -121,17 +137,15 @@ def _result(
 ) -> Hypotheses:
     xp, beam = be.xp, last.search.active
     scores = xp.where(last.search.has_nan[:, None, None], math.nan, beam.scores)
-    totals = _totals(be, scores)
+    totals = total_scores(be, scores)
     # An empty place points to its own root, which has no labels.
     nodes = xp.where(totals > -math.inf, beam.nodes, nodes_of_row(be, 0, *totals.shape))
     labels, frames, parents = trace_back(be, last.history, nodes, width)
     frames = xp.where(labels == PADDING, PADDING, frames_seen[:, None, None] + frames)
-    prediction = _take(be, last.predictions, beam.slots)
-    state = BeamState(*prediction, scores, frames_seen + chunk.lengths, beam.hashes, parents)
+    predicted, predictor_state = _take(be, last.predictions, beam.slots)
+    frames_seen = frames_seen + chunk.lengths
+    state = BeamState(predicted, predictor_state, scores, frames_seen, beam.hashes, parents)
     return Hypotheses(labels, count_labels(be, labels), frames, totals, state)
-
-
-_totals = fused(total_scores)
 
 
 def _decode(
@@ -140,12 +154,13 @@ def _decode(
     def step(progress: _Progress) -> _Progress:
         search, predictions, history = progress
         logits, logit_rows, blank = _join(be, model, chunk, search, predictions.predicted)
-        options = {"topology": topology, "blank": blank, "max_symbols": max_symbols}
+        options: dict[str, Any] = {"topology": topology, "blank": blank, "max_symbols": max_symbols}
         search, extensions, nodes = play_round(
             be, search, logits, logit_rows, chunk.lengths, **options
         )
         history = be.put(history, search.rounds[None], nodes[None, ...])
-        return _Progress(search, _predict(be, model, predictions, extensions), history)
+        predictions = _predict(be, model, predictions, extensions, chunk.lengths.shape[0])
+        return _Progress(search, predictions, history)
 
     # If labels can stay on their frame, it takes a round for each of them and one for the blank.
     rounds_per_frame = max_symbols + 1 if 0 in topology.label_durations else 1

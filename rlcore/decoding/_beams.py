@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rlcore_backends import Array, Backend, trees
 
 from .._array_ops import along, cast_to
+from .._compile import fused
 
 # Odd, so that multiplying loses no bits. One for each of a hash's two words.
 _MULTIPLIERS = 0x2C1B3C6D, 0x297A2D39
@@ -38,6 +39,7 @@ def extended_hashes(be: Backend, hashes: Array, labels: Array) -> Array:
     return be.xp.stack(words, axis=-1)
 
 
+@fused
 def total_scores(be: Backend, scores: Array) -> Array:
     """Return each transcript's log-probability, wherever its paths go on."""
     total = scores[..., 0]

@@ -1,4 +1,4 @@
-"""Greedy decoding that loops over labels (Bataev et al. 2024).
+"""Greedy decoding that loops over labels, not frames.
 
 Each turn of the outer loop gives every utterance its next label, and runs the predictor once. The
 inner loop finds those labels, by following blanks with the joiner alone. Utterances that have
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlcore_backends import Array, Backend, resolve, trees
 
-from .._array_ops import ArrayLike, along, cast_to
+from .._array_ops import ArrayLike, along, cast_to, clamp
 from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import likeliest_arc
@@ -35,6 +35,7 @@ class _Paths(NamedTuple):
 class _Windows(NamedTuple):
     """How the joiner's `B` rows are shared out: a window of frames for each searching utterance."""
 
+    searching: Array  # a scalar: the number of such utterances
     size: Array  # a scalar
     first_row: Array  # for each utterance
     utterance: Array  # for each row
@@ -61,16 +62,16 @@ def _share_rows(be: Backend, paths: _Paths, starts: Array, lengths: Array) -> _W
     xp, batch = be.xp, lengths.shape[0]
     searching = cast_to(be, _is_searching(paths, lengths), be.index)
     count = xp.sum(searching)
-    size = batch // xp.where(count == 0, 1, count)
-    size = xp.where(size > _WIDEST_WINDOW, _WIDEST_WINDOW, size)
+    num_windows = clamp(be, count, low=1)
+    size = clamp(be, batch // num_windows, high=_WIDEST_WINDOW)
     rows, searching_first = be.arange(batch), xp.argsort(-searching, stable=True)
     # Spare rows, and rows beyond an utterance's end, repeat a real frame: padding may hold NaN.
-    utterance = be.take(searching_first, xp.minimum(rows // size, count - 1))
+    utterance = be.take(searching_first, xp.minimum(rows // size, num_windows - 1))
     encoded_row = xp.minimum(
         be.take(starts + paths.frame, utterance) + rows % size,
         be.take(starts + lengths - 1, utterance),
     )
-    return _Windows(size, (be.cumsum(searching, 0) - 1) * size, utterance, encoded_row)
+    return _Windows(count, size, (be.cumsum(searching, 0) - 1) * size, utterance, encoded_row)
 
 
 @fused
@@ -79,13 +80,17 @@ def _cross_windows(
     paths: _Paths,
     windows: _Windows,
     logits: Array,
+    starts: Array,
     lengths: Array,
     *,
     topology: Topology,
     blank: int,
     max_symbols: int,
-) -> _Paths:
-    """Move each searching utterance over the one-frame blanks in its window, and one arc more."""
+) -> tuple[_Paths, _Windows]:
+    """Move each searching utterance over the one-frame blanks in its window, and one arc more.
+
+    Return the next windows too, which saves a backend the cost of a second call.
+    """
     xp, batch = be.xp, lengths.shape[0]
     opens_window = be.arange(batch) % windows.size == 0
     must_move = opens_window & (be.take(paths.symbols, windows.utterance) >= max_symbols)
@@ -103,7 +108,8 @@ def _cross_windows(
     symbols = xp.where(duration > 0, 0, xp.where(blanks > 0, 0, paths.symbols) + 1)
     last_frame = paths.frame + blanks
     moved = _Paths(last_frame + duration, symbols, paths.score + gained, label, last_frame)
-    return _Paths(*[xp.where(searching, new, old) for new, old in zip(moved, paths, strict=True)])
+    paths = _Paths(*[xp.where(searching, new, old) for new, old in zip(moved, paths, strict=True)])
+    return paths, _share_rows(be, paths, starts, lengths)
 
 
 def _decode(
@@ -119,15 +125,20 @@ def _decode(
     zeros, no_labels = be.full((batch,), 0, be.index), be.full((batch,), PADDING, be.index)
 
     def find_labels(paths: _Paths, predicted: Array) -> _Paths:
-        def try_frames(paths: _Paths) -> _Paths:
-            windows = _share_rows(be, paths, chunk.starts, lengths)
+        def try_frames(carry: tuple[_Paths, _Windows]) -> tuple[_Paths, _Windows]:
+            paths, windows = carry
             logits, blank = model.join(
                 be.take(chunk.encoded, windows.encoded_row), be.take(predicted, windows.utterance)
             )
-            options = {"topology": topology, "blank": blank, "max_symbols": max_symbols}
-            return _cross_windows(be, paths, windows, logits, lengths, **options)
+            options: dict[str, Any] = {
+                "topology": topology,
+                "blank": blank,
+                "max_symbols": max_symbols,
+            }
+            return _cross_windows(be, paths, windows, logits, chunk.starts, lengths, **options)
 
-        return be.while_loop(lambda x: xp.any(_is_searching(x, lengths)), try_frames, paths, reads)
+        first = paths, _share_rows(be, paths, chunk.starts, lengths)
+        return be.while_loop(lambda carry: carry[1].searching > 0, try_frames, first, reads)[0]
 
     def emit_labels(progress: _Progress) -> _Progress:
         paths, before, turn, labels, frames = progress
@@ -149,12 +160,11 @@ def _decode(
         labels=be.full((max(width, 1), batch), PADDING, be.index),
         frames=be.full((max(width, 1), batch), PADDING, be.index),
     )
-    paths, prediction, _, labels, frames = be.while_loop(
+    paths, (predicted, predictor_state), _, labels, frames = be.while_loop(
         lambda x: xp.any(x.paths.label != PADDING), emit_labels, first, reads
     )
-    state = GreedyState(
-        *prediction, paths.score, start.frames_seen + lengths, paths.frame - lengths
-    )
+    frames_seen, frames_to_skip = start.frames_seen + lengths, paths.frame - lengths
+    state = GreedyState(predicted, predictor_state, paths.score, frames_seen, frames_to_skip)
     labels, frames = labels[:width, :].T, frames[:width, :].T
     return Hypotheses(labels, count_labels(be, labels), frames, paths.score, state)
 

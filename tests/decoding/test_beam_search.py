@@ -71,6 +71,7 @@ def test_pruning_at_any_width(name, size):
     check_against_the_plain_search(NUMPY, toy, [14, 6], size, "float64")
 
 
+@pytest.mark.only(kernels=True)
 def test_equal_transcripts_add_their_probabilities(lib):
     def predictor(labels, state):
         return state, state
@@ -110,6 +111,7 @@ def test_a_score_is_minus_the_loss_of_its_transcript(topology):
     assert len(scores) < 5
 
 
+@pytest.mark.only(kernels=True)
 def test_ties_go_to_the_lower_label(lib):
     encoded, state = lib((np.zeros((1, 1, 9)), np.zeros((1, 9))))
     result = decoding.beam_search(

@@ -35,7 +35,7 @@ def expected(decode, name, lengths=LENGTHS):
 
 
 @both_decoders
-@pytest.mark.parametrize("name", ["rnnt", "rna", "multi_blank"])  # a stream compiles TDT
+@pytest.mark.parametrize("name", ["rna", "multi_blank"])  # other tests compile RNN-T and TDT
 @pytest.mark.only("jax", kernels=True)
 def test_under_jit_in_the_strictest_modes(lib, decode, name):
     function, arguments = on_library(decode, lib, name), lib(utterances(LENGTHS))
@@ -64,6 +64,14 @@ def test_under_vmap_a_bad_length_gives_nan_and_spares_the_others(lib, decode):
     assert np.isnan(spoilt.scores[:2]).all()
     assert not spoilt.lengths[:2].any()
     assert_same(trees.take(spoilt, slice(2, 5)), trees.take(sound, slice(2, 5)))
+
+
+@both_decoders
+@pytest.mark.parametrize("name", TOPOLOGIES)
+@pytest.mark.only("torch", kernels=False)
+def test_where_no_value_is_at_hand_as_on_a_gpu(lib, decode, name, monkeypatch):
+    monkeypatch.setattr("rlcore_backends._torch.adapter.TorchBackend.known", lambda *_: None)
+    assert_same(on_library(decode, lib, name)(*lib(utterances(LENGTHS))), expected(decode, name))
 
 
 def check_under_shard_map():
@@ -159,7 +167,7 @@ def test_stays_on_its_device(decode):
 
 
 @both_decoders
-@pytest.mark.only("numpy", "torch", "strict", kernels=True)
+@pytest.mark.only("numpy", "torch", "strict")
 @pytest.mark.parametrize(("lengths", "max_frames"), [([], 3), ([0, 0], 0), ([0, 0], 2)])
 def test_nothing_to_decode(lib, decode, lengths, max_frames):
     result = on_library(decode, lib, "tdt")(*lib(utterances(lengths, max_frames)))

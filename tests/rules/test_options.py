@@ -16,10 +16,19 @@ from table import ROWS
 
 PAIR, KEY = [0.25, 0.75], np.uint32([0, 1])
 LATTICE = {"logits": np.zeros((1, 2, 2, 3)), "targets": [[1]]}
+TRANSDUCER = {
+    "predictor": lambda labels, state: (np.zeros((len(labels), 2)), state),
+    "joiner": np.add,
+    "encoded": [[PAIR]],
+    "frames_lengths": [1],
+    "state": None,
+}
 #: Sound arguments of the callables that no row of the table calls directly.
 BESIDE_THE_TABLE = {
     "asarray": {"x": PAIR},
     "compat.torchaudio.rnnt_loss": {**LATTICE, "logit_lengths": [2], "target_lengths": [1]},
+    "decoding.beam_search": TRANSDUCER,
+    "decoding.greedy": TRANSDUCER,
     "distributions.Bernoulli": {"logits": PAIR},
     "distributions.Beta": {"alpha": PAIR, "beta": 1.0},
     "distributions.Discrete": {"logits": PAIR},

@@ -50,6 +50,7 @@ def naming(argument):
 
 
 def test_table_has_every_public_function():
+    """But for the decoders, whose loops read values. `tests/decoding/` holds them to the rules."""
     modules = ("random", "distributions", "returns", "losses", "mutation", "evolution", "trees")
     public = {f"{m}.{name}" for m in modules for name in getattr(rlcore, m).__all__}
     assert {row.public for row in ROWS} == public - ELSEWHERE | {"replay.sequence_errors"}
