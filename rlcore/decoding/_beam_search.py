@@ -8,7 +8,7 @@ import numpy as np
 from rlcore_backends import Array, Backend, Shape, resolve, trees
 
 from .. import _checks
-from .._array_ops import ArrayLike, cast_to
+from .._array_ops import ArrayLike, cast_to, padded
 from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import longest_duration
@@ -50,7 +50,8 @@ def _joiner_inputs(
     # Padding may hold NaN, so an utterance that has ended borrows the frame of one that has not.
     running = search.frame < lengths
     frame_rows = xp.where(running, starts + search.frame, 0)
-    frame_rows = xp.where(running, frame_rows, xp.max(frame_rows))
+    borrowed = xp.max(padded(be, frame_rows, 0, batch + 1))  # an empty batch has no maximum
+    frame_rows = xp.where(running, frame_rows, borrowed)
     frame_rows = xp.broadcast_to(frame_rows[:, None], (batch, size))
     inputs = is_on_frame(search, lengths), frame_rows, search.active.slots
     needed, frame_rows, slots = (be.reshape(x, (batch * size,)) for x in inputs)

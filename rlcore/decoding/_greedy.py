@@ -146,8 +146,8 @@ def _decode(
         frame = xp.where(found, start.frames_seen + paths.label_frame, PADDING)
         labels = be.put(labels, turn[None], paths.label[None, :])
         frames = be.put(frames, turn[None], frame[None, :])
-        # An utterance that has ended is given another one's label, and ignores the result.
-        after = model.predict(xp.where(found, paths.label, xp.max(paths.label)), before)
+        # An utterance that has ended is given label 0, and ignores the result.
+        after = model.predict(xp.where(found, paths.label, 0), before)
         after = trees.map(lambda new, old: xp.where(along(be, found, new), new, old), after, before)
         paths = find_labels(paths._replace(label=no_labels), after.predicted)
         return _Progress(paths, after, turn + 1, labels, frames)

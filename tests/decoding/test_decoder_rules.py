@@ -178,6 +178,13 @@ def test_nothing_to_decode(lib, decode, lengths, max_frames):
 
 
 @both_decoders
+@pytest.mark.only("jax", kernels=True)
+def test_an_empty_batch_can_be_traced(lib, decode):
+    result = jax.eval_shape(on_library(decode, lib, "rnnt"), *lib(utterances([], 3)))
+    assert result.scores.shape[0] == 0
+
+
+@both_decoders
 @pytest.mark.only("numpy", "torch", kernels=True)
 def test_nan_in_a_real_frame_gives_nan_and_spares_the_others(lib, decode):
     encoded, lengths, state = utterances(LENGTHS)
