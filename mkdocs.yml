@@ -48,6 +48,7 @@ nav:
       - losses.md
       - language-models.md
       - transducers.md
+      - decoding.md
       - evolution.md
       - distributed.md
   - Guides:
@@ -66,6 +67,7 @@ nav:
       - api/returns.md
       - api/normalizers.md
       - api/losses.md
+      - api/decoding.md
       - api/mutation.md
       - api/evolution.md
       - api/distributed.md

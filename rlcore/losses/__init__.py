@@ -5,6 +5,7 @@ Value losses are not reduced. `mask` marks legal actions, and `valid` the steps 
 count.
 """
 
+from .._topologies import TDT, MultiBlank
 from ._advantages import group_advantages, normalize_advantages, token_gae
 from ._distributional import (
     categorical_cross_entropy,
@@ -29,11 +30,13 @@ from ._quantile import quantile_q_learning
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
 from ._rollouts import rollout_weights
 from ._tokens import token_entropy, token_log_probs
+from ._transducer.band import gather_band, transducer_band
 from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
 from ._transducer.paths import transducer_align, transducer_lattice
-from ._transducer.pruned import gather_band, pruned_transducer_loss, transducer_band
+from ._transducer.pruned import pruned_transducer_align, pruned_transducer_loss
 from ._transducer.simple import simple_transducer_loss
-from ._transducer.tiled import tiled_transducer_loss
+from ._transducer.tdt import tdt_loss
+from ._transducer.tiled import tiled_transducer_align, tiled_transducer_loss
 from ._transforms import (
     signed_expm1,
     signed_hyperbolic,
@@ -47,6 +50,8 @@ from ._transforms import (
 from ._value import double_q_learning, expected_sarsa, q_learning, sarsa, td_learning
 
 __all__ = [
+    "TDT",
+    "MultiBlank",
     "categorical_cross_entropy",
     "categorical_double_q_learning",
     "categorical_l2_project",
@@ -72,6 +77,7 @@ __all__ = [
     "normalize_advantages",
     "policy_gradient_loss",
     "ppo_loss",
+    "pruned_transducer_align",
     "pruned_transducer_loss",
     "q_learning",
     "quantile_q_learning",
@@ -89,6 +95,8 @@ __all__ = [
     "signed_parabolic",
     "simple_transducer_loss",
     "td_learning",
+    "tdt_loss",
+    "tiled_transducer_align",
     "tiled_transducer_loss",
     "token_entropy",
     "token_gae",

@@ -59,7 +59,7 @@ def launch_on_rows(name, width):
 def test_a_pass_over_logits_takes_few_instructions_and_wide_loads(name, dtype):
     _, arrays, options = launch_on_rows(name, 500)
     stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
-    specs = [(x.shape, stored.name if x.ndim == 2 else x.dtype.name) for x in arrays]
+    specs = [(x.shape, stored.name if x.shape == arrays[0].shape else x.dtype.name) for x in arrays]
     plan = rlcore_kernels.Plan(rlcore_kernels.find(name, "cuda"), specs, options)
     memory = [np.zeros(*spec) for spec in specs]
     rlcore_kernels.load(plan, 0)(0, [x.ctypes.data for x in memory])
@@ -97,6 +97,24 @@ def test_a_transducer_loss_with_its_gradient_takes_few_launches():
     arrays = list(transducer())
     launches, _ = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, from_logits=True))
     assert launches <= 24
+
+
+def test_tdt_takes_one_barrier_a_step_in_each_direction_and_copies_nothing():
+    scores = np.zeros((2, 100, 21, 3 + 5), np.float32)
+    arrays = [cupy.asarray(x) for x in (scores, [[1] * 20] * 2, [100] * 2, [20] * 2)]
+    options = {"topology": rlcore.losses.TDT(range(5), 0.05), "from_logits": True}
+    launches, copies = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options))
+    print(launches)
+    assert launches <= 50
+    assert copies == 0
+    # A count is the mean over a sample's two blocks, of which one has no steps to sweep.
+    sweeps = [x for x in DRIVER.launches if re.search(r"\d_(scores|flows)_", x.name)]
+    assert [launch.barriers for launch in sweeps] == [(100 + 20) / 2 + 2, (100 + 20) / 2 + 1]
+
+
+def test_a_band_is_widened_from_lengths_on_the_gpu():
+    occupancy, *lengths = map(cupy.asarray, (np.ones((2, 3, 6), np.float32), [3, 2], [2, 5]))
+    assert rlcore.losses.transducer_band(occupancy, *lengths, 2).shape == (2, 3, 4)
 
 
 def test_a_loss_with_python_numbers_copies_nothing():

@@ -10,6 +10,7 @@ from . import (
     random,
     replay,
     returns,
+    topologies,
     transducers,
     trees,
 )
@@ -25,6 +26,7 @@ ROWS = [
         language_models,
         transducers,
         pruning,
+        topologies,
         evolution,
         trees,
         replay,

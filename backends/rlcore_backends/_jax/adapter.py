@@ -143,6 +143,10 @@ class JaxBackend(Backend):
     def true_places(self, flags: Array) -> None:
         return None
 
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        values, indices = jax.lax.top_k(x, k)
+        return values, indices.astype(self.index)
+
     def sum_into_bins(self, x: Array, bins: Array, size: int) -> Array:
         if x.ndim > 1:
             return jax.vmap(functools.partial(self.sum_into_bins, size=size))(x, bins)
@@ -182,6 +186,22 @@ class JaxBackend(Backend):
         state = jax.tree.map(lambda x, like: varying_like(x, (like,)), state, after)
         state = jax.lax.fori_loop(0, length // size, lambda i, x: advance(i * size, x), state)
         return advance(length - rest, state, rest) if (rest := length % size) else state
+
+    def while_loop(
+        self,
+        condition: Callable[[Any], Array],
+        step: Callable[[Any], Any],
+        carry: Any,
+        reads: Arrays = (),
+    ) -> Any:
+        if not self.is_tracing():  # `lax.while_loop` would compile `step` anew in every call
+            return super().while_loop(condition, step, carry)
+        sources = (*jax.tree.leaves(carry), *reads)
+
+        def as_carry(tree: Any) -> Any:
+            return jax.tree.map(lambda x: varying_like(jax.lax.stop_gradient(x), sources), tree)
+
+        return jax.lax.while_loop(condition, lambda x: as_carry(step(x)), as_carry(carry))
 
     def when(
         self, condition: Array, function: Callable[..., Arrays], operands: Arrays, otherwise: Arrays
