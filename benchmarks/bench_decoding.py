@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torchaudio.models import RNNTBeamSearch
 
-from harness import faster, note, race
+from harness import faster, note, race, within
 from rlcore import decoding
 
 BATCH, MAX_FRAMES, LABEL_SHARE = 32, 100, 0.25  # 4 to 8 seconds, in frames of 80 ms
@@ -182,6 +182,32 @@ def against_torchaudio(work, model, encoded, lengths, target):
     compare(f"beam of {BEAM}, {work}", decoders, "torchaudio", peer, target)
 
 
+def against_the_networks(work, model, encoded, lengths, _):
+    """Time the Torch decoders beside a replay of their calls to the networks, which is a floor."""
+
+    def recorded(function, calls):
+        def call(*inputs):
+            calls.append(partial(function, *inputs))
+            return function(*inputs)
+
+        return call
+
+    def replay(calls):
+        for call in calls:
+            call()
+
+    options = {"blank": model.blank, "max_symbols": MAX_SYMBOLS}
+    for name, decoder in {
+        "greedy": partial(decoding.greedy, **options),
+        f"beam of {BEAM}": partial(decoding.beam_search, beam=BEAM, **options),
+    }.items():
+        calls, networks = [], (model.predictor, model.joiner)
+        decoder(*[recorded(f, calls) for f in networks], encoded, lengths, None)
+        decode = partial(decoder, *networks, encoded, lengths, None)
+        whole, floor = race(decode, partial(replay, calls), rounds=5)
+        within(f"{name}, {work}, Torch", whole, "its networks", floor)
+
+
 def case(width, classes, target):
     torch.manual_seed(0)
     model = Transducer(width, classes)
@@ -193,3 +219,4 @@ def main():
     for sizes in MODELS:
         against_a_loop(*case(*sizes))
         against_torchaudio(*case(*sizes))
+        against_the_networks(*case(*sizes))

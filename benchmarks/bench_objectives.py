@@ -8,8 +8,8 @@ from rlcore import losses
 SHAPE = (64, 1024)
 torch.manual_seed(0)
 LOG_PROBS, OLD, REFERENCE, VALUES = 0.1 * torch.randn(4, *SHAPE) - 2
-ADVANTAGES, VALID = torch.randn(SHAPE[0]), torch.rand(SHAPE) < 0.8
-REWARDS = torch.rand(SHAPE)
+ADVANTAGES, REWARDS = torch.randn(SHAPE[0]), torch.rand(SHAPE)
+VALID = torch.arange(SHAPE[1]) < SHAPE[1] * (0.5 + 0.5 * torch.rand(SHAPE[0], 1))  # then padding
 
 
 def plain_grpo(log_probs, normalize, ratio="token", objective="clip"):

@@ -77,18 +77,13 @@ def kl_estimate(
     )
 
 
-def _divisors(be: Backend, like: Array, valid: Array, denominator: Array, normalize: str) -> Array:
-    """Return what each sequence's losses are divided by, before all are added up."""
-    xp = be.xp
+def _divisor(be: Backend, like: Array, valid: Array, denominator: Array, normalize: str) -> Array:
+    """Return the number of terms that the loss is a mean of: tokens, or sequences."""
     if denominator is not None:
-        divisor = xp.where(denominator == 0, math.inf, denominator)
-    elif normalize == "fixed":
-        divisor = be.full((), max(math.prod(like.shape), 1), like.dtype)
-    else:
-        divisor = count_valid(be, valid if normalize == "token" else xp.any(valid, axis=-1), like)
-    if normalize == "sequence":
-        return divisor * count_valid(be, valid, like, -1)[..., None]
-    return divisor
+        return be.xp.where(denominator == 0, math.inf, denominator)
+    if normalize == "fixed":
+        return be.full((), max(math.prod(like.shape), 1), like.dtype)
+    return count_valid(be, valid if normalize == "token" else be.xp.any(valid, axis=-1), like)
 
 
 @fused
@@ -113,15 +108,18 @@ def _grpo_loss(
         return xp.broadcast_to(along(be, x, log_probs), log_probs.shape)
 
     log_ratios = log_probs - be.stop_gradient(old_log_probs)
+    if "sequence" in (ratio, normalize):
+        lengths = count_valid(be, valid, log_probs, -1)[..., None]
     if ratio == "sequence":
-        sums = be.sum_last(zero_invalid(be, valid, log_ratios))
-        log_ratios = for_each_token(be.asarray(sums / count_valid(be, valid, log_probs, -1)))
+        sums = be.sum_last(zero_invalid(be, valid, log_ratios), keepdims=True)
+        log_ratios = for_each_token(sums / lengths)
     constants = [for_each_token(x) for x in be.stop_gradients(ref_log_probs, advantages, weights)]
     inputs = log_ratios, log_probs, *constants, valid, *settings
     (losses,) = token_losses(be, *inputs, cispo=int(objective == "cispo"))
     if normalize == "none":
         return losses
-    return xp.sum(losses / _divisors(be, log_probs, valid, denominator, normalize))
+    divisor = _divisor(be, log_probs, valid, denominator, normalize)
+    return xp.sum(losses / (divisor * lengths if normalize == "sequence" else divisor))
 
 
 def _check_per_token_or_sequence(be: Backend, name: str, x: Array, shape: Shape) -> Array:
