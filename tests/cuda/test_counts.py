@@ -104,7 +104,6 @@ def test_tdt_takes_one_barrier_a_step_in_each_direction_and_copies_nothing():
     arrays = [cupy.asarray(x) for x in (scores, [[1] * 20] * 2, [100] * 2, [20] * 2)]
     options = {"topology": rlcore.losses.TDT(range(5), 0.05), "from_logits": True}
     launches, copies = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options))
-    print(launches)
     assert launches <= 50
     assert copies == 0
     # A count is the mean over a sample's two blocks, of which one has no steps to sweep.
