@@ -20,15 +20,15 @@ from . import _checks
 def _check_durations(durations: Any, least: int) -> tuple[int, ...]:
     if isinstance(durations, np.ndarray):
         durations = durations.tolist()
-    if not isinstance(durations, tuple | list | range):
-        raise TypeError(f"durations must be a list or tuple of ints, got {durations!r:.60}")
+    if not isinstance(durations, Sequence) or isinstance(durations, str):
+        raise TypeError(f"durations must be a list of ints, got a {type(durations).__name__}")
     checked = tuple([_checks.count("each of durations", d, least) for d in durations])
     if any(d in checked[:i] for i, d in enumerate(checked)):
         raise ValueError(f"durations must all differ, got {checked}")
     if any(d > MAX_DURATION for d in checked):
         raise ValueError(f"durations must be at most {MAX_DURATION}, got {checked}")
     if not any(d > 0 for d in checked):
-        raise ValueError(f"durations must include one above 0, got {checked}")
+        raise ValueError(f"durations must include one of {max(least, 1)} or more, got {checked}")
     return checked
 
 
@@ -102,7 +102,7 @@ TopologyLike = str | TDT | MultiBlank
 class Topology(NamedTuple):
     """The arcs that leave each cell, and how the joiner's output scores them."""
 
-    #: The frames that each blank arc moves on by. None is 0.
+    #: The frames that each blank arc moves on by, which are at least 1.
     blank_durations: tuple[int, ...]
     #: The same for the label arcs. In TDT these are the durations of the duration logits.
     label_durations: tuple[int, ...]

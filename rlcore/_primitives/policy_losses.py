@@ -88,8 +88,9 @@ def token_losses(
     `dual` caps the ratios of negative advantages in PPO's. The weights must not be negative.
     """
     xp = be.xp
-    ratios = xp.exp(capped(be, zero_invalid(be, valid, log_ratios)))
-    advantages = zero_invalid(be, valid & (weights != 0), weights * advantages)
+    has_weight = valid & (weights != 0)
+    ratios = xp.exp(capped(be, zero_invalid(be, has_weight, log_ratios)))
+    advantages = zero_invalid(be, has_weight, weights * advantages)
     floor, ceiling = 1 - lower, 1 + upper
     if not cispo:
         floor = xp.where(advantages >= 0, 0.0, floor)

@@ -72,8 +72,9 @@ def token_gradient(
     shifts = xp.where(peaks == -math.inf, 0.0, peaks)
     z = (_own_rows(be, logits, rows, scale) - shifts[:, None]) * scale
     log_probs_plus_entropy = finite_logs(be, z) + (entropies - xp.log(masses))[:, None]
-    pulls = d_log_probs[:, None] + d_entropies[:, None] * log_probs_plus_entropy
+    per_probability = d_log_probs[:, None] + d_entropies[:, None] * log_probs_plus_entropy
     is_own = be.arange(logits.shape[1], xp.int32) == classes[:, None]
-    gradient = xp.where(is_own, d_log_probs[:, None], 0.0) - xp.exp(z) * (pulls / masses[:, None])
+    through_softmax = xp.exp(z) * (per_probability / masses[:, None])
+    gradient = xp.where(is_own, d_log_probs[:, None], 0.0) - through_softmax
     is_used = (classes != SKIP_ROW) & ((d_log_probs != 0) | (d_entropies != 0))
     return (cast_to(be, xp.where(is_used[:, None], gradient * scale, 0.0), logits.dtype),)

@@ -8,7 +8,7 @@ from rlcore_backends import Array, Backend, DType, trees
 from .. import _checks
 from .._array_ops import ArrayLike, along, as_rows, cast_to, padded, widened
 from .._topologies import RNNT, Topology, TopologyLike, check_topology
-from ._hypotheses import BeamState, GreedyState
+from ._hypotheses import BeamState, GreedyState, Hypotheses
 
 
 class Chunk(NamedTuple):
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
     #: Shape ``(B,)``. A length that is out of range and could not be checked is 0 here.
     lengths: Array
     #: Shape ``(B,)``: False for such a length.
-    is_sound: Array
+    is_good: Array
     #: `T`.
     max_frames: int
     #: The dtype in which scores are computed.
@@ -35,13 +35,13 @@ def check_chunk(be: Backend, encoded: ArrayLike, frames_lengths: ArrayLike) -> C
     batch, max_frames, _ = encoded.shape
     lengths = _checks.indices(be, "frames_lengths", frames_lengths, max_frames + 1)
     _checks.has_shape("frames_lengths", lengths, (batch,), ", one per utterance")
-    is_sound = (lengths >= 0) & (lengths <= max_frames)
+    is_good = (lengths >= 0) & (lengths <= max_frames)
     encoded = padded(be, encoded, 1, max(max_frames, 1))
     return Chunk(
         encoded=as_rows(be, encoded),
         starts=be.arange(batch) * encoded.shape[1],
-        lengths=be.xp.where(is_sound, lengths, 0),
-        is_sound=is_sound,
+        lengths=be.xp.where(is_good, lengths, 0),
+        is_good=is_good,
         max_frames=max_frames,
         dtype=widened(be, encoded.dtype),
     )
@@ -49,11 +49,11 @@ def check_chunk(be: Backend, encoded: ArrayLike, frames_lengths: ArrayLike) -> C
 
 def starting_scores(be: Backend, chunk: Chunk, scores: Array) -> Array:
     """Return a state's scores in the chunk's dtype, with NaN for an utterance of bad length."""
-    is_sound = along(be, chunk.is_sound, scores)
-    return be.xp.where(is_sound, cast_to(be, scores, chunk.dtype), math.nan)
+    is_good = along(be, chunk.is_good, scores)
+    return be.xp.where(is_good, cast_to(be, scores, chunk.dtype), math.nan)
 
 
-def check_arcs(topology: TopologyLike, max_symbols: Any) -> tuple[Topology, int]:
+def search_topology(topology: TopologyLike, max_symbols: Any) -> tuple[Topology, int]:
     """Return the topology to search, and the most labels that it allows on one frame."""
     arcs, max_symbols = check_topology(topology), _checks.count("max_symbols", max_symbols)
     if arcs.label_pays_blank:  # then each label is followed by RNN-T's blank on the same frame
@@ -63,6 +63,8 @@ def check_arcs(topology: TopologyLike, max_symbols: Any) -> tuple[Topology, int]
 
 def check_state(be: Backend, state: Any, chunk: Chunk, own: type) -> Any:
     """Return a predictor's first state, or a decoder's state of the class `own`, on `be`."""
+    if isinstance(state, Hypotheses):
+        raise TypeError("state must be the `state` of the previous result, got the whole result")
     if isinstance(state, GreedyState | BeamState) and not isinstance(state, own):
         raise TypeError(
             f"state must be the predictor's first state or a {own.__name__}, got a "

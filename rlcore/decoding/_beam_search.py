@@ -12,7 +12,7 @@ from .._array_ops import ArrayLike, cast_to, padded
 from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import longest_duration
-from ._arguments import Chunk, check_arcs, check_chunk, check_state, starting_scores
+from ._arguments import Chunk, check_chunk, check_state, search_topology, starting_scores
 from ._beams import Beam, only, total_scores
 from ._history import new_history, nodes_of_row, trace_back
 from ._hypotheses import PADDING, BeamState, Hypotheses, count_labels
@@ -189,8 +189,8 @@ def beam_search(
     """Decode a batch by keeping the `beam` likeliest transcripts of each utterance, frame by frame.
 
     Paths with equal transcripts are merged by adding their probabilities, and keep the frames of
-    the likelier. So with a beam that holds every transcript, a score is the logarithm of the summed
-    probability of all its paths with at most `max_symbols` labels on a frame.
+    the likelier. So if the beam has more places than there are transcripts, a score is the
+    logarithm of the summed probability of all paths with at most `max_symbols` labels on a frame.
 
     Parameters
     ----------
@@ -222,7 +222,7 @@ def beam_search(
     ([[1, -1], [-1, -1], [1, 1]], [0.48, 0.36, 0.16])
     """
     be = resolve(encoded, frames_lengths, *trees.leaves(state))
-    arcs, max_symbols = check_arcs(topology, max_symbols)
+    arcs, max_symbols = search_topology(topology, max_symbols)
     size = _checks.count("beam", beam)
     with be.scope():
         chunk = check_chunk(be, encoded, frames_lengths)

@@ -14,7 +14,7 @@ from .._array_ops import ArrayLike, along, cast_to, clamp
 from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import likeliest_arc
-from ._arguments import Chunk, check_arcs, check_chunk, check_state, starting_scores
+from ._arguments import Chunk, check_chunk, check_state, search_topology, starting_scores
 from ._hypotheses import PADDING, GreedyState, Hypotheses, count_labels
 from ._model import Joiner, Model, Prediction, Predictor
 
@@ -182,7 +182,8 @@ def greedy(
 ) -> Hypotheses:
     """Decode a batch by following the likeliest arc out of each cell.
 
-    The predictor runs once at the start, and once for each label of the longest transcript.
+    The predictor runs once at the start, and once for each label of the longest transcript. A
+    negative `blank` costs one more call of each network, to learn the number of classes.
 
     Parameters
     ----------
@@ -223,7 +224,7 @@ def greedy(
     (array([[ 1,  2, -1, -1, -1, -1]]), array([[ 0,  2, -1, -1, -1, -1]]))
     """
     be = resolve(encoded, frames_lengths, *trees.leaves(state))
-    arcs, max_symbols = check_arcs(topology, max_symbols)
+    arcs, max_symbols = search_topology(topology, max_symbols)
     with be.scope():
         chunk = check_chunk(be, encoded, frames_lengths)
         state = check_state(be, state, chunk, GreedyState)

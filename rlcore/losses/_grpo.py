@@ -82,7 +82,7 @@ def _divisor(be: Backend, like: Array, valid: Array, denominator: Array, normali
     if denominator is not None:
         return be.xp.where(denominator == 0, math.inf, denominator)
     if normalize == "fixed":
-        return be.full((), max(math.prod(like.shape), 1), like.dtype)
+        return max(math.prod(like.shape), 1)
     return count_valid(be, valid if normalize == "token" else be.xp.any(valid, axis=-1), like)
 
 
@@ -159,10 +159,11 @@ def grpo_loss(
         does. "token" averages over all valid tokens, as DAPO does. "fixed" divides their sum by the
         size of `log_probs`, padding included, as Dr. GRPO does. "none" returns each token's loss.
     denominator
-        Replaces that last divisor. When accumulating gradients, pass the whole batch's number of
-        sequences, valid tokens, or sequences times the maximum length.
+        Replaces the number of sequences, of valid tokens, or the size. When accumulating gradients,
+        pass the whole batch's. With "fixed", pass sequences times the generation limit, unless
+        every batch is padded to that limit.
     clip
-        A scalar or a ``(lower, upper)`` pair, as in `clipped_surrogate_pg_loss`.
+        A scalar or a ``(lower, upper)`` pair. Ratios are clipped to ``[1 - lower, 1 + upper]``.
     ratio
         "token" gives each token its own ratio to the old policy. "sequence" gives all of them the
         exponential of their sequence's mean log-ratio, as GSPO does (Zheng et al. 2025).
@@ -172,7 +173,7 @@ def grpo_loss(
     dual_clip
         Caps the ratios of negative advantages (Ye et al. 2020). At least 1, and only with "clip".
     weights
-        Multiply the policy term, but not the KL. At least 0, and shaped like `advantages` may be.
+        Multiply the policy term, but not the KL. At least 0, and one per sequence or one per token.
         See `rollout_weights`.
 
     Returns

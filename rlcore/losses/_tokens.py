@@ -92,6 +92,8 @@ def check_tokens(
     tokens = _checks.indices(be, "tokens", tokens, vocabulary, valid)
     if support is None:
         return tokens, None
+    if _checks.kind(*_checks.array_without_moving(be, "support", support)) == "bool":
+        raise TypeError("support must list the classes that were kept, got a boolean mask")
     support = _checks.classes("support", _checks.integers(be, "support", support))
     support = _checks.broadcast(be, "support", support, (*batch, support.shape[-1]))
     known, known_valid = be.known(support), True if valid is None else be.known(valid)
@@ -116,16 +118,16 @@ class Scoring:
         self, be: Backend, tokens: Array, support: Array, valid: Array, vocabulary: int
     ) -> None:
         xp, self.be, self.tokens = be.xp, be, tokens
-        is_sound = (tokens >= 0) & (tokens < vocabulary)
+        in_range = (tokens >= 0) & (tokens < vocabulary)
         if support is not None:
-            is_sound = is_sound & xp.all(support < vocabulary, axis=-1)
+            in_range = in_range & xp.all(support < vocabulary, axis=-1)
             # Samplers often list the chosen token twice. Once sorted, a repeat follows its first.
             support = xp.sort(support, axis=-1)
             before = xp.concat([xp.full_like(support[..., :1], -1), support[..., :-1]], axis=-1)
             self.is_candidate = (support >= 0) & (support < vocabulary) & (support != before)
             self.candidates = xp.where(self.is_candidate, support, 0)
-        self.is_scored = is_sound if valid is None else is_sound & valid
-        self.is_acceptable = is_sound if valid is None else is_sound | ~valid
+        self.is_scored = in_range if valid is None else in_range & valid
+        self.in_range_or_ignored = in_range if valid is None else in_range | ~valid
         self.classes = self._as_classes(tokens)
 
     def _as_classes(self, places: Array) -> Array:
@@ -137,7 +139,7 @@ class Scoring:
         xp, parts = self.be.xp, self.be.unstack(scores) if entropy else (scores,)
         # Traced tokens cannot be checked, so a valid one that is out of range gives NaN.
         shaped = [xp.reshape(x, self.tokens.shape) for x in parts]
-        return tuple(xp.where(self.is_acceptable, x, math.nan) for x in shaped)
+        return tuple(xp.where(self.in_range_or_ignored, x, math.nan) for x in shaped)
 
     def among_candidates(self, logits: Array, scale: Array, entropy: bool) -> tuple[Array, ...]:
         """Return the `results`, given the logits of the `candidates`."""

@@ -140,3 +140,13 @@ def test_different_transcripts_have_different_hashes():
     thue_morse = np.bitwise_count(np.arange(2048)).astype(int) % 2
     hashes = np.concatenate([*short, hashes_of([thue_morse, 1 - thue_morse])])
     assert len(np.unique(hashes, axis=0)) == len(hashes)
+
+
+def test_one_spare_place_merges_a_tdt_label_that_stays_with_one_that_moves_on():
+    def predictor(labels, state):
+        return np.zeros((len(labels), 4)), state
+
+    encoded = np.log([[[0.45, 0.55, 0.2, 0.8]]])  # the blank, the label, and durations 0 and 1
+    options = {"topology": losses.TDT([0, 1]), "max_symbols": 1, "beam": 3}
+    result = decoding.beam_search(predictor, np.add, encoded, [1], None, **options)
+    assert_close(np.exp(result.scores[0]), np.array([0.55 * (0.8 + 0.2 * 0.45), 0.45, 0]))

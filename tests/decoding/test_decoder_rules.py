@@ -268,6 +268,12 @@ def test_bad_input_is_refused_by_name(decode, name, value, message):
         decode(**SOUND | {name: value})
 
 
+@both_decoders
+def test_a_whole_result_is_not_taken_for_a_state(decode):
+    with pytest.raises(TypeError, match="got the whole result"):
+        decode(**SOUND | {"state": decode(**SOUND)})
+
+
 def test_an_empty_beam_is_refused():
     with pytest.raises(ValueError, match="beam must be at least 1"):
         decoding.beam_search(**SOUND, beam=0)

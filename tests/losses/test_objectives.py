@@ -1,8 +1,10 @@
 """What the objectives of language models do at the edges, and over micro-batches."""
 
+import jax
 import numpy as np
 import pytest
 
+import rlcore
 from rlcore import losses, returns
 from support import assert_close, assert_equal, host
 
@@ -45,6 +47,27 @@ def test_a_weight_of_zero_removes_the_policy_term_but_not_the_kl(lib, objective)
     assert_close(loss(lib([[-1.0]])), np.array(0.5 / np.e))
     if lib.differentiates:
         assert_close(lib.grad(loss)(lib([[-1.0]])), np.array([[0.5 - 0.5 / np.e]]))
+
+
+@pytest.mark.parametrize("objective", ["clip", "cispo"])
+def test_a_token_of_weight_zero_may_be_impossible(lib, objective):
+    options = {"normalize": "token", "weights": [[0.0, 1]], "objective": objective}
+
+    def loss(x):
+        return losses.grpo_loss(x, [[-INF, -1]], [1.0], [[1, 1]], **options)
+
+    assert_close(loss(lib([[-INF, -1]])), np.array(-0.5 if objective == "clip" else 0.5))
+    if lib.differentiates:
+        assert_close(lib.grad(loss)(lib([[-INF, -1]])), np.array([[0, -0.5]]))
+
+
+@pytest.mark.parametrize(("normalize", "expected"), [("sequence", 1), ("token", 1), ("fixed", 0.5)])
+def test_the_loss_exports_for_any_batch_size(normalize, expected):
+    loss = jax.jit(lambda x: losses.grpo_loss(x, x, x[:, 0], x < 0, normalize=normalize))
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2"), "float32")
+    with rlcore.use_kernels(False):
+        exported = jax.export.export(loss)(any_size)
+    assert exported.call(np.tile(np.float32([-1, 0]), (4, 1))) == expected
 
 
 @differentiable

@@ -272,13 +272,14 @@ def test_logits_outside_the_support_may_hold_anything(lib):
         ({"weight": np.zeros((0, 5))}, "weight must have shape"),
         ({"bias": np.zeros(22)}, r"bias must have shape \(23,\)"),
         ({"tokens": np.zeros((3, 8), int)}, r"tokens must have shape \(3, 7\)"),
+        ({"support": np.ones((3, 7, 2), bool)}, "support must list the classes"),
         ({"support": np.zeros((3, 7, 0), int)}, "support must have a last axis"),
         ({"softcap": np.inf}, "softcap must be"),
         ({"tile_size": 0}, "tile_size must be at least 1"),
     ],
 )
 def test_bad_input(change, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         linear(**make_layer() | change)
 
 

@@ -52,7 +52,7 @@ def trl_grpo(log_probs, inputs, loss_type, level="token", delta=None, correction
         epsilon_high=high,
         importance_sampling_level=level,
         loss_type=loss_type,
-        max_completion_length=LENGTH,
+        max_completion_length=LENGTH + 3,
         off_policy_mask_threshold=None,
         top_entropy_quantile=1.0,
         use_vllm=correction is not None,
@@ -72,7 +72,7 @@ def trl_grpo(log_probs, inputs, loss_type, level="token", delta=None, correction
         ({"loss_type": "grpo"}, {"normalize": "sequence"}),
         ({"loss_type": "dapo"}, {"normalize": "token"}),
         ({"loss_type": "bnpo", "delta": 1.5}, {"normalize": "token", "dual_clip": 1.5}),
-        ({"loss_type": "dr_grpo"}, {"normalize": "fixed"}),
+        ({"loss_type": "dr_grpo"}, {"normalize": "fixed", "denominator": BATCH * (LENGTH + 3)}),
         (
             {"loss_type": "grpo", "level": "sequence"},
             {"normalize": "sequence", "ratio": "sequence"},

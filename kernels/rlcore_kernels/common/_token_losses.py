@@ -28,14 +28,14 @@ _NEAR, _TERMS = np.float32(0.25), 12
 
 
 @helper
-def _excess_and_change(like: Any, x: Any) -> Any:
+def _k3_and_slope(like: Any, x: Any) -> Any:
     """Return ``exp(x) - 1 - x`` and ``exp(x) - 1``."""
     series = repeated(like, ONE)
     for order in range(_TERMS, 2, -1):
         series = ONE + series * x * (ONE / real(like, order))
-    near_excess, is_near = series * x * x * HALF, absolute(x) < _NEAR
-    change = where(is_near, near_excess + x, exp(x) - ONE)
-    return where(is_near, near_excess, change - x), change
+    by_series, is_near = series * x * x * HALF, absolute(x) < _NEAR
+    slope = where(is_near, by_series + x, exp(x) - ONE)
+    return where(is_near, by_series, slope - x), slope
 
 
 @loop
@@ -54,7 +54,7 @@ def _token_losses(
     kl_coef: Any,
     losses: Any,
     ratio_slopes: Any,
-    own_slopes: Any,
+    log_prob_slopes: Any,
     cispo: int,
     cap: int,
 ) -> None:
@@ -64,6 +64,7 @@ def _token_losses(
         log_ratio, log_prob = load(log_ratios, i, stop, ZERO), load(log_probs, i, stop, ZERO)
         weight = load(weights, i, stop, ZERO)
         advantage = where(weight == ZERO, ZERO, weight * load(advantages, i, stop, ZERO))
+        log_ratio = where(weight == ZERO, ZERO, log_ratio)
         ratio = exp(where(log_ratio > highest, highest, log_ratio))
         floor, ceiling = low, high
         if not cispo:
@@ -74,20 +75,20 @@ def _token_losses(
         clipped = where(ratio < floor, floor, where(ratio > ceiling, ceiling, ratio))
         loss = ZERO - advantage * where((floor == floor) & (ceiling == ceiling), clipped, NAN)
         if cispo:
-            ratio_slope, own_slope = zeros, loss
+            ratio_slope, log_prob_slope = zeros, loss
             loss = where(loss == ZERO, ZERO, loss * log_prob)
         else:
             is_flat = (ratio < floor) | (ratio > ceiling) | (log_ratio > highest)
-            ratio_slope, own_slope = where(is_flat, ZERO, loss), zeros
+            ratio_slope, log_prob_slope = where(is_flat, ZERO, loss), zeros
         if kl_coef[0] != ZERO:
             gap = load(ref_log_probs, i, stop, ZERO) - log_prob
-            excess, change = _excess_and_change(losses, where(gap > highest, highest, gap))
-            loss = loss + excess * kl_coef[0]
-            own_slope = own_slope - where(gap > highest, ZERO, change * kl_coef[0])
+            k3, k3_slope = _k3_and_slope(losses, where(gap > highest, highest, gap))
+            loss = loss + k3 * kl_coef[0]
+            log_prob_slope = log_prob_slope - where(gap > highest, ZERO, k3_slope * kl_coef[0])
         is_valid = load(valid, i, stop, 0) != 0
         store(losses, i, stop, where(is_valid, loss, ZERO))
         store(ratio_slopes, i, stop, where(is_valid, ratio_slope, ZERO))
-        store(own_slopes, i, stop, where(is_valid, own_slope, ZERO))
+        store(log_prob_slopes, i, stop, where(is_valid, log_prob_slope, ZERO))
 
 
 def token_losses(plan: Any, *arrays: Any, cispo: int) -> None:

@@ -30,7 +30,7 @@ def width_needed(xp: Any, frames: Array, num_labels: Array, topology: Topology) 
 def _least_width(
     be: Backend, frames_lengths: ArrayLike, labels_lengths: ArrayLike, topology: Topology
 ) -> int:
-    """Return the largest `width_needed`, or that of one label if the lengths are not at hand."""
+    """Return the largest `width_needed`, or 1 if that takes lengths which cannot be read."""
     if 0 not in topology.label_durations:
         return 2 if topology.label_pays_blank else 1
     lengths = checks.host_lengths(be, frames_lengths, labels_lengths)
@@ -38,7 +38,7 @@ def _least_width(
         on_gpu = be.asarray(frames_lengths), be.asarray(labels_lengths)
         lengths = be.to_host(on_gpu[0]), be.to_host(on_gpu[1])
     if lengths is None:
-        return 2
+        return 1
     frames, num_labels = (x.astype(np.int64) for x in lengths)
     return int(width_needed(np, frames, num_labels, topology).max(initial=1, where=frames > 0))
 

@@ -158,13 +158,18 @@ def compact_offsets(name: str, frames_lengths: Array, labels_lengths: Array, row
     return np.cumsum(sizes) - sizes
 
 
-def warn_if_unnormalized(first_cells: Array) -> None:
-    with np.errstate(all="ignore"):
-        totals = np.log(np.exp(first_cells, dtype=np.float64).sum(axis=-1))
-    suspects = np.flatnonzero(np.abs(totals) > _NORMALIZED_WITHIN)
-    if len(suspects):
-        warnings.warn(
-            f"log_probs is not normalised: the first cell of sample {suspects[0]} has log-sum-exp "
-            f"{totals[suspects[0]]:.3g}, not 0. If these are logits, pass from_logits=True.",
-            stacklevel=5,
-        )
+def warn_if_unnormalized(first_cells: Array, vocabulary: Vocabulary) -> None:
+    """Look at the tokens of each sample's first cell, and at its durations if it has any."""
+    tokens, durations = np.split(first_cells, [vocabulary.size], axis=1)
+    for part, where in ((tokens, ""), (durations, " over its durations")):
+        with np.errstate(all="ignore"):
+            totals = np.log(np.exp(part, dtype=np.float64).sum(axis=-1))
+        suspects = np.flatnonzero(np.abs(totals) > _NORMALIZED_WITHIN)
+        if part.size and len(suspects):
+            warnings.warn(
+                f"log_probs is not normalised: the first cell of sample {suspects[0]} has "
+                f"log-sum-exp {totals[suspects[0]]:.3g}{where}, not 0. If these are logits, pass "
+                "from_logits=True.",
+                stacklevel=5,
+            )
+            return

@@ -187,7 +187,7 @@ def check_padded(
         be, shape, labels, frames_lengths, labels_lengths, delay_penalty, vocabulary
     )
     if not from_logits and (first_cells := be.known(log_probs[:, 0, 0, :])) is not None:
-        checks.warn_if_unnormalized(first_cells[:, : vocabulary.size])
+        checks.warn_if_unnormalized(first_cells, vocabulary)
     return cells
 
 
@@ -220,7 +220,7 @@ def check_compact(
             with be.scope():
                 first_cells = be.known(be.take(log_probs, be.asarray(offsets, be.index)))
             if first_cells is not None:
-                checks.warn_if_unnormalized(first_cells[:, : vocabulary.size])
+                checks.warn_if_unnormalized(first_cells, vocabulary)
     return _compact_layout(
         be,
         labels,

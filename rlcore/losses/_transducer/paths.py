@@ -143,8 +143,8 @@ def transducer_align(
 ) -> ArrayT:
     """Return the frame at which the likeliest path emits each label.
 
-    Of equally likely paths, the one that emits earliest wins. In a `TDT` or `MultiBlank` lattice,
-    ties go to a blank, and then to the duration that is listed first, going back from the end.
+    Of equally likely paths, the one that emits earliest wins. A `TDT` or `MultiBlank` path is
+    traced back from its end, preferring a blank, and then the duration that is listed first.
 
     Parameters
     ----------

@@ -19,13 +19,8 @@ from .grid import LossOptions, Planes, check_options, grid_align, grid_loss, joi
 __all__ = ["gather_band", "pruned_transducer_align", "pruned_transducer_loss", "transducer_band"]
 
 
-def _has_least_width(topology: Topology) -> bool:
-    """Say whether a band below `width_needed` is sure to have no path. In TDT it may have one."""
-    return not topology.duration_logits
-
-
 def _check_width(be: Backend, width: int, samples: Array, topology: Topology) -> None:
-    if not _has_least_width(topology) or (known := be.known(samples)) is None:
+    if (known := be.known(samples)) is None:
         return
     frames, num_labels = known[:, layout.FRAMES], known[:, layout.LABELS]
     needed = width_needed(np, frames, num_labels, topology)
@@ -33,7 +28,7 @@ def _check_width(be: Backend, width: int, samples: Array, topology: Topology) ->
         n = needed.argmax()
         raise ValueError(
             f"the band's width must be at least {needed[n]} for the {num_labels[n]} labels in "
-            f"{frames[n]} frames of sample {n}, got {width}, which leaves it no path"
+            f"{frames[n]} frames of sample {n}, got {width}"
         )
 
 
@@ -81,9 +76,8 @@ def _planes(
 
     # A sample with a bad band that could not be checked gets 0 frames, and so costs NaN.
     consecutive = (band == starts + be.arange(width)) & (starts >= 0) & (band < positions)
-    is_good = xp.all(consecutive, axis=(1, 2))
-    if _has_least_width(topology):
-        is_good = is_good & (width_needed(xp, frames, num_labels, topology) <= width)
+    is_wide_enough = width_needed(xp, frames, num_labels, topology) <= width
+    is_good = xp.all(consecutive, axis=(1, 2)) & is_wide_enough
     samples = xp.where(is_good[:, None], samples, 0)
     band_classes = be.take_along(classes, clamp(be, band, 0, positions - 1), axis=2)
     band_classes = xp.where(is_good[:, None, None], band_classes, SKIP_ROW)

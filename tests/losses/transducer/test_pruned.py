@@ -139,7 +139,8 @@ def test_a_band_is_widened_until_every_sample_has_a_path(lib, topology, width):
 def test_under_jit_only_constant_lengths_can_widen_a_band():
     occupancy, sizes = np.ones((2, 3, 6), "f"), (np.array([3, 2]), np.array([2, 5]))
     assert jax.jit(lambda x: losses.transducer_band(x, *sizes, 3))(occupancy).shape[2] == 4
-    assert jax.jit(lambda *x: losses.transducer_band(*x, 3))(occupancy, *sizes).shape[2] == 3
+    traced = jax.jit(losses.transducer_band, static_argnums=3)
+    assert [traced(occupancy, *sizes, width).shape[2] for width in (1, 3)] == [1, 3]
 
 
 def test_a_band_too_narrow_names_the_width_needed():

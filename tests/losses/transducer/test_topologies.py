@@ -1,5 +1,6 @@
 """Every topology in every loss and alignment, against the enumeration of its paths."""
 
+import collections
 import pickle
 
 import jax
@@ -334,14 +335,16 @@ def test_a_topology_is_a_value():
     ("kind", "arguments", "message"),
     [
         (TDT, (4,), "durations must be a list"),
-        (TDT, ([],), "durations must include one above 0"),
-        (TDT, ([0],), "durations must include one above 0"),
+        (TDT, ([],), "durations must include one of 1 or more"),
+        (TDT, ([0],), "durations must include one of 1 or more"),
         (TDT, ([1, 1],), "durations must all differ"),
         (TDT, ([-1, 1],), "durations must be at least 0"),
         (TDT, ([1, 65],), "durations must be at most 64"),
         (TDT, ([1.0],), "durations must be an int"),
         (TDT, ([1], -0.1), "sigma must be at least 0"),
         (TDT, ([1], np.inf), "sigma must be finite"),
+        (TDT, ("012",), "durations must be a list of ints, got a str"),
+        (MultiBlank, ([],), "durations must include one of 2 or more"),
         (MultiBlank, ([1, 2],), "durations must be at least 2"),
     ],
 )
@@ -376,3 +379,24 @@ def test_what_tdt_needs_is_named():
         losses.transducer_lattice(scores, scores, *sizes, topology=TDT([1]), duration_scores=scores)
     with pytest.raises(ValueError, match="topology must have a duration of 1"):
         losses.transducer_band(scores, *sizes, 2, topology=TDT([0, 2]))
+
+
+def test_durations_may_be_any_sequence_as_from_a_configuration_library():
+    assert TDT(collections.UserList([0, 1])) == TDT([0, 1])
+
+
+def test_durations_that_are_not_normalised_draw_a_warning():
+    log_probs = np.log(np.tile([0.5, 0.5, 3, 3], (1, 2, 2, 1)))
+    with pytest.warns(UserWarning, match="1.79 over its durations"):
+        losses.rnnt_loss(log_probs, [[1]], [2], [1], topology=TDT([0, 1]))
+
+
+def test_a_tdt_band_too_narrow_is_refused_and_never_passes_for_a_sample_without_a_path():
+    arrays = np.zeros((1, 2, 2, 6)), [[[0, 1], [1, 2]]], [[1] * 4], [2], [4]
+
+    def loss(*arrays):
+        return losses.pruned_transducer_loss(*arrays, topology=TDT([0, 1]), zero_infinity=True)
+
+    with pytest.raises(ValueError, match="width must be at least 3"):
+        loss(*arrays)
+    assert np.isnan(jax.jit(loss)(*map(np.asarray, arrays)))
