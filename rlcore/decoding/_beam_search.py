@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlcore_backends import Array, Backend, Shape, resolve, trees
 
 from .. import _checks
@@ -14,7 +16,7 @@ from ._arguments import Chunk, check_chunk, check_state, search_topology, starti
 from ._beams import Beam, only, total_scores
 from ._history import new_history, nodes_of_row, trace_back
 from ._hypotheses import PADDING, BeamState, Hypotheses, count_labels
-from ._model import Joiner, Model, Prediction, Predictor, flagged_rows, take_rows
+from ._model import Joiner, Model, Prediction, Predictor
 from ._rounds import SLOTS_PER_PLACE, Extensions, Search, first_slots, is_on_frame, play_round
 
 
@@ -24,6 +26,19 @@ class _Progress(NamedTuple):
     search: Search
     predictions: Prediction  # with one row for each slot
     history: Array
+
+
+def _take(be: Backend, tree: Any, rows: Array) -> Any:
+    return trees.map(lambda x: be.take(x, rows), tree)
+
+
+def _flagged_rows(be: Backend, flags: Array) -> Array | None:
+    """Return the indices of the true flags, or None where a varying number of rows would not pay.
+
+    That is under a compiler, on a library that compiles for each shape, and on a GPU.
+    """
+    known = None if be.compiles else be.known(flags)
+    return None if known is None else be.adopt(np.flatnonzero(known))
 
 
 @fused
@@ -48,7 +63,7 @@ def _join(
 ) -> tuple[Array, Array, int]:
     """Return the active hypotheses' logits, the row of each among them, and the blank's class."""
     needed, frame_rows, slots = _joiner_inputs(be, search, chunk.starts, chunk.lengths)
-    logit_rows, rows = be.arange(needed.shape[0]), flagged_rows(be, needed)
+    logit_rows, rows = be.arange(needed.shape[0]), _flagged_rows(be, needed)
     if rows is not None:
         rows = rows if rows.shape[0] else logit_rows[:1]  # the user's joiner may refuse 0 rows
         frame_rows, slots = be.take(frame_rows, rows), be.take(slots, rows)
@@ -63,11 +78,11 @@ def _predict(
     """Store the predictor's result for each extension that has survived its round."""
 
     def predict_rows(predictions: Prediction, rows: Array) -> Prediction:
-        _, labels, parent_slots, slots = take_rows(be, extensions, rows)
-        new = model.predict(labels, take_rows(be, predictions, parent_slots))
+        _, labels, parent_slots, slots = _take(be, extensions, rows)
+        new = model.predict(labels, _take(be, predictions, parent_slots))
         return trees.map(lambda x, values: be.put(x, slots, values), predictions, new)
 
-    if (rows := flagged_rows(be, extensions.survives)) is not None:
+    if (rows := _flagged_rows(be, extensions.survives)) is not None:
         return predict_rows(predictions, rows) if rows.shape[0] else predictions
 
     # Few survive, so where shapes must not vary they go first, in as many blocks as they fill.
@@ -88,7 +103,7 @@ def _first_state(be: Backend, model: Model, chunk: Chunk, state: Any, shape: Sha
     xp, (batch, size, durations) = be.xp, shape
     utterances = xp.broadcast_to(be.arange(batch)[:, None], (batch, size))
     is_start = (be.arange(size) == 0)[:, None] & (be.arange(durations) == 0)
-    predicted, predictor_state = take_rows(be, model.start(state), utterances)
+    predicted, predictor_state = _take(be, model.start(state), utterances)
     return BeamState(
         predicted,
         predictor_state,
@@ -128,7 +143,7 @@ def _result(
     nodes = xp.where(totals > -math.inf, beam.nodes, nodes_of_row(be, 0, *totals.shape))
     labels, frames, parents = trace_back(be, last.history, nodes, width)
     frames = xp.where(labels == PADDING, PADDING, frames_seen[:, None, None] + frames)
-    predicted, predictor_state = take_rows(be, last.predictions, beam.slots)
+    predicted, predictor_state = _take(be, last.predictions, beam.slots)
     frames_seen = frames_seen + chunk.lengths
     state = BeamState(predicted, predictor_state, scores, frames_seen, beam.hashes, parents)
     return Hypotheses(labels, count_labels(be, labels), frames, totals, state)
@@ -180,7 +195,7 @@ def beam_search(
     Parameters
     ----------
     predictor, joiner
-        As for `greedy`, but both get any number of rows from 1 to ``B * beam``.
+        As for `greedy`, but with any number of rows from 1 to ``B * beam``.
     encoded, frames_lengths, state, topology, blank, max_symbols
         As for `greedy`. The predictor's first state has no beam axis.
     beam

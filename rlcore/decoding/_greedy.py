@@ -16,7 +16,7 @@ from .._topologies import Topology, TopologyLike
 from ._arcs import likeliest_arc
 from ._arguments import Chunk, check_chunk, check_state, search_topology, starting_scores
 from ._hypotheses import PADDING, GreedyState, Hypotheses, count_labels
-from ._model import Joiner, Model, Prediction, Predictor, flagged_rows, take_rows
+from ._model import Joiner, Model, Prediction, Predictor
 
 #: The most frames that an utterance tries at once.
 _WIDEST_WINDOW = 16
@@ -112,21 +112,6 @@ def _cross_windows(
     return paths, _share_rows(be, paths, starts, lengths)
 
 
-def _predict(
-    be: Backend, model: Model, labels: Array, found: Array, before: Prediction
-) -> Prediction:
-    """Return the prediction after each label that was `found`, and `before` in the other rows."""
-    xp = be.xp
-    if (rows := flagged_rows(be, found)) is None:  # then all rows run, the others on label 0
-        after = model.predict(xp.where(found, labels, 0), before)
-    elif rows.shape[0] == labels.shape[0]:
-        return model.predict(labels, before)
-    else:
-        places = clamp(be, be.cumsum(cast_to(be, found, be.index), 0) - 1, 0)
-        after = take_rows(be, model.predict(*take_rows(be, (labels, before), rows)), places)
-    return trees.map(lambda new, old: xp.where(along(be, found, new), new, old), after, before)
-
-
 def _decode(
     be: Backend,
     model: Model,
@@ -161,7 +146,9 @@ def _decode(
         frame = xp.where(found, start.frames_seen + paths.label_frame, PADDING)
         labels = be.put(labels, turn[None], paths.label[None, :])
         frames = be.put(frames, turn[None], frame[None, :])
-        after = _predict(be, model, paths.label, found, before)
+        # An utterance that has ended is given label 0, and ignores the result.
+        after = model.predict(xp.where(found, paths.label, 0), before)
+        after = trees.map(lambda new, old: xp.where(along(be, found, new), new, old), after, before)
         paths = find_labels(paths._replace(label=no_labels), after.predicted)
         return _Progress(paths, after, turn + 1, labels, frames)
 
@@ -201,9 +188,8 @@ def greedy(
     Parameters
     ----------
     predictor
-        ``predictor(labels, state)`` takes ``(n,)`` labels, the blank at first, and returns
-        ``(n, H')`` and its new state. `n` is at most `B`, since utterances that have ended may be
-        left out.
+        ``predictor(labels, state)`` takes ``(B,)`` labels, the blank at first, and returns
+        ``(B, H')`` and its new state.
     joiner
         Maps ``(B, H)`` frames and ``(B, H')`` predictions to ``(B, V)`` logits or
         log-probabilities, each row by itself. Several rows may belong to one utterance.

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rlcore_backends import Array, Backend, trees
 
 from .. import _checks
@@ -23,19 +21,6 @@ class Prediction(NamedTuple):
 
     predicted: Array
     state: Any
-
-
-def take_rows(be: Backend, tree: Any, rows: Array) -> Any:
-    return trees.map(lambda x: be.take(x, rows), tree)
-
-
-def flagged_rows(be: Backend, flags: Array) -> Array | None:
-    """Return the indices of the true flags, or None where a varying number of rows would not pay.
-
-    That is under a compiler, on a library that compiles for each shape, and on a GPU.
-    """
-    known = None if be.compiles else be.known(flags)
-    return None if known is None else be.adopt(np.flatnonzero(known))
 
 
 class Model:

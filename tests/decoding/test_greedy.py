@@ -77,5 +77,4 @@ def test_the_predictor_runs_once_a_label_and_the_joiner_looks_ahead():
     assert len(calls["predictor"]) == result.lengths.max() + 1 > 3
     assert len(calls["joiner"]) < len(calls["predictor"]) + 200 / 8  # not one for each frame
     assert_equal(calls["predictor"][0], np.full(16, toy.blank))
-    assert {len(x) for x in calls["joiner"]} == {16}
-    assert sum(map(len, calls["predictor"])) == 16 + result.lengths.sum()
+    assert {len(x) for x in calls["predictor"] + calls["joiner"]} == {16}
