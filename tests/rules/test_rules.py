@@ -37,7 +37,12 @@ BROADCASTING = [
 TAKE_TREES = "evolution", "trees", "losses.clip_gradient"  # where a list is a tree, not an array
 # These hold state or take no arrays, and have files of their own.
 ELSEWHERE = {"random.Generator", "mutation.skip_normalization", "trees.map"}
-ELSEWHERE |= {"distributions.Discrete", "distributions.Distribution"}
+ELSEWHERE |= {
+    "distributions.Discrete",
+    "distributions.Distribution",
+    "losses.TDT",
+    "losses.MultiBlank",
+}
 
 
 def lead(arguments):

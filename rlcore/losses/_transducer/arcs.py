@@ -42,8 +42,12 @@ def _arc_scores(be: Backend, scores: CellScores, topology: Topology) -> tuple[Ar
         label, blanks = label - topology.sigma, blanks - topology.sigma
     if not topology.duration_logits:
         return blanks, label[None, :]
-    for_blanks = [durations[i, :] for i, d in enumerate(topology.label_durations) if d > 0]
-    return blanks + stacked(be, for_blanks), label[None, :] + durations
+    if 0 not in topology.label_durations[1:]:  # 0 is first or absent, so a slice will do
+        above_zero = durations[-len(topology.blank_durations) :, :]
+    else:
+        rows = [durations[i, :] for i, d in enumerate(topology.label_durations) if d > 0]
+        above_zero = stacked(be, rows)
+    return blanks + above_zero, label[None, :] + durations
 
 
 def lattice_options(topology: Topology, grid: Grid, *, flows: bool, best: bool) -> dict[str, int]:
