@@ -176,6 +176,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         parts = parts if ... in parts else (*parts, ...)
         return _holding(self.values[parts], self.device)  # a view computes nothing
 
+    def swapaxes(self, first, second):
+        return _holding(self.values.swapaxes(first, second), self.device)
+
     def get(self):
         return _transferred(self.values)
 
