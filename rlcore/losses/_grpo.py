@@ -107,6 +107,8 @@ def _grpo_loss(
     def for_each_token(x: Array) -> Array:
         return xp.broadcast_to(along(be, x, log_probs), log_probs.shape)
 
+    # Torch saves a kernel's inputs. These copies let the caller change its own in place.
+    log_probs, ref_log_probs, advantages = log_probs + 0, ref_log_probs + 0, advantages + 0
     log_ratios = log_probs - be.stop_gradient(old_log_probs)
     if "sequence" in (ratio, normalize):
         lengths = count_valid(be, valid, log_probs, -1)[..., None]

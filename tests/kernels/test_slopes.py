@@ -153,3 +153,14 @@ def test_a_gradient_with_a_graph_where_the_definition_leaves_an_input_unused(lib
         objective="cispo",
     )
     assert_close(torch.autograd.grad(loss, log_probs, create_graph=True)[0], np.full((1, 2), -1.5))
+
+
+@ON_TORCH
+def test_the_inputs_of_grpo_may_change_before_a_gradient_with_a_graph(lib):
+    x, reference, advantages = lib(([[-1.0, -2.0]], [[-1.0, -2.0]], [3.0]))
+    log_probs = 1 * x.requires_grad_()
+    options = {"normalize": "token", "ref_log_probs": reference, "kl_coef": 0.1}
+    loss = losses.grpo_loss(log_probs, log_probs, advantages, [[True, True]], **options)
+    for array in (log_probs, reference, advantages):
+        array.zero_()
+    assert_close(torch.autograd.grad(loss, x, create_graph=True)[0], np.full((1, 2), -1.5))
