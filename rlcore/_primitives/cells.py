@@ -12,10 +12,13 @@ from .._array_ops import cast_to
 from .._compile import fused
 
 
+def is_blank(classes: Array, blank: int, big_blanks: int) -> Array:
+    """Say which of `classes` are the blank, or one of the big blanks below it."""
+    return (classes <= blank) & (classes >= blank - big_blanks)
+
+
 def is_label(labels: Array, vocabulary: int, blank: int, big_blanks: int) -> Array:
-    """Say which of `labels` are classes, and neither the blank nor the big blanks below it."""
-    is_blank = (labels <= blank) & (labels >= blank - big_blanks)
-    return (labels >= 0) & (labels < vocabulary) & ~is_blank
+    return (labels >= 0) & (labels < vocabulary) & ~is_blank(labels, blank, big_blanks)
 
 
 @fused

@@ -1,6 +1,6 @@
 """A few log-probabilities from each row of a large matrix, and their gradient.
 
-One is at the row's own int32 class, such as a token or a label. That may be `NO_CLASS`, or
+One is at the row's own int32 class, such as a label. That may be `NO_CLASS`, or
 `SKIP_ROW` for padding. Others are at columns shared by all rows, such as a transducer's blanks:
 `column`, and those just below it. `scale` has shape `(1,)` and multiplies the classes' entries.
 With `normalize`, these go through a log-softmax.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rlcore_backends import Array, Backend
 
+from .._primitives.cells import is_blank
 from .._primitives.softmax import normalized
 from .._topologies import Topology
 from ._hypotheses import PADDING
@@ -45,10 +46,6 @@ def _split(logits: Array, topology: Topology) -> tuple[Array, Array]:
     return logits[:, :tokens], logits[:, tokens:] if topology.duration_logits else None
 
 
-def _is_blank(token: Array, topology: Topology, blank: int) -> Array:
-    return (token <= blank) & (token >= blank - topology.big_blanks)
-
-
 def _look_up(be: Backend, durations: tuple[int, ...], index: Array) -> Array:
     """Return ``durations[index]``, and the first duration where `index` is out of range."""
     found = be.full(index.shape, durations[0], be.index)
@@ -64,19 +61,19 @@ def likeliest_arc(
     xp = be.xp
     token_logits, duration_logits = _split(logits, topology)
     token = xp.where(must_move, blank, xp.argmax(token_logits, axis=1))
-    is_blank = _is_blank(token, topology, blank)
+    chose_blank = is_blank(token, blank, topology.big_blanks)
     score = be.take_last(normalized(be, token_logits), token)
     if duration_logits is None:
         blank_duration = _look_up(be, topology.blank_durations, blank - token)
-        duration = xp.where(is_blank, blank_duration, topology.label_durations[0])
+        duration = xp.where(chose_blank, blank_duration, topology.label_durations[0])
     else:
         durations, choice = topology.label_durations, xp.argmax(duration_logits, axis=1)
         if 0 in durations:  # otherwise no label stays on its frame, and no row must move
             choice = xp.where(must_move, durations.index(0), choice)
         score = score + be.take_last(normalized(be, duration_logits), choice)
         duration = _look_up(be, durations, choice)
-        duration = xp.where(is_blank & (duration == 0), 1, duration)
-    return Arc(xp.where(is_blank, PADDING, token), duration, score)
+        duration = xp.where(chose_blank & (duration == 0), 1, duration)
+    return Arc(xp.where(chose_blank, PADDING, token), duration, score)
 
 
 def likeliest_arcs(be: Backend, logits: Array, count: int, topology: Topology, blank: int) -> Arcs:
@@ -100,6 +97,7 @@ def likeliest_arcs(be: Backend, logits: Array, count: int, topology: Topology, b
         of_blanks = {d: log_probs[:, blank] + score for d, score in of_durations.items()}
         if 0 in of_blanks:
             of_blanks[1] = xp.logaddexp(of_blanks.pop(0), of_blanks.get(1, impossible))
-    of_labels = xp.where(_is_blank(be.arange(tokens), topology, blank), -math.inf, log_probs)
+    blanks = is_blank(be.arange(tokens), blank, topology.big_blanks)
+    of_labels = xp.where(blanks, -math.inf, log_probs)
     label_scores, labels = be.top_k(of_labels, min(count, tokens))
     return Arcs(by_duration(of_blanks), by_duration(of_durations), label_scores, labels)

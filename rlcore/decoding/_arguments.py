@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
     #: Shape ``(B,)``. A length that is out of range and could not be checked is 0 here.
     lengths: Array
     #: Shape ``(B,)``: False for such a length.
-    is_good: Array
+    length_in_range: Array
     #: `T`.
     max_frames: int
     #: The dtype in which scores are computed.
@@ -35,13 +35,13 @@ def check_chunk(be: Backend, encoded: ArrayLike, frames_lengths: ArrayLike) -> C
     batch, max_frames, _ = encoded.shape
     lengths = _checks.indices(be, "frames_lengths", frames_lengths, max_frames + 1)
     _checks.has_shape("frames_lengths", lengths, (batch,), ", one per utterance")
-    is_good = (lengths >= 0) & (lengths <= max_frames)
+    length_in_range = (lengths >= 0) & (lengths <= max_frames)
     encoded = padded(be, encoded, 1, max(max_frames, 1))
     return Chunk(
         encoded=as_rows(be, encoded),
         starts=be.arange(batch) * encoded.shape[1],
-        lengths=be.xp.where(is_good, lengths, 0),
-        is_good=is_good,
+        lengths=be.xp.where(length_in_range, lengths, 0),
+        length_in_range=length_in_range,
         max_frames=max_frames,
         dtype=widened(be, encoded.dtype),
     )
@@ -49,8 +49,8 @@ def check_chunk(be: Backend, encoded: ArrayLike, frames_lengths: ArrayLike) -> C
 
 def starting_scores(be: Backend, chunk: Chunk, scores: Array) -> Array:
     """Return a state's scores in the chunk's dtype, with NaN for an utterance of bad length."""
-    is_good = along(be, chunk.is_good, scores)
-    return be.xp.where(is_good, cast_to(be, scores, chunk.dtype), math.nan)
+    length_in_range = along(be, chunk.length_in_range, scores)
+    return be.xp.where(length_in_range, cast_to(be, scores, chunk.dtype), math.nan)
 
 
 def search_topology(topology: TopologyLike, max_symbols: Any) -> tuple[Topology, int]:

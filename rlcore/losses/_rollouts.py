@@ -29,6 +29,7 @@ def _weights(
     log_ratios = zero_invalid(be, is_reported, old_log_probs - rollout_log_probs)
     if level == "sequence":
         log_ratios = be.sum_last(log_ratios, keepdims=True)
+    # `capped` and `clamp` take care over gradients. There are none here, and this is faster.
     cap = be.full((), MAX_LOG_RATIO[be.dtype_name(low.dtype)], low.dtype)
     ratios, high = xp.exp(xp.minimum(log_ratios, cap)), xp.where(low <= high, high, math.nan)
     weights = xp.minimum(xp.maximum(ratios, low), high)
