@@ -19,25 +19,32 @@ def _signature(function):
     return re.sub(r"<function (\w+) at \w+>", r"\1", text)
 
 
-def _lines(path, thing):
+def members(path="rlcore", thing=rlcore):
+    """Yield the dotted path and the value of every public function, class, method and attribute."""
     if inspect.ismodule(thing):
         for name in sorted(thing.__all__):
-            yield from _lines(f"{path}.{name}", getattr(thing, name))
-    elif inspect.isclass(thing):
-        opaque = issubclass(thing, Warning) or path.endswith((".State", ".Replay"))
-        yield path + ("" if opaque else _signature(thing))
-        for name in sorted(dir(thing)):
-            owner = next(x for x in thing.__mro__ if name in vars(x))
-            public = name in ("__call__", "__len__") or not name.startswith("_")
-            hidden = path.endswith(".State") and name != "rejected"
-            if public and not hidden and owner.__module__.startswith("rlcore"):
-                yield from _lines(f"{path}.{name}", getattr(thing, name))
-    else:
-        yield path + (_signature(thing) if callable(thing) else "")
+            yield from members(f"{path}.{name}", getattr(thing, name))
+        return
+    yield path, thing
+    for name in sorted(dir(thing)) if inspect.isclass(thing) else ():
+        owner = next(x for x in thing.__mro__ if name in vars(x))
+        public = name in ("__call__", "__len__") or not name.startswith("_")
+        hidden = path.endswith(".State") and name != "rejected"
+        if public and not hidden and owner.__module__.startswith("rlcore"):
+            yield from members(f"{path}.{name}", getattr(thing, name))
+
+
+def is_opaque(path, thing):
+    """Say whether this is a class whose constructor is not public."""
+    is_warning = inspect.isclass(thing) and issubclass(thing, Warning)
+    return is_warning or path.endswith((".State", ".Replay"))
 
 
 def api():
-    return "".join(f"{line}\n" for line in _lines("rlcore", rlcore))
+    return "".join(
+        f"{path}{_signature(thing) if callable(thing) and not is_opaque(path, thing) else ''}\n"
+        for path, thing in members()
+    )
 
 
 def support():

@@ -48,27 +48,33 @@ def dpo_loss(
 ) -> ArrayT:
     """Return the direct preference optimisation loss of each pair (Rafailov et al. 2023).
 
-    It is a function of ``margin = (chosen - ref_chosen) - (rejected - ref_rejected)``. The
-    reference's log-probabilities carry no gradient.
+    With the default `kind`::
+
+        margin = (chosen - ref_chosen) - (rejected - ref_rejected)
+        loss = -log(sigmoid(beta * margin))
+
+    Gradients: `chosen` and `rejected` carry gradient. The reference's log-probabilities do not.
 
     Parameters
     ----------
-    chosen, rejected, ref_chosen, ref_rejected
-        Shape ``(...)``: the log-probabilities of whole completions, under the policy and under the
-        reference. They are sums over tokens, or for "ipo" usually means.
-    beta
-        A positive scalar. The higher it is, the closer the policy stays to the reference.
-    label_smoothing
+    chosen, rejected : array (...)
+        The policy's log-probabilities of the preferred and of the other completion. They are sums
+        over tokens, or for "ipo" usually means.
+    ref_chosen, ref_rejected : array (...)
+        The same under the reference model.
+    beta : float, default 0.1
+        Positive. The higher it is, the closer the policy stays to the reference.
+    label_smoothing : float, default 0.0
         The chance that a preference is the wrong way round, up to 0.5. That share of the loss is
         taken at ``-margin`` (conservative DPO, Mitchell 2023).
-    kind
-        "sigmoid" is ``-log(sigmoid(beta * margin))``, "ipo" is ``(margin - 1 / (2 * beta))**2``
-        (Azar et al. 2023), and "hinge" is ``max(0, 1 - beta * margin)`` (Zhao et al. 2023).
+    kind : str, default "sigmoid"
+        "sigmoid" is the loss above, "ipo" is ``(margin - 1 / (2 * beta))**2`` (Azar et al. 2023),
+        and "hinge" is ``max(0, 1 - beta * margin)`` (Zhao et al. 2023).
 
     Returns
     -------
-    losses
-        Shape ``(...)``. Nothing is reduced.
+    losses : array (...)
+        One for each pair. Nothing is reduced.
 
     Examples
     --------
