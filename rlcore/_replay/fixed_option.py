@@ -7,10 +7,14 @@ import numpy as np
 
 
 class FixedOption:
-    """An attribute that gives an option, and refuses another value, which would have no effect.
+    """A read-only attribute for an option. Assigning another value raises, as it has no effect.
 
-    A subclass may have an attribute of its own by that name. It keeps it, with a warning.
+    A user's subclass may have an attribute of its own by the same name. There the assignment goes
+    through, with a warning that the option has not changed.
     """
+
+    def __init__(self, doc: str) -> None:
+        self.__doc__ = doc
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name

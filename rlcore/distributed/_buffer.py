@@ -1,9 +1,8 @@
-"""The handles: the local buffers' classes, on a `ShardedReplay` in place of a local ring."""
+"""The handles: the local buffers' classes, with a `ShardedReplay` as their engine."""
 
 import copy
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from .. import _checks, replay
@@ -36,46 +35,91 @@ _LOAD_KEYWORDS = (
 
 
 class ReplayBuffer(replay.ReplayBuffer):
-    """A handle on a `rlcore.replay.ReplayBuffer` that is sharded over Ray actors.
+    """A handle on a uniform replay buffer that is sharded over Ray actors.
 
-    Pass it to any Ray task or actor. Each copy is a writer with episodes of its own. It sends its
-    steps before it reads, on `flush`, or else after a quarter of a second.
+    Pass the handle to any Ray task or actor. A copy or pickle of it is another handle on the same
+    shards, whose episodes never mix with this one's. Making a buffer uses the Ray cluster that the
+    process is connected to, or else that of ``RAY_ADDRESS``, or else starts one on loopback.
+
+    A handle checks each step at once, and sends steps in blocks: when about 4 MB have gathered,
+    after a quarter of a second, or before it reads. Call `flush` before a task returns, or its
+    last steps may be lost. With four unconfirmed messages to a shard, a handle waits, so a slow
+    shard slows the writers and no queue grows.
+
+    A new episode goes to the shard to which its handle has sent least. It moves to another only if
+    that shard is down or the episode has filled it, and windows end there as at a truncation. So
+    do those of an episode that was unfinished in a loaded save. With `dedup` or `frame_stack`,
+    each block spends slots on a first observation, as an episode does. A handle that samples
+    after every step, or adds under four a second, thus stores a whole stack for each step.
+
+    It has the methods of `rlcore.replay.ReplayBuffer`, with these differences:
+
+    - Draws depend on timing, so a run cannot be repeated exactly. Batches are shuffled. Sampling
+      refuses `rng`, `hindsight` and `cross_episodes`.
+    - An id is a row of two numbers, so `ids` have a last axis of 2. They go stale when their shard
+      restarts, and after `load`. `ids()` goes shard by shard, each oldest first.
+    - `update` and `update_sequences` do not wait for the shards. `flush` confirms them.
+    - `writer()` gives a handle that only writes, and whose `flush` also truncates its episodes.
+    - `clear` needs all shards, and a restarted shard then no longer reloads the last save. Other
+      handles keep their unsent steps, prefetched batches and largest known priority.
+    - If no shard answers within `timeout`, a call raises a `ConnectionError`. An `extend` may then
+      be partly stored.
+
+    Gradients: none. Writes detach and copy their input, from any library and device.
 
     Parameters
     ----------
-    capacity
-        Slots over all shards, which divide them equally.
-    shards
-        The number of actors. Ray is asked to spread them over the nodes, and may do so unevenly.
-    prefetch
-        Fetch this many batches of the last size asked for in one round, and keep one round in
-        flight. A batch then misses the steps and updates of up to twice as many calls.
-    timeout
+    capacity : int
+        The number of slots over all shards, which divide them equally.
+    shards : int, default 2
+        The number of Ray actors that hold the steps. Ray is asked to spread them over the nodes,
+        but may do so unevenly, or put all on one.
+    prefetch : int, default 0
+        Fetch this many batches of the last size asked for in one round of messages, and keep
+        another round in flight. A batch then misses the steps and updates of up to twice as many
+        calls of `sample`.
+    timeout : float, default 60.0
         Seconds after which a silent shard counts as down, until it answers again. It also bounds
-        `save` and `load`, and a wait for the rate limit, which then raises a `TimeoutError`.
-    samples_per_insert
-        Make writers and samplers wait for each other, so that this many rows are drawn for each
-        step that is added after the first `min_size`.
-    min_size
-        Make samplers wait until the buffer holds this many steps.
-    tolerance
-        By how many rows the samplers may be ahead or behind. By default, those that are due for a
-        tenth of `min_size` or for 100 steps, whichever is more.
-    actor_options
-        For Ray's ``Actor.options``, such as `resources` or `memory`.
-    **options
-        Those of the local buffer. Shards keep steps on the host, so there is no `device`. Without
-        `backend` or `sample_device`, batches come on the backend that is current where they are
-        drawn.
+        `save` and `load`, and a wait for the rate limit, which then raises a `TimeoutError` and has
+        changed nothing.
+    samples_per_insert : float, default None
+        Make writers and samplers wait for each other, so that this many samples are drawn for each
+        step that is added after the first `min_size`. A transition or a window is one sample.
+    min_size : int, default 1
+        Make samplers wait until the buffer holds this many steps, or all shards are full. This
+        also works without `samples_per_insert`. While shards are down, it shrinks in proportion.
+    tolerance : float, default None
+        By how many samples the samplers may be ahead of that rate, or behind it. By default, those
+        due for 100 steps or for a tenth of `min_size`, whichever is more.
+    actor_options : dict, default None
+        For Ray's ``Actor.options``, such as ``{"resources": {"replay": 1}}``. By default a shard
+        reserves nothing.
+    **options : keywords
+        Those of `rlcore.replay.ReplayBuffer`, such as `n_step` and `frame_stack`, except `device`:
+        shards keep steps on the host, or in `directory` on their own node. Without `backend` or
+        `sample_device`, batches come on the backend that is current where they are drawn.
+
+    Examples
+    --------
+    >>> import ray
+    >>> buffer = rlcore.distributed.ReplayBuffer(1000, shards=2, n_step=3)
+    >>> @ray.remote
+    ... def act(buffer):
+    ...     buffer.add_episode(list(range(11)), [0] * 10, 1.0, terminated=True)
+    ...     buffer.flush()
+    >>> ray.get(act.remote(buffer))
+    >>> len(buffer), buffer.sample(4).ids.shape
+    (10, (4, 2))
+    >>> buffer.close()
     """
 
     _OWN_ATTRIBUTES = ("_store",)
 
-    prefetch = FixedOption()
-    timeout = FixedOption()
-    samples_per_insert = FixedOption()
-    min_size = FixedOption()
-    tolerance = FixedOption()
+    prefetch = FixedOption("The number of batches that are fetched ahead in one round.")
+    timeout = FixedOption("The seconds after which a silent shard counts as down.")
+    samples_per_insert = FixedOption("The samples to draw for each added step, or None.")
+    min_size = FixedOption("The number of steps that samplers wait for.")
+    tolerance = FixedOption("By how many samples the rate may be missed, or None without a rate.")
 
     def __init__(
         self,
@@ -120,7 +164,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     def _open(
         self, options: ring.Options, directory: Any, backend: Any, device: Any, sample_device: Any
     ) -> None:
-        """Only check the arguments: `__init__` starts the shards once all checks have passed."""
+        """Check the placement, and leave it in `_store` for `__init__`, which starts the shards."""
         if device is not None:
             raise TypeError("device is not for shards, which are on the host; use sample_device")
         directory = None if directory is None else str(_checks.path("directory", directory))
@@ -152,16 +196,19 @@ class ReplayBuffer(replay.ReplayBuffer):
         return super()._draw(request, rng, gamma)
 
     def flush(self) -> None:
-        """Wait until the shards have this handle's steps and updates.
+        """Send this handle's steps and updates, and wait until the shards have them.
 
-        Raises a `ConnectionError` if any steps since the last flush were not confirmed.
+        Call it before a task returns, an actor is dropped or Ray is shut down. A signal handler
+        may call it at any moment. It raises a `ConnectionError` if any steps since the last flush
+        were not confirmed, and a shard's own error if one refused a write, as for lack of memory.
         """
         self._store.flush()
 
     def close(self) -> None:
-        """End the shards, for every handle.
+        """End the shards and drop their steps, for every handle.
 
-        Otherwise they end with the last handle, or with the process that made the buffer.
+        Otherwise they end with the last handle, with the process that made the buffer, or with
+        ``ray.shutdown()``. Using a handle after that raises a `ConnectionError`.
         """
         self._store.close()
 
@@ -186,20 +233,48 @@ class ReplayBuffer(replay.ReplayBuffer):
         )
 
     def __len__(self) -> int:
-        """Ask the shards that are up how many steps they can draw."""
+        """Count the stored steps. This asks every shard, so do not call it at each step.
+
+        Returns
+        -------
+        count : int
+            The number of steps that can be drawn, in the shards that are up.
+        """
         return self._store.size()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all shards to a directory that every node can reach, for `load`.
+        """Write all shards to a directory, for `load`.
 
-        An earlier save there stays until this one is whole. A shard that is restarted later
-        reloads its part.
+        It needs all shards, and takes the steps that have reached each by then. An earlier save
+        there stays until this one is whole. A shard that Ray restarts later reloads its part.
+
+        Parameters
+        ----------
+        path : path
+            The directory, which every node must reach under this path. Its parent must exist.
         """
-        self._store.save(Path(path).absolute(), self._draw_stream.to_dict())
+        self._store.save(_checks.path("path", path), self._draw_stream.to_dict())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **keywords: Any) -> Self:
-        """Like `rlcore.distributed.load`, but return this class. Its `__init__` is not called."""
+        """Start a saved buffer as an instance of this class, without calling its `__init__`.
+
+        This is `rlcore.distributed.load` for subclasses. A uniform class raises a `ValueError` for
+        the save of a prioritized buffer, and the other way round.
+
+        Parameters
+        ----------
+        path : path
+            A directory that `save` wrote, which every node must reach under this path.
+        **keywords : keywords
+            Any of `prefetch`, `timeout`, `actor_options`, `backend`, `sample_device`, `directory`,
+            `samples_per_insert`, `min_size` and `tolerance`, as the constructor takes them.
+
+        Returns
+        -------
+        buffer : this class
+            A handle on as many new shards as were saved.
+        """
         return _start_saved(path, cls._of_kind, **keywords)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -219,15 +294,72 @@ class ReplayBuffer(replay.ReplayBuffer):
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, replay.PrioritizedReplayBuffer):
-    """A handle on a sharded `rlcore.replay.PrioritizedReplayBuffer`, with the options of both.
+    """A handle on a prioritized replay buffer that is sharded over Ray actors.
 
-    Draws and weights follow the priorities of the whole buffer. Each handle has its own `beta`.
+    It writes, sends and fails as `rlcore.distributed.ReplayBuffer` does, so call `flush` before a
+    task returns. Draws and weights follow the priorities of the whole buffer, by the equations of
+    `rlcore.replay.PrioritizedReplayBuffer`. A batch takes one request to each shard, or two if a
+    shard's share of the total priority has grown by over 3% since its last reply.
+
+    Each handle has its own `beta`, and counts its own draws for the schedule. A step without a
+    `td_error` gets the largest priority that its shard or its handle has heard of, which can lag
+    by a message. ``priorities()`` has NaN for a step that is overwritten during the call.
+
+    Gradients: none. Steps and TD errors are detached, and the weights are constants.
+
+    Parameters
+    ----------
+    capacity : int
+        The number of slots over all shards, which divide them equally.
+    shards : int, default 2
+        The number of Ray actors that hold the steps. Ray is asked to spread them over the nodes,
+        but may do so unevenly, or put all on one.
+    prefetch : int, default 0
+        Fetch this many batches of the last size asked for in one round of messages, and keep
+        another round in flight. A batch then misses the steps and updates of up to twice as many
+        calls of `sample`.
+    timeout : float, default 60.0
+        Seconds after which a silent shard counts as down, until it answers again. It also bounds
+        `save` and `load`, and a wait for the rate limit, which then raises a `TimeoutError` and has
+        changed nothing.
+    samples_per_insert : float, default None
+        Make writers and samplers wait for each other, so that this many samples are drawn for each
+        step that is added after the first `min_size`. A transition or a window is one sample.
+    min_size : int, default 1
+        Make samplers wait until the buffer holds this many steps, or all shards are full. This
+        also works without `samples_per_insert`. While shards are down, it shrinks in proportion.
+    tolerance : float, default None
+        By how many samples the samplers may be ahead of that rate, or behind it. By default, those
+        due for 100 steps or for a tenth of `min_size`, whichever is more.
+    actor_options : dict, default None
+        For Ray's ``Actor.options``, such as ``{"resources": {"replay": 1}}``. By default a shard
+        reserves nothing.
+    **options : keywords
+        Those of `rlcore.replay.PrioritizedReplayBuffer`, such as `alpha`, `beta` and `n_step`,
+        except `device`: shards keep steps on the host, or in `directory` on their own node.
+
+    Examples
+    --------
+    >>> buffer = rlcore.distributed.PrioritizedReplayBuffer(100, shards=1, alpha=1.0, epsilon=0.0)
+    >>> buffer.add_episode([0, 1, 2], [0, 0], 0.0, terminated=True)
+    >>> buffer.update_priorities(buffer.ids(), [0.0, 2.0])
+    >>> buffer.sample(4).obs
+    array([1, 1, 1, 1])
+    >>> buffer.close()
     """
 
     def update_priorities(self, ids: ArrayLike, td_errors: ArrayLike) -> None:
-        """Set priorities from the TD errors of a batch's `ids`, which are rows of two numbers.
+        """Set the priorities of steps from their new TD errors, without waiting for the shards.
 
-        An update for a step since overwritten or lost is dropped. Of duplicates, the last wins.
+        The update goes with the next request for a batch, or after a quarter of a second. One for
+        a step since overwritten or lost is dropped. Of duplicate ids, the last wins.
+
+        Parameters
+        ----------
+        ids : int array (..., 2)
+            Those of a batch, or of windows.
+        td_errors : array (...)
+            One for each id, of either sign. One that is not finite raises a `ValueError`.
         """
         self._store.update_priorities(ids, td_errors)
 
@@ -243,11 +375,49 @@ def load(
     directory: str | os.PathLike[str] | None = None,
     **rate_limit: Any,
 ) -> Any:
-    """Start the shards of the buffer that `save` wrote, and return a handle.
+    """Start the shards of a saved distributed buffer.
 
-    The keywords are those of `ReplayBuffer`. `samples_per_insert`, `min_size` and `tolerance`
-    are as saved unless they are given, and a new rate resets the tolerance. A save that is
-    incomplete, corrupt or of a newer format raises a `ValueError`.
+    The steps, priorities, options and rate limit come back. Ids from before the save do not stay
+    valid. A save that is incomplete, corrupt or of a newer format raises a `ValueError`.
+
+    Parameters
+    ----------
+    path : path
+        A directory that `save` wrote, which every node must reach under this path.
+    prefetch : int, default 0
+        Fetch this many batches in one round of messages, and keep another round in flight.
+    timeout : float, default 60.0
+        Seconds after which a silent shard counts as down. It also bounds the load itself.
+    actor_options : dict, default None
+        For Ray's ``Actor.options``.
+    backend : str or Array API module, default None
+        The library of the batches. By default, the one that is current where they are drawn.
+    sample_device : str or device, default None
+        Where batches go.
+    directory : path, default None
+        Keep each shard's steps in memory-mapped scratch files here, on its own node.
+    **rate_limit : float
+        `samples_per_insert`, `min_size` or `tolerance`, in place of the saved ones. With any of
+        them, neither writers nor samplers start ahead. A new `samples_per_insert` resets the
+        tolerance to its default, and None turns the rate limit off.
+
+    Returns
+    -------
+    buffer : ReplayBuffer or PrioritizedReplayBuffer
+        A handle on as many new shards as were saved.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> buffer = rlcore.distributed.ReplayBuffer(100, shards=1)
+    >>> buffer.add_episode([0, 1, 2], [0, 0], 1.0, terminated=True)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     buffer.save(folder)
+    ...     buffer.close()
+    ...     resumed = rlcore.distributed.load(folder)
+    >>> len(resumed)
+    2
+    >>> resumed.close()
     """
 
     def new(name: str, prioritized: bool) -> ReplayBuffer:
@@ -261,10 +431,10 @@ def load(
 def _start_saved(
     path: str | os.PathLike[str], new: Callable[[str, bool], Any], **keywords: Any
 ) -> Any:
-    """Start a saved buffer in ``new(its name, whether it is prioritized)``."""
+    """Start a saved buffer in the blank handle that ``new(save_name, is_prioritized)`` returns."""
     if unknown := keywords.keys() - _LOAD_KEYWORDS:
         raise TypeError(f"load takes {', '.join(_LOAD_KEYWORDS)}, got {', '.join(sorted(unknown))}")
-    options, paths, settings = _saving.read(Path(path).absolute())
+    options, paths, settings = _saving.read(_checks.path("path", path))
     if missing := [file.name for file in paths if not file.is_file()]:
         raise ValueError(f"{os.fspath(path)} is incomplete: it lacks {', '.join(missing)}")
     with files.reading(path):

@@ -14,7 +14,19 @@ ATTEMPTS = 3  # to get an answer, from shards that keep failing and restarting
 
 
 class ShardWarning(RuntimeWarning):
-    """A shard stopped answering or was restarted, or steps did not reach one."""
+    """The warning that a shard stopped answering or was restarted, or that steps may be lost.
+
+    The buffer goes on with the shards that are up. A restarted shard holds only its part of the
+    last save. The warning may come from a background thread, where making it an error would not
+    stop the program. For that, call `flush`, which raises if any of the handle's steps were lost.
+
+    Examples
+    --------
+    To show every such warning, even one that repeats an earlier one:
+
+    >>> import warnings
+    >>> warnings.simplefilter("always", rlcore.distributed.ShardWarning)
+    """
 
 
 class Call(NamedTuple):

@@ -10,24 +10,39 @@ from .._replay import ring
 
 @dataclasses.dataclass(frozen=True)
 class Hindsight:
-    """How `sample` gives some steps a goal that their episode reached. Nothing stored changes.
+    """Settings for hindsight experience replay (Andrychowicz et al. 2017), to pass to `sample`.
 
-    The new goal is ``next_obs[achieved]`` of a step in the same episode, and replaces ``obs[goal]``
-    and ``next_obs[goal]``. `terminated` and `discount` stay as they were stored.
+    Observations are dicts with a goal and an achieved goal. Some transitions of a batch get a goal
+    that their episode did reach, at a step `k` that `strategy` picks::
+
+        obs[goal] = next_obs[goal] = (next_obs of step k)[achieved]
+        reward = compute_reward(next_obs[achieved], obs[goal], extras)
+
+    Nothing stored changes, and a step has one priority for all its goals. `terminated` and
+    `discount` stay as stored. So if reaching the goal should end an episode, work the discount out
+    from the new reward.
+
+    A buffer's first such draw builds an index of its episodes, at 12 bytes a slot. From then on a
+    draw takes the same time however long the episodes are. On a GPU, make that draw before
+    capturing a CUDA graph of the buffer, or the index is built anew for each draw.
+
+    Gradients: none. The result of `compute_reward` is detached.
 
     Parameters
     ----------
-    compute_reward
-        ``compute_reward(next_achieved, goal, extras)`` returns the rewards of a batch of steps, in
-        the arrays that `sample` returns. It is called once, for all steps of all n-step sums, and
-        must not change its arguments.
-    ratio
-        The share of a batch's rows that get a new goal.
-    strategy
-        Which step gives the goal: any from this one on ("future"), the episode's last that is
-        stored ("final"), or any of the episode ("episode").
-    goal, achieved
-        Keys of the dict observation.
+    compute_reward : callable
+        ``compute_reward(next_achieved, goal, extras)`` takes `N` rows of each, in the library of
+        the batch, and returns `N` rewards. It is called once for a batch, with a row for each step
+        of each n-step sum, and must not change its arguments.
+    ratio : float, default 0.8
+        The share of a batch's transitions that get a new goal, from 0 to 1.
+    strategy : str, default "future"
+        Which stored step of the episode gives the goal: any from the drawn step on, itself
+        included ("future"), the last, even of an unfinished episode ("final"), or any ("episode").
+    goal : str, default "desired_goal"
+        The key of the goal in an observation.
+    achieved : str, default "achieved_goal"
+        The key of the achieved goal, which has the same shape.
 
     Examples
     --------
@@ -64,7 +79,7 @@ class Hindsight:
 
 
 def settings_of(hindsight: Hindsight | None) -> ring.Relabelling | None:
-    """Return what the ring needs to know of a `hindsight` argument."""
+    """Check a `hindsight` argument, and return its settings without its function."""
     if hindsight is None:
         return None
     if not isinstance(hindsight, Hindsight):

@@ -10,16 +10,27 @@ from .._compile import fused
 
 
 def sequence_errors(td_errors: ArrayLike, valid: ArrayLike, *, eta: ArrayLike = 0.9) -> Any:
-    """Return ``eta * max + (1 - eta) * mean`` of the sizes of each window's TD errors.
+    """Reduce each window's TD errors to one, for R2D2's priorities (Kapturowski et al. 2019).
 
-    This is R2D2's priority (Kapturowski et al. 2019), for `update_priorities`.
+    Over the valid steps of a window::
+
+        error = eta * max(abs(td_errors)) + (1 - eta) * mean(abs(td_errors))
+
+    Gradients: none. The result is detached from `td_errors` and `eta`.
 
     Parameters
     ----------
-    td_errors
-        Time first, ``(T, ...)``. They carry no gradient.
-    valid
-        Which of them count. The others may hold anything. A window with none gives 0.
+    td_errors : array (T, ...)
+        The TD errors of `T` steps of each window, time first. `T` is at least 1.
+    valid : bool array (T, ...)
+        Which steps count, such as ``windows.valid[burn_in:]``. The others may hold anything.
+    eta : float, default 0.9
+        The weight of the maximum, from 0 to 1.
+
+    Returns
+    -------
+    errors : array (...)
+        One for each window, to pass to `update_priorities`. It is 0 if no step is valid.
 
     Examples
     --------
@@ -34,11 +45,13 @@ def sequence_errors(td_errors: ArrayLike, valid: ArrayLike, *, eta: ArrayLike = 
         )
     valid = _checks.flags(be, "valid", valid)
     valid = _checks.broadcast(be, "valid", valid, tuple(td_errors.shape), " like td_errors")
-    return _mixed(be, td_errors, valid, _checks.setting(be, "eta", eta, td_errors.dtype, 0, 1))
+    return _max_and_mean(
+        be, td_errors, valid, _checks.setting(be, "eta", eta, td_errors.dtype, 0, 1)
+    )
 
 
 @fused
-def _mixed(be: Backend, td_errors: Array, valid: Array, eta: Array) -> Array:
+def _max_and_mean(be: Backend, td_errors: Array, valid: Array, eta: Array) -> Array:
     xp = be.xp
     sizes = xp.where(valid, abs(td_errors), 0.0)
     mean = xp.sum(sizes, axis=0) / xp.astype(clamp(be, count_true(be, valid, 0), 1), sizes.dtype)

@@ -38,11 +38,23 @@ def _get(be: Backend, tree: Array, indices: Array, *, capacity: int) -> Array:
 
 
 class SumTree:
-    """Non-negative float32 leaves, all 0 at first, that can be searched by cumulative mass.
+    """A sum-tree, for drawing indices in proportion to weights that keep changing.
 
-    Nodes are recomputed from their children, so the total never drifts. Threads may share a tree.
-    Where values cannot be checked, a bad write is dropped, a bad index reads NaN and a bad search
-    gives -1.
+    It has `capacity` non-negative float32 leaves, all 0 at first. Setting or finding one takes
+    time logarithmic in `capacity`. Nodes are recomputed from their children, so the total never
+    drifts. Threads may share a tree. Bad input raises a `ValueError`. Where values cannot be
+    checked, as on a GPU, a bad write is dropped, a bad index reads NaN and a bad search gives -1.
+
+    Gradients: none. All input is detached.
+
+    Parameters
+    ----------
+    capacity : int
+        The number of leaves, at most ``2**29``.
+    backend : str or Array API module, default None
+        The library whose arrays the tree returns. By default, the current one.
+    device : str or device, default None
+        Where the tree is kept. By default, on the current device.
 
     Examples
     --------
@@ -69,7 +81,15 @@ class SumTree:
         return self._placement.to_results(self._read(lambda be: be.asarray(self._tree[0] + 0)))
 
     def set(self, indices: ArrayLike, values: ArrayLike) -> None:
-        """Set leaves to `values`, a scalar or shaped like `indices`. The last duplicate wins."""
+        """Set some leaves.
+
+        Parameters
+        ----------
+        indices : int array (...)
+            From 0 to ``capacity - 1``. Of duplicates, the last wins.
+        values : float or array (...)
+            Non-negative, and small enough that the sum of ``2 * capacity`` of them fits in float32.
+        """
         checker, be = self._placement.checker(indices, values), self._placement.storage
         indices = _checks.indices(checker, "indices", detach(checker, indices), self._capacity)
         most = float(np.finfo(np.float32).max) / (2 * self._capacity)
@@ -85,7 +105,7 @@ class SumTree:
         if 0 in indices.shape:
             return
         leaves = indices, checker.xp.broadcast_to(values, indices.shape)
-        if self._log.flushes:  # a handler's write is replayed after the handler has returned
+        if self._log.flushes:  # in a signal handler, whose write is replayed after it has returned
             leaves = trees.map(lambda x: checker.xp.asarray(x, copy=True), leaves)
         leaves = self._placement.to_storage(be, checker, leaves)
 
@@ -96,7 +116,18 @@ class SumTree:
             self._log.commit(lambda: apply)
 
     def get(self, indices: ArrayLike) -> Any:
-        """Return the leaves at `indices`."""
+        """Read some leaves.
+
+        Parameters
+        ----------
+        indices : int array (...)
+            From 0 to ``capacity - 1``.
+
+        Returns
+        -------
+        values : float32 array (...)
+            The leaves at `indices`.
+        """
         placement = self._placement
         checker = placement.checker(indices)
         indices = _checks.indices(checker, "indices", detach(checker, indices), self._capacity)
@@ -108,9 +139,23 @@ class SumTree:
         return placement.to_results(self._read(read))
 
     def find(self, masses: ArrayLike) -> Any:
-        """Return the leaves whose half-open intervals, in index order, hold `masses`.
+        """Search the leaves by cumulative sum. Uniform masses give draws in proportion to them.
 
-        A leaf of 0 is never found, and a mass from the total on finds the last positive leaf.
+        For each mass, this finds the index `i` with::
+
+            sum(leaves[:i]) <= mass < sum(leaves[:i + 1])
+
+        A tree whose total is 0 raises a `ValueError`.
+
+        Parameters
+        ----------
+        masses : array (...)
+            Non-negative. A mass from the total on finds the last positive leaf.
+
+        Returns
+        -------
+        indices : int array (...)
+            The leaves found, none of which is 0.
         """
         placement = self._placement
         checker = placement.checker(masses)

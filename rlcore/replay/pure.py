@@ -1,14 +1,6 @@
-"""Replay as pure functions of a state, for `jax.jit`, `scan` and `vmap`, on any backend.
+"""Replay as pure functions of a state, for `jax.jit`, `scan`, `vmap` and `torch.compile`.
 
-A write consumes its state: use only the one that it returns. Under a compiler it then updates the
-storage in place, provided that the state is donated or carried by a loop, and that each step goes
-in the order add, sample, update. Reading an old state after a write makes the compiler copy it. So
-may overwriting a field whose drawn values are used, with values that do not depend on them.
-
-Where values cannot be checked, a TD error that is not finite is dropped, as is a step whose stack
-of frames did not move on by one; both count in ``state.rejected``. An `obs` that does not continue
-shared frames starts a new episode. Sampling an empty buffer gives NaN weights, and reading a step
-that is no longer stored gives a NaN weight or priority.
+`make` returns the functions, as the methods of a `Replay`. They work on any backend.
 """
 
 import dataclasses
@@ -34,7 +26,7 @@ State = ring.State
 def _resolve(
     options: ring.Options, state: State, *inputs: Any, writes: bool = False
 ) -> tuple[Backend, State]:
-    """Return the backend of a call, and `state` on it."""
+    """Check `state`, and return the backend of a call with the state on that backend."""
     _replay.check_state(options, state)
     be = resolve(state.ids, *trees.leaves(inputs, _replay.is_value))
     if not be.owns(state.ids):
@@ -63,7 +55,41 @@ def _refuse_tracing(name: str, reason: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """The functions that `make` returns. They work as `ReplayBuffer`'s methods do."""
+    """The functions of a replay buffer whose contents are a `State`. Get one from `make`.
+
+    It holds only options, so a compiled function may close over it. Its methods compute what
+    `ReplayBuffer`'s do. There is no `epoch` or `writer`, and `ids`, `save` and `load` cannot be
+    compiled.
+
+    A write consumes its state: use only the one that it returns. Under a compiler it then updates
+    the storage in place, provided that the state is donated or carried by a loop, and that each
+    step goes in the order add, sample, update. Reading an old state after a write makes the
+    compiler copy it. XLA may also copy a field that `update` overwrites, if its drawn values are
+    used elsewhere and the new values do not depend on them.
+
+    Under a compiler or on a GPU, values cannot be checked, so bad ones do not raise:
+
+    - A TD error that is not finite is dropped, and so is a step whose stack of frames did not move
+      on by one. Both count in ``state.rejected``.
+    - An `obs` that does not continue the shared frames before it starts a new episode.
+    - Integers are cast to their storage, whether they fit or not.
+    - Sampling an empty buffer gives NaN weights, and reading a step that is no longer stored gives
+      a NaN weight or priority.
+
+    Gradients: writes detach their input, so none flows through the state. A `gamma` or `beta`
+    that is passed as an array carries gradient into the batch.
+
+    Examples
+    --------
+    >>> import jax
+    >>> replay = rlcore.replay.pure.make(100)
+    >>> def collect(state, t):
+    ...     return replay.add(state, t, 0, 1.0, t + 1, False), None
+    >>> state = replay.init({"obs": jax.numpy.zeros(()), "action": 0})
+    >>> state, _ = jax.lax.scan(collect, state, jax.numpy.arange(30.0))
+    >>> int(replay.size(state)), replay.sample(state, jax.random.key(0), 8).obs.shape
+    (30, (8,))
+    """
 
     _options: ring.Options
     _beta: float
@@ -74,10 +100,19 @@ class Replay:
         vars(self).update(_options=options, _beta=state["_beta"], _indexed=indexed)
 
     def init(self, example: Mapping[str, Any]) -> State:
-        """Return an empty state on the backend of `example`.
+        """Allocate an empty buffer.
 
-        `example` holds the keywords of one `add`, of which only "obs", "action" and the extras are
-        needed. It sets their shapes and dtypes, and is not stored.
+        Parameters
+        ----------
+        example : dict
+            The keywords of one `add`, of which only "obs", "action" and the extras are needed. With
+            `num_envs`, its arrays have that leading axis. It sets the shapes, dtypes, backend and
+            device, so give JAX arrays for a JAX state. It is not stored.
+
+        Returns
+        -------
+        state : State
+            A buffer with no steps.
         """
         if not isinstance(example, Mapping) or not {"obs", "action"} <= set(example.keys()):
             raise TypeError(f"example must be a dict with 'obs' and 'action', got {example!r:.60}")
@@ -109,7 +144,41 @@ class Replay:
         td_error: ArrayLike = None,
         **extras: Any,
     ) -> State:
-        """Return the state with one more step of every environment."""
+        """Add one step.
+
+        With `num_envs` this is one step of every environment: each argument has a leading axis of
+        that length, though one flag may stand for all. Consecutive steps form one episode until
+        one is terminated or truncated, so add unrelated steps as truncated.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        obs : array (...), or dict or tuple of arrays
+            The observation that the action was chosen from.
+        action : array (...), or dict or tuple of arrays
+            The action taken.
+        reward : float
+            The reward for it, with further axes if the buffer has a `reward_shape`.
+        next_obs : array (...), or dict or tuple of arrays
+            The observation that followed, shaped like `obs`.
+        terminated : bool
+            Whether the episode reached a terminal state, so that nothing is bootstrapped.
+        truncated : bool, default False
+            Whether it was cut off, as by a time limit. The target still bootstraps from `next_obs`.
+        final_obs : array (...), default None
+            With "same_step" autoreset, the true last observations, as in ``info.get("final_obs")``:
+            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`.
+        td_error : float, default None
+            Sets the priority, in a prioritized buffer. By default it is the largest seen so far.
+        **extras : array (...), or dict or tuple of arrays
+            Anything else to store, under the same names at every step. See it in ``batch.extras``.
+
+        Returns
+        -------
+        state : State
+            The buffer with the step.
+        """
         step = ring.Step(obs, action, reward, next_obs, terminated, truncated, extras)
         return self._write(state, step, final_obs, td_error, timed=False)
 
@@ -128,7 +197,39 @@ class Replay:
         td_error: ArrayLike = None,
         **extras: Any,
     ) -> State:
-        """Like `add`, for consecutive steps along a leading time axis."""
+        """Add `T` consecutive steps at once, as `T` calls of `add` would.
+
+        With `num_envs`, the axis of environments comes after that of time.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        obs : array (T, ...), or dict or tuple of arrays
+            The observation that the action was chosen from.
+        action : array (T, ...), or dict or tuple of arrays
+            The action taken.
+        reward : array (T,)
+            The reward for it, with further axes if the buffer has a `reward_shape`.
+        next_obs : array (T, ...), or dict or tuple of arrays
+            The observation that followed, shaped like `obs`.
+        terminated : bool or bool array (T,)
+            Whether the episode reached a terminal state, so that nothing is bootstrapped.
+        truncated : bool or bool array (T,), default False
+            Whether it was cut off, as by a time limit. The target still bootstraps from `next_obs`.
+        final_obs : array (T, ...), default None
+            With "same_step" autoreset, the true last observations, as in ``info.get("final_obs")``:
+            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`.
+        td_error : array (T,), default None
+            Sets the priority, in a prioritized buffer. By default it is the largest seen so far.
+        **extras : array (T, ...), or dict or tuple of arrays
+            Anything else to store, under the same names at every step. See it in ``batch.extras``.
+
+        Returns
+        -------
+        state : State
+            The buffer with the steps, or with the last of them if not all fit.
+        """
         step = ring.Step(obs, action, reward, next_obs, terminated, truncated, extras)
         return self._write(state, step, final_obs, td_error, timed=True)
 
@@ -151,14 +252,38 @@ class Replay:
         return ring.write(be, state, steps, td_errors, plan=ring.plan_steps, options=options)
 
     def end_episode(self, state: State, envs: ArrayLike = None) -> State:
-        """Return the state with the running episodes of `envs`, by default all, truncated."""
+        """Mark the last step of running episodes as truncated. Call this after a manual reset.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        envs : int array (n,) or bool array (num_envs,), default None
+            The environments that were reset, as distinct indices or as flags. By default, all.
+
+        Returns
+        -------
+        state : State
+            The buffer with those episodes ended.
+        """
         be, state = _resolve(self._options, state, envs, writes=True)
         with be.scope():
             chosen = _replay.check_envs(be, self._options, envs)
         return ring.write(be, state, chosen, plan=ring.plan_truncation, options=self._options)
 
     def size(self, state: State) -> Any:
-        """Return the number of steps that can be drawn, as a scalar array."""
+        """Count the stored steps.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+
+        Returns
+        -------
+        count : int array ()
+            The number of steps that can be drawn, over all environments.
+        """
         return ring.size(*_resolve(self._options, state))
 
     def sample(
@@ -172,7 +297,37 @@ class Replay:
         gamma: ArrayLike = None,
         hindsight: Hindsight | None = None,
     ) -> ring.Batch:
-        """Draw a `Batch`. `beta` and `gamma` may be traced, and default to those of `make`."""
+        """Draw a batch of n-step transitions, with replacement.
+
+        The learning target of each is ``reward + discount * V(next_obs)``. An empty buffer raises
+        a `ValueError`, or under a compiler gives NaN weights.
+
+        Gradients: `gamma` carries gradient into the rewards and discounts, and `beta` into the
+        weights. The stored steps carry none.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+        rng : key or generator
+            The source of the draw. Under a compiler it must be a key.
+        batch_size : int
+            The number of transitions, `B`.
+        beta : float or array (), default None
+            The exponent of the weights, if not that of `make`. It may be traced, for a schedule.
+        n_step : int, default None
+            The most rewards to sum, if not the `n_step` of `make`.
+        gamma : float or array (), default None
+            The discount of one step, if not the `gamma` of `make`. It may be traced.
+        hindsight : Hindsight, default None
+            Give a share of the transitions a goal that their episode reached. Unless `make` had
+            ``hindsight=True``, this passes over the whole buffer.
+
+        Returns
+        -------
+        batch : Batch
+            Arrays of shape ``(B, ...)``.
+        """
         request = _replay.check_request(self._options, batch_size, n_step, settings_of(hindsight))
         return self._draw(state, rng, beta, request, gamma, hindsight)
 
@@ -187,7 +342,36 @@ class Replay:
         beta: ArrayLike = None,
         cross_episodes: bool = False,
     ) -> ring.Sequences:
-        """Draw `Sequences`."""
+        """Draw windows of consecutive steps, for recurrent agents and multi-step returns.
+
+        Any step can be drawn. Where its window reaches beyond the episode or the stored steps, it
+        is padded with zeros that are not `valid`. If there is no window to draw, this raises a
+        `ValueError`, or under a compiler gives NaN weights.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+        rng : key or generator
+            The source of the draw. Under a compiler it must be a key.
+        batch_size : int
+            The number of windows, `B`.
+        length : int
+            The number of steps from the drawn one on, itself included.
+        burn_in : int, default 0
+            The number of steps before the drawn one, for warming up a recurrent state.
+        cross_episodes : bool, default False
+            Let windows run on over the ends of episodes, within one environment, as in Dreamer. All
+            their steps are then valid, and steps too near the oldest or the newest start no window.
+            The ids of such windows work wherever ids do, but do not equal those that `ids` returns.
+        beta : float or array (), default None
+            The exponent of the weights, if not that of `make`. It may be traced, for a schedule.
+
+        Returns
+        -------
+        windows : Sequences
+            Arrays of shape ``(burn_in + length, B, ...)``. Rewards are those of single steps.
+        """
         sizes = batch_size, length, burn_in
         request = _replay.check_window_request(self._options, *sizes, cross_episodes)
         return self._draw(state, rng, beta, request)
@@ -219,7 +403,18 @@ class Replay:
         return _replay.with_new_rewards(be, drawn, hindsight.compute_reward)
 
     def ids(self, state: State) -> Any:
-        """Return the ids of all steps that can be drawn, oldest first. This cannot be compiled."""
+        """List the stored steps. This cannot be compiled, as their number depends on the state.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+
+        Returns
+        -------
+        ids : int32 array (N,)
+            The ids of all `N` steps that can be drawn, oldest first.
+        """
         _refuse_tracing("ids", "as their number depends on the state")
         be, state = _resolve(self._options, state)
         return be.asarray(ring.stored_ids(be, self._options, state))
@@ -227,7 +422,25 @@ class Replay:
     def get(
         self, state: State, ids: ArrayLike, *, n_step: int | None = None, gamma: ArrayLike = None
     ) -> ring.Batch:
-        """Return the `Batch` of `ids`."""
+        """Read the transitions that start at given steps.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+        ids : int array (...)
+            From a batch or from `ids`. That of a step since overwritten raises a `ValueError`, or
+            under a compiler gives a NaN weight.
+        n_step : int, default None
+            The most rewards to sum, if not the `n_step` of `make`.
+        gamma : float or array (), default None
+            The discount of one step, if not the `gamma` of `make`. It may be traced.
+
+        Returns
+        -------
+        batch : Batch
+            Its arrays lead with the axes of `ids`, and its weights are 1.
+        """
         options = self._options
         be, state = _resolve(options, state, ids, gamma)
         with be.scope():
@@ -238,7 +451,21 @@ class Replay:
         return batch
 
     def priorities(self, state: State, ids: ArrayLike = None) -> Any:
-        """Return the priorities of `ids`, or of all steps in the order of `ids`."""
+        """Read the priorities of stored steps. This needs ``prioritized=True``.
+
+        Parameters
+        ----------
+        state : State
+            The state to read.
+        ids : int array (...), default None
+            That of a step since overwritten raises a `ValueError`, or under a compiler gives NaN.
+            By default all steps, in the order that `ids` returns, which cannot be compiled.
+
+        Returns
+        -------
+        priorities : float32 array (...)
+            What draws are proportional to, with `alpha` and `epsilon` already applied.
+        """
         if not self._options.priority:
             raise TypeError("priorities needs priorities; pass prioritized=True to make")
         be, state = _resolve(self._options, state, ids)
@@ -247,7 +474,25 @@ class Replay:
         return _require_stored(be, ring.priorities(be, state, ids, options=self._options))
 
     def update(self, state: State, /, ids: ArrayLike, **fields: Any) -> State:
-        """Return the state with a new `reward` or extras for the steps of `ids` still there."""
+        """Overwrite the reward or some extras of stored steps.
+
+        An update for a step since overwritten is dropped. Of duplicate ids, the last wins.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        ids : int array (...)
+            From a batch or from `ids`.
+        **fields : array (...), or dict or tuple of arrays
+            New values for `reward`, which is that of the single step, or for extras by their names.
+            Each has the axes of `ids` and then its own, or is one number for all.
+
+        Returns
+        -------
+        state : State
+            The buffer with the new values.
+        """
         options = self._options
         be, state = _resolve(options, state, ids, fields, writes=True)
         with be.scope():
@@ -260,7 +505,29 @@ class Replay:
     def update_sequences(
         self, state: State, /, ids: ArrayLike, *, valid: ArrayLike = None, **fields: Any
     ) -> State:
-        """Like `update`, for the steps of windows from their `ids` on, time first."""
+        """Overwrite the reward or some extras along windows, such as their recurrent states.
+
+        Writing starts at each window's id, so leave out the burn-in. It stops where the episode
+        ends, unless the window was drawn with `cross_episodes`. Where windows overlap, the value
+        from later in its window wins. An update for a step since overwritten is dropped.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        ids : int array (B,)
+            Those of `B` windows from `sample_sequences`.
+        valid : bool array (T, B), default None
+            Write only where this holds. Pass ``windows.valid[burn_in:]`` if steps were added since
+            the draw, as they may lie where a window had only padding.
+        **fields : array (T, B, ...), or dict or tuple of arrays
+            New values for `reward`, or for extras by their names, for `T` steps of each window.
+
+        Returns
+        -------
+        state : State
+            The buffer with the new values.
+        """
         options = self._options
         be, state = _resolve(options, state, ids, valid, fields, writes=True)
         with be.scope():
@@ -274,12 +541,33 @@ class Replay:
         return ring.write(be, state, ids, values, valid, plan=plan, options=options)
 
     def clear(self, state: State) -> State:
-        """Return the state without its steps."""
+        """Forget all steps and priorities.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+
+        Returns
+        -------
+        state : State
+            An empty buffer of the same shapes, in which the old ids are stale.
+        """
         be, state = _resolve(self._options, state, writes=True)
         return ring.write(be, state, plan=ring.plan_clear, options=self._options)
 
     def save(self, state: State, path: str | os.PathLike[str]) -> None:
-        """Write the file that a buffer's `save` would, which `rlcore.replay.load` opens too."""
+        """Write a state to a file, for `load` or `rlcore.replay.load`. This cannot be compiled.
+
+        An earlier file is replaced only once the new one is whole.
+
+        Parameters
+        ----------
+        state : State
+            The state to save. It stays usable.
+        path : path
+            The file to write, an uncompressed zip. Its directory must exist.
+        """
         _refuse_tracing("save", "as it writes a file")
         options = self._options
         be, state = _resolve(options, state)
@@ -293,7 +581,25 @@ class Replay:
     def load(
         self, path: str | os.PathLike[str], *, backend: Any = None, device: Any = None
     ) -> State:
-        """Return the state in a file of `save` or of a buffer, whose options must be these."""
+        """Read a state from a file. This cannot be compiled.
+
+        A file that is damaged, that has other options than those of `make`, or that a buffer saved
+        before its first step raises a `ValueError`. Unlike the classes, this keeps bfloat16.
+
+        Parameters
+        ----------
+        path : path
+            A file that `save` wrote, or that of a `ReplayBuffer` or `PrioritizedReplayBuffer`.
+        backend : str or Array API module, default None
+            The library of the state. By default, the current one.
+        device : str or device, default None
+            Where the state is kept. By default, on the current device.
+
+        Returns
+        -------
+        state : State
+            The saved steps and priorities.
+        """
         be, name = choose(backend, device), os.fspath(path)
         self._options.check_backend(be)
         with open(path, "rb") as file:
@@ -307,7 +613,25 @@ class Replay:
             return self._with_index(be, saved.load(be, schema, None))
 
     def update_priorities(self, state: State, ids: ArrayLike, td_errors: ArrayLike) -> State:
-        """Return the state with new priorities for the steps of `ids` that are still there."""
+        """Set the priorities of steps from their new TD errors. This needs ``prioritized=True``.
+
+        An update for a step since overwritten is dropped. Of duplicate ids, the last wins.
+
+        Parameters
+        ----------
+        state : State
+            The state to write to. It is consumed: use only the one that is returned.
+        ids : int array (...)
+            Those of a batch, or of windows.
+        td_errors : array (...)
+            One for each id, of either sign. They are detached. One that is not finite raises a
+            `ValueError`, or under a compiler is dropped and counted in ``state.rejected``.
+
+        Returns
+        -------
+        state : State
+            The buffer with the new priorities.
+        """
         if not self._options.priority:
             raise TypeError("update_priorities needs priorities; pass prioritized=True to make")
         be, state = _resolve(self._options, state, ids, td_errors, writes=True)
@@ -337,13 +661,67 @@ def make(
     epsilon: float = 1e-6,
     normalize: str = "batch",
 ) -> Replay:
-    """Return the functions of a `ReplayBuffer`, or if `prioritized` of a `PrioritizedReplayBuffer`.
+    """Make a replay buffer as pure functions of a state, for use under a compiler.
+
+    They compute what `ReplayBuffer` does, or with `prioritized` what `PrioritizedReplayBuffer`
+    does. Start with ``replay.init(example)``. Each write consumes its state and returns the next.
 
     Parameters
     ----------
-    hindsight
+    capacity : int
+        The number of slots over all environments, at most ``2**29``, rounded down to a multiple of
+        `num_envs`. A step takes one slot. With `dedup` or `frame_stack`, each episode also takes 1
+        or `frame_stack` slots for its first observation, which are never drawn.
+    n_step : int, default 1
+        The most rewards that a `Batch` sums.
+    gamma : float, default 0.99
+        The discount of one step, from 0 to 1.
+    num_envs : int, default None
+        If given, each `add` is one step of this many environments, along a leading axis.
+    autoreset : str or gymnasium.vector.AutoresetMode, default None
+        How the environments reset themselves. It is required with `num_envs`. With "next_step",
+        the reset step after an episode's end is left out and takes no slot; this also suits a
+        single environment in Gymnasium's `Autoreset` wrapper. With "same_step", an episode's last
+        observation comes as `final_obs`. With "disabled", `next_obs` is always the true one.
+    dedup : bool, default False
+        Store each observation once, not as both `obs` and `next_obs`. Within an episode, an `obs`
+        that differs from the previous `next_obs` is refused.
+    frame_stack : int or dict, default None
+        Observations are stacks of this many frames, oldest first, as `FrameStackObservation`
+        makes them. Store each frame once, with the same condition as `dedup`. For a dict
+        observation, ``{"pixels": 4}`` names the keys that are stacks. The other keys are then
+        stored twice, or once with `dedup`.
+    frame_axis : int, default None
+        The axis of an observation along which its frames are joined: -1 for ``(H, W, 4)``, or 0
+        for three RGB frames as ``(9, H, W)``. By default the frames have a first axis of their own.
+    reward_shape : int or tuple of int, default ()
+        The shape of one step's reward, such as ``(K,)`` for `K` objectives.
+    float_dtype : str or dtype, default "float32"
+        How Python floats and float64 arrays are stored: "float16", "float32" or "float64".
+        Rewards are stored in at least float32.
+    hindsight : bool, default False
         Keep an index of the episodes in the state, at 12 bytes a slot. Without it, each `sample`
         with a `Hindsight` builds that index anew, in a pass over the whole buffer.
+    prioritized : bool, default False
+        Draw steps in proportion to their priorities. A step drawn with probability `P` from `N`
+        has the weight ``(N * P) ** -beta``, over the largest. The five options below need this.
+    priority : str, default "proportional"
+        "proportional" is ``(abs(td_error) + epsilon) ** alpha`` (Schaul et al. 2016). "lap" is
+        ``max(abs(td_error), 1) ** alpha``, for a Huber loss; its weights are all 1 (Fujimoto et
+        al. 2020).
+    alpha : float, default 0.6
+        How strongly priorities follow the TD errors, from 0 (not at all) to 16.
+    epsilon : float, default 1e-6
+        From 0 to 1. With 0, a step whose TD error is 0 is never drawn.
+    beta : float, default 0.4
+        The exponent of the weights, from 0 (all weights are 1) to 1 (they undo all the bias).
+    normalize : str, default "batch"
+        Whether weights are divided by the largest in the "batch" or in the whole "buffer".
+
+    Returns
+    -------
+    replay : Replay
+        The functions, as its methods. It holds no steps.
 
     Examples
     --------

@@ -39,7 +39,25 @@ class Step(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that a buffer holds. Treat it as opaque, apart from `rejected`."""
+    """All that a buffer of `rlcore.replay.pure` holds, as a tree of arrays.
+
+    It comes from `init`, `load` or a write, and can be carried through `jax.lax.scan`, donated,
+    mapped over and checkpointed like any named tuple. Only `rejected` is public.
+
+    Attributes
+    ----------
+    rejected : int32 array ()
+        How many non-finite TD errors and broken frame stacks were dropped, where values could not
+        be checked: under a compiler, or on a GPU.
+
+    Examples
+    --------
+    >>> replay = rlcore.replay.pure.make(100, prioritized=True)
+    >>> state = replay.init({"obs": 0.0, "action": 0})
+    >>> state = replay.add(state, 0.0, 1, 0.5, 1.0, False, td_error=2.0)
+    >>> int(state.rejected)  # worth a look after a compiled run
+    0
+    """
 
     # Arrays over slots have one more row, which takes the writes that are masked out. Where frames
     # are shared `obs` holds nothing, and `next_obs` only the newest frame.
@@ -66,22 +84,49 @@ def with_index(state: State, episodes: Any) -> Any:
 
 
 class Batch(NamedTuple):
-    """Sampled transitions, for which the target is ``reward + discount * V(next_obs)``.
+    """A named tuple of `B` n-step transitions, from `sample`, `get` or `epoch`.
+
+    A transition spans `m` steps from the drawn step `t`. That is `n_step`, or fewer where the
+    episode or the stored steps end::
+
+        reward = r[t] + gamma * r[t + 1] + ... + gamma**(m - 1) * r[t + m - 1]
+        discount = 0 if terminated else gamma**m
+        target = reward + discount * V(next_obs)
+
+    A truncation ends the sum and still bootstraps, from the episode's true last observation.
 
     Attributes
     ----------
-    obs, action, extras
-        Those of the step that was drawn.
-    reward
-        The discounted sum over the ``m <= n_step`` steps that follow within its episode.
-    next_obs, terminated
-        Those of the last of these steps.
-    discount
-        ``gamma**m``, or 0 after a termination. It has a 1 for each axis of `reward_shape`.
-    ids
-        For `get`, `update` and `update_priorities`. Opaque, but may be sliced.
-    weights
-        Importance weights, at most 1. All 1 for uniform and LAP replay.
+    obs : array (B, ...), or dict or tuple of arrays
+        The observation of the drawn step.
+    action : array (B, ...), or dict or tuple of arrays
+        The action of the drawn step.
+    reward : array (B,)
+        The discounted sum. With ``reward_shape=(K,)`` its shape is ``(B, K)``.
+    next_obs : array (B, ...), or dict or tuple of arrays
+        The observation after the last of the `m` steps.
+    discount : array (B,)
+        The factor of the bootstrapped value. With ``reward_shape=(K,)`` its shape is ``(B, 1)``.
+    terminated : bool array (B,)
+        Whether the last of the `m` steps was terminal. `discount` already accounts for it.
+    extras : dict of arrays (B, ...)
+        The extras of the drawn step.
+    ids : int32 array (B,)
+        For `get`, `update` and `update_priorities`. Their values mean nothing to the caller, but
+        they may be sliced and reordered. A distributed buffer's have the shape ``(B, 2)``.
+    weights : float32 array (B,)
+        Importance weights for the loss, at most 1. They are all 1 for uniform and LAP replay.
+
+    Examples
+    --------
+    >>> buffer = rlcore.replay.ReplayBuffer(100, n_step=2, gamma=0.5)
+    >>> buffer.add_episode([0, 1, 2, 3], [0, 0, 0], [1.0, 2.0, 4.0], terminated=True)
+    >>> batch = buffer.get(buffer.ids())
+    >>> batch.reward, batch.discount
+    (array([2., 4., 4.], dtype=float32), array([0.25, 0.  , 0.  ], dtype=float32))
+    >>> values = np.array([10.0, 20.0, 40.0, 80.0])
+    >>> batch.reward + batch.discount * values[batch.next_obs]
+    array([12.,  4.,  4.])
     """
 
     obs: Any
@@ -96,11 +141,45 @@ class Batch(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Sampled windows of single steps, time first: ``(burn_in + length, batch_size, ...)``.
+    """A named tuple of `B` windows of ``T = burn_in + length`` steps, from `sample_sequences`.
 
-    Steps outside the episode, or outside what is stored, are zero and not `valid`. A window that
-    runs out of stored steps has `truncated` on its last valid one. With `cross_episodes` all steps
-    are valid. `ids` and `weights` are per window, and belong to the first step after the burn-in.
+    Time comes first, and the drawn step is at time `burn_in`. Steps outside its episode, or
+    outside what is stored, are zero in every array. With `cross_episodes` there are none such.
+
+    Attributes
+    ----------
+    obs : array (T, B, ...), or dict or tuple of arrays
+        The observation before each step.
+    action : array (T, B, ...), or dict or tuple of arrays
+        The action of each step.
+    reward : array (T, B)
+        The reward of each single step, with further axes if the buffer has a `reward_shape`.
+    next_obs : array (T, B, ...), or dict or tuple of arrays
+        The observation after each step.
+    discount : array (T, B)
+        `gamma`, or 0 at a termination. It has a further axis of 1 for each of `reward_shape`.
+    terminated : bool array (T, B)
+        Whether the step was terminal.
+    truncated : bool array (T, B)
+        Whether the episode was cut off there. It also holds on the last valid step of a window
+        that runs out of stored steps, so that returns bootstrap there.
+    valid : bool array (T, B)
+        False for padding. Mask losses with it.
+    extras : dict of arrays (T, B, ...)
+        The extras of each step.
+    ids : int32 array (B,)
+        Those of the drawn steps, for `update_sequences` and `update_priorities`. A distributed
+        buffer's have the shape ``(B, 2)``.
+    weights : float32 array (B,)
+        The importance weights of the drawn steps, at most 1.
+
+    Examples
+    --------
+    >>> buffer = rlcore.replay.ReplayBuffer(100)
+    >>> buffer.add(7, 0, 1.0, 8, terminated=True)  # an episode of one step
+    >>> windows = buffer.sample_sequences(1, 2, burn_in=1)
+    >>> windows.obs[:, 0], windows.valid[:, 0]
+    (array([0, 7, 0]), array([False,  True, False]))
     """
 
     obs: Any
@@ -117,7 +196,10 @@ class Sequences(NamedTuple):
 
     @property
     def is_first(self) -> Any:
-        """True at a window's first valid step, and after each episode's end."""
+        """Where to load or reset a recurrent state, as a bool array ``(T, B)``.
+
+        It is True at a window's first valid step, and at the first step after an episode's end.
+        """
         be = resolve(self.valid)
         with be.scope():
             goes_on = self.valid & ~(self.terminated | self.truncated)
