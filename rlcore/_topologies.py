@@ -43,20 +43,29 @@ def _check_sigma(sigma: Any) -> float:
 class TDT:
     """The topology of the token-and-duration transducer (Xu et al. 2023), for `topology=`.
 
-    The joiner's last ``len(durations)`` logits choose how many frames an arc moves on, and the
-    others its token. `tdt_loss` describes the lattice.
+    The joiner's last ``len(durations)`` logits choose how many frames to move on by, and the others
+    choose the token. Each part has its own softmax. From cell ``(t, u)``, a label of duration `d`
+    moves to ``(t + d, u + 1)``, and a blank of duration ``d > 0`` to ``(t + d, u)``. In the losses,
+    a path ends with a blank that lands exactly on the end of the sample's frames.
+
+    A topology is a constant to a compiler. Under `jax.jit`, close over it or make it static.
 
     Parameters
     ----------
-    durations
-        Different numbers of frames from 0 to 64, in the order of their logits. One must be above 0.
-    sigma
-        Subtracted from each token's log-probability, which favours paths of few, long arcs.
+    durations : sequence of int
+        Different numbers of frames from 0 to 64, in the order of their logits. At least one is
+        above 0. Without a 1, some lengths have no path.
+    sigma : float, default 0.0
+        At least 0. The losses subtract it from each token's log-probability, which favours paths of
+        few, long arcs, and so faster decoding. The decoders ignore it.
 
     Examples
     --------
-    >>> rlcore.losses.TDT([0, 1, 2], sigma=0.05)
-    TDT(durations=(0, 1, 2), sigma=0.05)
+    >>> topology = rlcore.losses.TDT([0, 1, 2], sigma=0.05)
+    >>> logits = np.zeros((1, 4, 2, 5 + 3))  # 5 tokens and 3 durations
+    >>> loss = rlcore.losses.rnnt_loss(logits, [[1]], [4], [1], topology=topology, from_logits=True)
+    >>> loss.round(2)
+    array([5.07])
     """
 
     durations: Sequence[int]
@@ -71,20 +80,27 @@ class TDT:
 class MultiBlank:
     """The topology of the multi-blank transducer (Xu et al. 2022), for `topology=`.
 
-    It is RNN-T with big blanks beside the usual one: class ``blank - 1 - i`` moves on by
-    ``durations[i]`` frames. A path ends with a blank that lands exactly on ``(T, L)``.
+    It is RNN-T with *big blanks* beside the usual one: class ``blank - 1 - i`` moves on by
+    ``durations[i]`` frames. So the default ``blank=0`` is refused; ``blank=-1`` puts all blanks
+    last. In the losses, a path ends with a blank that lands exactly on the end of the sample's
+    frames.
+
+    A topology is a constant to a compiler. Under `jax.jit`, close over it or make it static.
 
     Parameters
     ----------
-    durations
+    durations : sequence of int
         The big blanks' numbers of frames, all different and from 2 to 64.
-    sigma
-        Subtracted from each class's log-probability, which favours paths of few, long arcs.
+    sigma : float, default 0.0
+        At least 0. The losses subtract it from each class's log-probability, which favours paths of
+        few, long arcs, and so faster decoding. The decoders ignore it.
 
     Examples
     --------
-    >>> rlcore.losses.MultiBlank([2, 4])
-    MultiBlank(durations=(2, 4), sigma=0.0)
+    >>> options = {"topology": rlcore.losses.MultiBlank([2, 4]), "blank": -1, "from_logits": True}
+    >>> logits = np.zeros((1, 4, 2, 6))  # 3 labels, then the blanks of 4, 2 and 1 frames
+    >>> rlcore.losses.rnnt_loss(logits, [[1]], [4], [1], **options).round(2)
+    array([3.11])
     """
 
     durations: Sequence[int]
@@ -114,7 +130,7 @@ class Topology(NamedTuple):
     sigma: float = 0.0
     #: Whether a path must end with a blank. If not, a label arc may also land on ``(T, L)``.
     ends_with_blank: bool = True
-    #: Whether the label arc of ``(t, u)`` also pays for the blank of ``(t, u + 1)``.
+    #: Whether the score of the label arc at ``(t, u)`` includes the blank's at ``(t, u + 1)``.
     label_pays_blank: bool = False
 
 
@@ -129,6 +145,7 @@ _BY_NAME = {
 
 
 def tdt_topology(durations: Any, sigma: Any) -> Topology:
+    """Check TDT's two arguments, and return its arcs."""
     checked = _check_durations(durations, 0)
     return Topology(
         blank_durations=tuple([d for d in checked if d > 0]),

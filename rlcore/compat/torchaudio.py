@@ -23,31 +23,40 @@ def rnnt_loss(
     reduction: str = "mean",
     fused_log_softmax: bool = True,
 ) -> ArrayT:
-    """Return `rlcore.losses.rnnt_loss`, with torchaudio's signature and defaults.
+    """Return the RNN transducer's loss (Graves 2012), with torchaudio's signature and defaults.
 
-    Unlike torchaudio, this takes any integer dtype and any padding, and gives float32 for half.
+    A sample's cost is minus the log-probability of its targets, summed over all their alignments.
+    Unlike torchaudio, this takes any integer dtype and any padding, and half precision gives a
+    float32 loss. Errors and warnings use the argument names of `rlcore.losses.rnnt_loss`.
+
+    Gradients: only `logits` carries gradient, and its padding gets exactly 0. Only a first
+    derivative in reverse mode exists; any other raises.
 
     Parameters
     ----------
-    logits
-        Shape ``(N, T, U, V)``. Only they carry gradient: a first derivative in reverse mode.
-    targets
-        Shape ``(N, U - 1)``.
-    logit_lengths, target_lengths
-        Shape ``(N,)``.
-    blank
+    logits : array (N, T, U, V)
+        The joiner's logits of `V` classes, for `N` samples, `T` frames and `U` label positions, one
+        more than the most targets.
+    targets : int array (N, U - 1)
+        Each sample's classes, none of which is the blank.
+    logit_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    target_lengths : int array (N,)
+        Each sample's number of targets, from 0 to ``U - 1``.
+    blank : int, default -1
         The blank's class. A negative one counts from the end.
-    clamp
+    clamp : float, default -1
         If positive, each sample's gradient is clipped to ``[-clamp, clamp]`` before the reduction.
-    reduction
+        That makes extra copies of the gradient.
+    reduction : str, default "mean"
         "mean" over the batch, "sum", or "none".
-    fused_log_softmax
+    fused_log_softmax : bool, default True
         False if `logits` are log-probabilities already.
 
     Returns
     -------
-    loss
-        A scalar, or of shape ``(N,)`` without a reduction.
+    loss : array () or (N,)
+        A scalar, or each sample's cost with ``reduction="none"``.
 
     Examples
     --------

@@ -57,7 +57,10 @@ def _look_up(be: Backend, durations: tuple[int, ...], index: Array) -> Array:
 def likeliest_arc(
     be: Backend, logits: Array, must_move: Array, topology: Topology, blank: int
 ) -> Arc:
-    """Return the likeliest token and duration, or a blank of one frame where `must_move` holds."""
+    """Return the likeliest token and duration, or a blank of one frame where `must_move` holds.
+
+    `must_move` flags the rows that have emitted `max_symbols` labels on their frame.
+    """
     xp = be.xp
     token_logits, duration_logits = _split(logits, topology)
     token = xp.where(must_move, blank, xp.argmax(token_logits, axis=1))

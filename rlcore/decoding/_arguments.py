@@ -55,19 +55,19 @@ def starting_scores(be: Backend, chunk: Chunk, scores: Array) -> Array:
 
 def search_topology(topology: TopologyLike, max_symbols: Any) -> tuple[Topology, int]:
     """Return the topology to search, and the most labels that it allows on one frame."""
-    arcs, max_symbols = check_topology(topology), _checks.count("max_symbols", max_symbols)
-    if arcs.label_pays_blank:  # then each label is followed by RNN-T's blank on the same frame
+    checked, max_symbols = check_topology(topology), _checks.count("max_symbols", max_symbols)
+    if checked.label_pays_blank:  # then each label is followed by RNN-T's blank on the same frame
         return RNNT, 1
-    return arcs, max_symbols if 0 in arcs.label_durations else 1
+    return checked, max_symbols if 0 in checked.label_durations else 1
 
 
-def check_state(be: Backend, state: Any, chunk: Chunk, own: type) -> Any:
-    """Return a predictor's first state, or a decoder's state of the class `own`, on `be`."""
+def check_state(be: Backend, state: Any, chunk: Chunk, state_class: type) -> Any:
+    """Return a predictor's first state, or a decoder's state of `state_class`, on `be`."""
     if isinstance(state, Hypotheses):
         raise TypeError("state must be the `state` of the previous result, got the whole result")
-    if isinstance(state, GreedyState | BeamState) and not isinstance(state, own):
+    if isinstance(state, GreedyState | BeamState) and not isinstance(state, state_class):
         raise TypeError(
-            f"state must be the predictor's first state or a {own.__name__}, got a "
+            f"state must be the predictor's first state or a {state_class.__name__}, got a "
             f"{type(state).__name__}; carry a stream on with the decoder that began it"
         )
 

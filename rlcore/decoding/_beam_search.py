@@ -13,7 +13,7 @@ from .._compile import fused
 from .._topologies import Topology, TopologyLike
 from ._arcs import longest_duration
 from ._arguments import Chunk, check_chunk, check_state, search_topology, starting_scores
-from ._beams import Beam, only, total_scores
+from ._beams import Beam, keep_only, total_scores
 from ._history import new_history, nodes_of_row, trace_back
 from ._hypotheses import PADDING, BeamState, Hypotheses, count_labels
 from ._model import Joiner, Model, Prediction, Predictor
@@ -33,9 +33,10 @@ def _take(be: Backend, tree: Any, rows: Array) -> Any:
 
 
 def _flagged_rows(be: Backend, flags: Array) -> Array | None:
-    """Return the indices of the true flags, or None where a varying number of rows would not pay.
+    """Return the indices of the true flags, or None if the networks should get fixed shapes.
 
-    That is under a compiler, on a library that compiles for each shape, and on a GPU.
+    They should under a compiler, on a library that compiles for each shape, and on a GPU, where
+    reading the flags would mean waiting for it.
     """
     known = None if be.compiles else be.known(flags)
     return None if known is None else be.adopt(np.flatnonzero(known))
@@ -85,7 +86,8 @@ def _predict(
     if (rows := _flagged_rows(be, extensions.survives)) is not None:
         return predict_rows(predictions, rows) if rows.shape[0] else predictions
 
-    # Few survive, so where shapes must not vary they go first, in as many blocks as they fill.
+    # Shapes must not vary here. Few extensions survive, so sort those to the front, and run the
+    # predictor on blocks of `batch` rows until all of them are done.
     survives = cast_to(be, extensions.survives, be.index)
     count, survivors_first = be.xp.sum(survives), be.xp.argsort(-survives, stable=True)
 
@@ -115,12 +117,14 @@ def _first_state(be: Backend, model: Model, chunk: Chunk, state: Any, shape: Sha
 
 
 def _first_progress(be: Backend, chunk: Chunk, start: BeamState, rounds: int) -> _Progress:
+    """Return the loop's first value: the beams of `start`, active on the chunk's first frame."""
     xp, (batch, size, _) = be.xp, start.scores.shape
     scores = starting_scores(be, chunk, start.scores)
     has_nan, zeros = xp.any(xp.isnan(scores), axis=(1, 2)), xp.zeros_like(chunk.lengths)
     slots = first_slots(be, batch, size) + be.arange(size)
-    beam = Beam(scores, start.hashes, nodes_of_row(be, 0, batch, size), slots)
-    active, waiting = only(be, beam, ~has_nan), only(be, beam, xp.zeros_like(has_nan))
+    hashes = cast_to(be, start.hashes, xp.int32)  # wider words would hash to other values
+    beam = Beam(scores, hashes, nodes_of_row(be, 0, batch, size), slots)
+    active, waiting = keep_only(be, beam, ~has_nan), keep_only(be, beam, xp.zeros_like(has_nan))
 
     def into_slots(x: Array) -> Array:
         repeated = xp.concat([x] * SLOTS_PER_PLACE, axis=1)
@@ -136,6 +140,7 @@ def _first_progress(be: Backend, chunk: Chunk, start: BeamState, rounds: int) ->
 def _result(
     be: Backend, last: _Progress, chunk: Chunk, frames_seen: Array, width: int
 ) -> Hypotheses:
+    """Return the final beams, with their labels read from the history and padded to `width`."""
     xp, beam = be.xp, last.search.active
     scores = xp.where(last.search.has_nan[:, None, None], math.nan, beam.scores)
     totals = total_scores(be, scores)
@@ -163,7 +168,7 @@ def _decode(
         predictions = _predict(be, model, predictions, extensions, chunk.lengths.shape[0])
         return _Progress(search, predictions, history)
 
-    # If labels can stay on their frame, it takes a round for each of them and one for the blank.
+    # If labels can stay on their frame, a frame takes a round for each label and one for the blank.
     rounds_per_frame = max_symbols + 1 if 0 in topology.label_durations else 1
     last = be.while_loop(
         lambda x: be.xp.any(x.search.frame < chunk.lengths),
@@ -186,31 +191,77 @@ def beam_search(
     max_symbols: int = 10,
     beam: int = 4,
 ) -> Hypotheses:
-    """Decode a batch by keeping the `beam` likeliest transcripts of each utterance, frame by frame.
+    """Transcribe a batch with a transducer, keeping the `beam` likeliest transcripts of each.
 
-    Paths with equal transcripts are merged by adding their probabilities, and keep the frames of
-    the likelier. So if the beam has more places than there are transcripts, a score is the
-    logarithm of the summed probability of all paths with at most `max_symbols` labels on a frame.
+    The search goes frame by frame. Paths with equal transcripts are merged by adding their
+    probabilities, and keep the frames of the likelier. So if `beam` exceeds the number of possible
+    transcripts, the search is exhaustive::
+
+        score = log(sum of the probabilities of the transcript's paths)
+
+    Only paths with at most `max_symbols` labels on a frame count. Transcripts are compared by a
+    64-bit hash, so the cost of a frame does not grow with their length.
+
+    Gradients: no result carries gradient.
 
     Parameters
     ----------
-    predictor, joiner
-        As for `greedy`, but with any number of rows from 1 to ``B * beam``.
-    encoded, frames_lengths, state, topology, blank, max_symbols
-        As for `greedy`. The predictor's first state has no beam axis.
-    beam
-        How many transcripts are kept.
+    predictor : callable
+        ``predictor(labels, state)`` takes ``(rows,)`` labels, the blank at first, and returns its
+        output ``(rows, H')`` and its new state, in the same shapes for every label. `rows` is any
+        number from 1 to ``B * beam``, and row `i` need not belong to utterance `i`. So put whatever
+        belongs to an utterance into `encoded` or `state`, not into a closure.
+    joiner : callable
+        ``joiner(frames, predicted)`` maps ``(rows, H)`` and ``(rows, H')`` to logits or
+        log-probabilities ``(rows, V)``. A class at -inf is never emitted. Neither function may
+        change its arguments.
+    encoded : array (B, T, H)
+        The encoder's output, for `B` utterances of at most `T` frames. Padding may hold anything.
+        Half precision reaches the joiner as it is, and is scored in float32.
+    frames_lengths : int array (B,)
+        Each utterance's number of frames, from 0 to `T`.
+    state : tree of arrays (B, ...) or None or BeamState
+        The predictor's first state, with the batch axis first in every array. Or, to carry on with
+        a stream, the `state` of the result for its previous chunk.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The one that the model was trained with: "rnnt", "rna" (or "modified"), "constrained", a
+        `TDT` or a `MultiBlank`. For the last two, scores are not those of the loss: `sigma` is not
+        subtracted, and a path ends with any arc that reaches or passes the last frame. A TDT blank
+        of duration 0 moves on by one frame.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens, and costs one more call
+        of each network, to learn the number of classes.
+    max_symbols : int, default 10
+        The most labels on one frame. After that many, a path must take a blank. Memory grows with
+        ``B * beam * T * max_symbols``.
+    beam : int, default 4
+        How many transcripts are kept for each utterance.
 
     Returns
     -------
-    hypotheses
-        With a beam axis after the batch axis, best first, and a `BeamState`. Scores are not
-        normalised by length. For a chunk of a stream, each hypothesis has the labels that it adds
-        to hypothesis ``state.parents`` of the previous chunk; `concatenate` joins them.
+    hypotheses : Hypotheses
+        Best first: `labels` and their `frames`, both ``(B, beam, W)`` and padded with -1, `lengths`
+        and `scores` ``(B, beam)``, and a `BeamState` as `state`. `W` is ``T * max_symbols``, or `T`
+        if every label moves on to a later frame. Scores are not normalised by length. If there are
+        fewer transcripts than `beam`, the rest have score -inf and length 0. For a chunk of a
+        stream, each hypothesis has only the labels that it adds to hypothesis ``state.parents`` of
+        the previous chunk; `concatenate` joins them.
+
+    Notes
+    -----
+    - It works under `jax.jit` and ``torch.compile(fullgraph=True)``. Outside a compiler the loops
+      run in Python, and each turn waits for the device, so in JAX use `jit`.
+    - Under `torch.compile`, each turn copies the labels so far, which makes long utterances slow.
+    - `torch.vmap` and CUDA graphs cannot hold a loop whose length depends on the data.
+    - NaN from the joiner gives that utterance NaN scores. So does a length that is out of range,
+      where it cannot be checked (under a compiler, or on a GPU).
+    - Processes that decode different data call the networks different numbers of times. Gather a
+      sharded model first.
 
     Examples
     --------
-    Two frames, on each of which the blank has probability 0.6 and label 1 has 0.4:
+    Two frames, on each of which the blank has probability 0.6 and label 1 has 0.4. The likeliest
+    path is two blanks, but the likeliest transcript is one label, which has two paths:
 
     >>> def predictor(labels, state):
     ...     return np.zeros((len(labels), 2)), state
@@ -222,18 +273,18 @@ def beam_search(
     ([[1, -1], [-1, -1], [1, 1]], [0.48, 0.36, 0.16])
     """
     be = resolve(encoded, frames_lengths, *trees.leaves(state))
-    arcs, max_symbols = search_topology(topology, max_symbols)
+    searched, max_symbols = search_topology(topology, max_symbols)
     size = _checks.count("beam", beam)
     with be.scope():
         chunk = check_chunk(be, encoded, frames_lengths)
         state = check_state(be, state, chunk, BeamState)
-    model = Model(be, predictor, joiner, chunk, arcs, blank)
-    shape = chunk.lengths.shape[0], size, longest_duration(arcs) + 1
+    model = Model(be, predictor, joiner, chunk, searched, blank)
+    shape = chunk.lengths.shape[0], size, longest_duration(searched) + 1
     with be.scope():
         if isinstance(state, BeamState):
             _checks.has_shape("state.scores", state.scores, shape, " for this beam and topology")
         else:
             state = _first_state(be, model, chunk, state, shape)
-        result = _decode(be, model, chunk, state, arcs, max_symbols)
+        result = _decode(be, model, chunk, state, searched, max_symbols)
     model.close()
     return result

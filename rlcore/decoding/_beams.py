@@ -1,4 +1,9 @@
-"""Beams of hypotheses: merging equal transcripts, and keeping the likeliest."""
+"""Beams of hypotheses: merging equal transcripts, and keeping the likeliest.
+
+A beam has `size` *places* for each utterance, each of which holds a hypothesis or is empty. The
+predictor's results are too large to reorder with the beam, so they stay in a table of *slots*, and
+a hypothesis holds the number of its slot.
+"""
 
 import math
 from typing import NamedTuple
@@ -15,10 +20,10 @@ _MULTIPLIERS = 0x2C1B3C6D, 0x297A2D39
 class Beam(NamedTuple):
     """Different transcripts of each utterance. Each field starts with the axes ``(B, size)``."""
 
-    #: Entry `d` of the last axis is the log-probability of the transcript's paths that go on `d`
-    #: frames after the current one. All are -inf in a place that no transcript fills.
+    #: Entry `d` of the last axis is the log-probability of the transcript's paths whose next arc
+    #: starts `d` frames after the current one. All are -inf in an empty place.
     scores: Array
-    #: Two int32 words, by which transcripts are compared in time that does not grow with them.
+    #: A hash of the transcript in two int32 words, so that a comparison takes constant time.
     hashes: Array
     #: The node of the last label in the history.
     nodes: Array
@@ -41,7 +46,7 @@ def extended_hashes(be: Backend, hashes: Array, labels: Array) -> Array:
 
 @fused
 def total_scores(be: Backend, scores: Array) -> Array:
-    """Return each transcript's log-probability, wherever its paths go on."""
+    """Return each transcript's log-probability, summed over the frames that its paths reach."""
     total = scores[..., 0]
     for d in range(1, scores.shape[-1]):
         total = be.xp.logaddexp(total, scores[..., d])
@@ -55,13 +60,17 @@ def pick(be: Backend, x: Array, places: Array) -> Array:
     return be.take(be.reshape(x, (batch * size, *x.shape[2:])), rows)
 
 
-def only(be: Backend, beam: Beam, kept: Array) -> Beam:
+def keep_only(be: Backend, beam: Beam, kept: Array) -> Beam:
     """Empty the places that are not `kept`, whose shape is ``(B,)`` or ``(B, size)``."""
     return beam._replace(scores=be.xp.where(along(be, kept, beam.scores), beam.scores, -math.inf))
 
 
 def merged(be: Backend, first: Beam, second: Beam) -> Beam:
-    """Join two beams. Where both have a transcript, the likelier takes the other's probability."""
+    """Join two beams into one of both sizes together.
+
+    Where a transcript is in both, the likelier copy gets the sum of the two probabilities, and the
+    other copy's place is emptied.
+    """
     xp = be.xp
     first_total, second_total = total_scores(be, first.scores), total_scores(be, second.scores)
     same = (first_total > -math.inf)[:, :, None] & (second_total > -math.inf)[:, None, :]
@@ -73,7 +82,7 @@ def merged(be: Backend, first: Beam, second: Beam) -> Beam:
         twin = xp.argmax(cast_to(be, same, xp.int8), axis=other_axis)
         both = xp.logaddexp(own.scores, pick(be, other.scores, twin))
         scores = xp.where(xp.any(same & wins, axis=other_axis)[..., None], both, own.scores)
-        return only(be, own._replace(scores=scores), ~xp.any(same & ~wins, axis=other_axis))
+        return keep_only(be, own._replace(scores=scores), ~xp.any(same & ~wins, axis=other_axis))
 
     halves = (
         after_merging(first, second, first_wins, 2),
@@ -85,4 +94,4 @@ def merged(be: Backend, first: Beam, second: Beam) -> Beam:
 def likeliest(be: Backend, beam: Beam, size: int) -> tuple[Beam, Array]:
     """Return the `size` likeliest transcripts, best first, and their total scores."""
     totals, places = be.top_k(total_scores(be, beam.scores), size)
-    return only(be, trees.map(lambda x: pick(be, x, places), beam), totals > -math.inf), totals
+    return keep_only(be, trees.map(lambda x: pick(be, x, places), beam), totals > -math.inf), totals

@@ -29,16 +29,19 @@ class _Paths(NamedTuple):
     symbols: Array  # how many labels have been emitted on that frame
     score: Array
     label: Array  # one that the predictor has yet to see, or `PADDING`
-    label_frame: Array
+    label_frame: Array  # the frame on which that label was emitted
 
 
 class _Windows(NamedTuple):
-    """How the joiner's `B` rows are shared out: a window of frames for each searching utterance."""
+    """How the joiner's `B` rows are shared out: a window of frames for each searching utterance.
+
+    An utterance is *searching* while it has frames left and has not found its next label.
+    """
 
     searching: Array  # a scalar: the number of such utterances
-    size: Array  # a scalar
-    first_row: Array  # for each utterance
-    utterance: Array  # for each row
+    size: Array  # a scalar: the frames in each window
+    first_row: Array  # for each utterance, where its window starts
+    utterance: Array  # for each row, the utterance that uses it
     encoded_row: Array  # for each row, where its frame is in `Chunk.encoded`
 
 
@@ -47,7 +50,7 @@ class _Progress(NamedTuple):
 
     paths: _Paths
     prediction: Prediction
-    turn: Array  # a scalar
+    turn: Array  # a scalar: how many turns the outer loop has made
     labels: Array  # shape (W, B), filled up to `turn`
     frames: Array
 
@@ -96,17 +99,18 @@ def _cross_windows(
     must_move = opens_window & (be.take(paths.symbols, windows.utterance) >= max_symbols)
     arcs = likeliest_arc(be, logits, must_move, topology, blank)
 
+    # All rows of a window share one prediction, so they hold only up to the first label or jump.
     searching, ahead = _is_searching(paths, lengths), be.arange(_WIDEST_WINDOW)
     usable = xp.minimum(windows.size, lengths - paths.frame)[:, None]
     rows = xp.where(searching[:, None] & (ahead < usable), windows.first_row[:, None] + ahead, 0)
     is_last = be.take((arcs.label != PADDING) | (arcs.duration != 1), rows) | (ahead + 1 >= usable)
-    blanks = xp.argmax(cast_to(be, is_last, xp.int8), axis=1)
-    last_row = be.take_last(rows, blanks)
+    num_blanks = xp.argmax(cast_to(be, is_last, xp.int8), axis=1)
+    last_row = be.take_last(rows, num_blanks)
     label, duration = be.take(arcs.label, last_row), be.take(arcs.duration, last_row)
 
-    gained = xp.sum(xp.where(ahead <= blanks[:, None], be.take(arcs.score, rows), 0.0), axis=1)
-    symbols = xp.where(duration > 0, 0, xp.where(blanks > 0, 0, paths.symbols) + 1)
-    last_frame = paths.frame + blanks
+    gained = xp.sum(xp.where(ahead <= num_blanks[:, None], be.take(arcs.score, rows), 0.0), axis=1)
+    symbols = xp.where(duration > 0, 0, xp.where(num_blanks > 0, 0, paths.symbols) + 1)
+    last_frame = paths.frame + num_blanks
     moved = _Paths(last_frame + duration, symbols, paths.score + gained, label, last_frame)
     paths = _Paths(*[xp.where(searching, new, old) for new, old in zip(moved, paths, strict=True)])
     return paths, _share_rows(be, paths, starts, lengths)
@@ -120,7 +124,8 @@ def _decode(
     topology: Topology,
     max_symbols: int,
 ) -> Hypotheses:
-    xp, lengths, reads = be.xp, chunk.lengths, (chunk.encoded, chunk.lengths)
+    xp, lengths = be.xp, chunk.lengths
+    loop_inputs = chunk.encoded, lengths
     batch, width = lengths.shape[0], chunk.max_frames * max_symbols
     zeros, no_labels = be.full((batch,), 0, be.index), be.full((batch,), PADDING, be.index)
 
@@ -138,7 +143,9 @@ def _decode(
             return _cross_windows(be, paths, windows, logits, chunk.starts, lengths, **options)
 
         first = paths, _share_rows(be, paths, chunk.starts, lengths)
-        return be.while_loop(lambda carry: carry[1].searching > 0, try_frames, first, reads)[0]
+        return be.while_loop(lambda carry: carry[1].searching > 0, try_frames, first, loop_inputs)[
+            0
+        ]
 
     def emit_labels(progress: _Progress) -> _Progress:
         paths, before, turn, labels, frames = progress
@@ -161,7 +168,7 @@ def _decode(
         frames=be.full((max(width, 1), batch), PADDING, be.index),
     )
     paths, (predicted, predictor_state), _, labels, frames = be.while_loop(
-        lambda x: xp.any(x.paths.label != PADDING), emit_labels, first, reads
+        lambda x: xp.any(x.paths.label != PADDING), emit_labels, first, loop_inputs
     )
     frames_seen, frames_to_skip = start.frames_seen + lengths, paths.frame - lengths
     state = GreedyState(predicted, predictor_state, paths.score, frames_seen, frames_to_skip)
@@ -180,39 +187,60 @@ def greedy(
     blank: int = 0,
     max_symbols: int = 10,
 ) -> Hypotheses:
-    """Decode a batch by following the likeliest arc out of each cell.
+    """Transcribe a batch with a transducer, taking the likeliest token at each step.
 
-    The predictor runs once at the start, and once for each label of the longest transcript. A
-    negative `blank` costs one more call of each network, to learn the number of classes.
+    The predictor runs once at the start, and once for each label of the longest transcript.
+
+    Gradients: no result carries gradient.
 
     Parameters
     ----------
-    predictor
-        ``predictor(labels, state)`` takes ``(B,)`` labels, the blank at first, and returns
-        ``(B, H')`` and its new state.
-    joiner
-        Maps ``(B, H)`` frames and ``(B, H')`` predictions to ``(B, V)`` logits or
-        log-probabilities, each row by itself. Several rows may belong to one utterance.
-    encoded
-        Shape ``(B, T, H)``. Its padding may hold anything.
-    frames_lengths
-        Shape ``(B,)``, from 0 to `T`.
-    state
-        The predictor's first state, which is None or a tree of arrays with a leading batch axis.
-        Or, to carry on with a stream, the `state` of the result for its previous chunk.
-    topology
-        "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a `MultiBlank`, whose `sigma`
-        plays no part. A TDT blank of duration 0 moves on by one frame.
-    blank
-        The blank's class. A negative one counts from the end of the tokens.
-    max_symbols
-        The most labels on one frame. After that many, the path takes a blank of one frame.
+    predictor : callable
+        ``predictor(labels, state)`` takes ``(B,)`` labels, the blank at first, and returns its
+        output ``(B, H')`` and its new state, in the same shapes for every label. It must not change
+        its arguments.
+    joiner : callable
+        ``joiner(frames, predicted)`` maps ``(B, H)`` and ``(B, H')`` to logits or log-probabilities
+        ``(B, V)``, and must not change its arguments. A class at -inf is never emitted. Row `i`
+        need not belong to utterance `i`, since several frames of one utterance are tried at once.
+        So put whatever belongs to an utterance into `encoded` or `state`, not into a closure.
+    encoded : array (B, T, H)
+        The encoder's output, for `B` utterances of at most `T` frames. Padding may hold anything.
+        Half precision reaches the joiner as it is, and is scored in float32.
+    frames_lengths : int array (B,)
+        Each utterance's number of frames, from 0 to `T`.
+    state : tree of arrays (B, ...) or None or GreedyState
+        The predictor's first state, with the batch axis first in every array. Or, to carry on with
+        a stream, the `state` of the result for its previous chunk.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The one that the model was trained with: "rnnt", "rna" (or "modified"), "constrained", a
+        `TDT` or a `MultiBlank`. For the last two, scores are not those of the loss: `sigma` is not
+        subtracted, and a path ends with any arc that reaches or passes the last frame. A TDT blank
+        of duration 0 moves on by one frame.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens, and costs one more call
+        of each network, to learn the number of classes.
+    max_symbols : int, default 10
+        The most labels on one frame. After that many, the path takes a blank of one frame, whose
+        log-probability counts in the score.
 
     Returns
     -------
-    hypotheses
-        Each utterance's labels and their frames, the log-probability of its path, and a
-        `GreedyState`. None of them carries gradient.
+    hypotheses : Hypotheses
+        `labels` and their `frames`, both ``(B, W)`` and padded with -1, `lengths` ``(B,)``, the
+        log-probability of each path as `scores` ``(B,)``, and a `GreedyState` as `state`. `W` is
+        ``T * max_symbols``, or `T` if every label moves on to a later frame.
+
+    Notes
+    -----
+    - It works under `jax.jit` and ``torch.compile(fullgraph=True)``. Outside a compiler the loops
+      run in Python, and each turn waits for the device, so in JAX use `jit`.
+    - Under `torch.compile`, each turn copies the labels so far, which makes long utterances slow.
+    - `torch.vmap` and CUDA graphs cannot hold a loop whose length depends on the data.
+    - NaN from the joiner gives that utterance NaN scores. So does a length that is out of range,
+      where it cannot be checked (under a compiler, or on a GPU).
+    - Processes that decode different data call the networks different numbers of times. Gather a
+      sharded model first.
 
     Examples
     --------
@@ -224,15 +252,15 @@ def greedy(
     (array([[ 1,  2, -1, -1, -1, -1]]), array([[ 0,  2, -1, -1, -1, -1]]))
     """
     be = resolve(encoded, frames_lengths, *trees.leaves(state))
-    arcs, max_symbols = search_topology(topology, max_symbols)
+    searched, max_symbols = search_topology(topology, max_symbols)
     with be.scope():
         chunk = check_chunk(be, encoded, frames_lengths)
         state = check_state(be, state, chunk, GreedyState)
-    model = Model(be, predictor, joiner, chunk, arcs, blank)
+    model = Model(be, predictor, joiner, chunk, searched, blank)
     with be.scope():
         if not isinstance(state, GreedyState):
             zeros = be.xp.zeros_like(chunk.lengths)
             state = GreedyState(*model.start(state), cast_to(be, zeros, chunk.dtype), zeros, zeros)
-        result = _decode(be, model, chunk, state, arcs, max_symbols)
+        result = _decode(be, model, chunk, state, searched, max_symbols)
     model.close()
     return result

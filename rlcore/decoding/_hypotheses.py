@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rlcore_backends import Array, Backend, resolve
+from rlcore_backends import Array, Backend, resolve, trees
 
 from .._array_ops import cast_to, count_true
 from .._compile import fused
@@ -14,18 +14,35 @@ PADDING = -1
 
 
 class GreedyState(NamedTuple):
-    """Where `greedy` stopped. Pass it as `state` with the next chunk of the stream.
+    """Where `greedy` stopped in `B` streams. Pass it as `state` with their next chunk.
+
+    Every array has the batch axis first, so `trees.take` and `trees.concatenate` can regroup
+    streams. To get a new stream's state in this form, decode no frames from the predictor's first
+    state. It can be pickled. `torch.load` needs its class in `torch.serialization.safe_globals`.
 
     Attributes
     ----------
-    predicted, predictor_state
-        What the predictor returned for the last label.
-    scores
-        Shape ``(B,)``: the log-probability of the path so far.
-    frames_seen
-        Shape ``(B,)``: the length of the stream so far.
-    frames_to_skip
-        Shape ``(B,)``: by how many frames the last duration reached beyond the stream's end.
+    predicted : array (B, ...)
+        The predictor's output after the last label.
+    predictor_state : tree of arrays (B, ...) or None
+        The predictor's state after the last label.
+    scores : array (B,)
+        The log-probability of the path so far.
+    frames_seen : int array (B,)
+        The length of the stream so far.
+    frames_to_skip : int array (B,)
+        By how many frames the last duration reached beyond the end of the chunk.
+
+    Examples
+    --------
+    >>> def predictor(labels, state):
+    ...     return np.zeros((len(labels), 3)), state
+    >>> chunk, state = np.eye(3)[None, [1, 0]], None
+    >>> for _ in range(3):
+    ...     result = rlcore.decoding.greedy(predictor, np.add, chunk, [2], state, topology="rna")
+    ...     state = result.state
+    >>> state.frames_seen, result.frames
+    (array([6]), array([[ 4, -1]]))
     """
 
     predicted: Array
@@ -36,22 +53,40 @@ class GreedyState(NamedTuple):
 
 
 class BeamState(NamedTuple):
-    """Where `beam_search` stopped. Pass it as `state` with the next chunk of the stream.
+    """Where `beam_search` stopped in `B` streams. Pass it as `state` with their next chunk.
+
+    Every array has the batch axis first, so `trees.take` and `trees.concatenate` can regroup
+    streams. To get a new stream's state in this form, decode no frames from the predictor's first
+    state. It can be pickled. `torch.load` needs its class in `torch.serialization.safe_globals`.
 
     Attributes
     ----------
-    predicted, predictor_state
-        What the predictor returned for each hypothesis's last label, with the leading axes
-        ``(B, beam)``.
-    scores
-        Shape ``(B, beam, longest duration + 1)``: entry `d` is the log-probability of the
-        hypothesis's paths that go on after skipping `d` frames.
-    frames_seen
-        Shape ``(B,)``: the length of the stream so far.
-    hashes
-        Shape ``(B, beam, 2)``: 64 bits that stand for each hypothesis's whole transcript.
-    parents
-        Shape ``(B, beam)``: which hypothesis of the previous chunk each one continues.
+    predicted : array (B, beam, ...)
+        The predictor's output after each hypothesis's last label.
+    predictor_state : tree of arrays (B, beam, ...) or None
+        The predictor's state after that label.
+    scores : array (B, beam, D + 1)
+        Entry `d` is the log-probability of the hypothesis's paths that skip the first `d` frames of
+        the next chunk. `D` is the topology's longest duration.
+    frames_seen : int array (B,)
+        The length of the stream so far.
+    hashes : int32 array (B, beam, 2)
+        A 64-bit hash of each hypothesis's whole transcript.
+    parents : int array (B, beam)
+        Which hypothesis of the previous chunk each one continues.
+
+    Examples
+    --------
+    >>> def predictor(labels, state):
+    ...     return np.zeros((len(labels), 3)), state
+    >>> def decode(probs, state):
+    ...     chunk = np.log([[probs]])  # of one frame
+    ...     return rlcore.decoding.beam_search(predictor, np.add, chunk, [1], state, topology="rna")
+    >>> first = decode([0.1, 0.5, 0.4], None)
+    >>> second = decode([0.9, 0.05, 0.05], first.state)
+    >>> parent = second.state.parents[0, 0]  # which the best hypothesis continues
+    >>> first.labels[0, parent], second.labels[0, 0]
+    (array([1]), array([-1]))
     """
 
     predicted: Array
@@ -63,22 +98,34 @@ class BeamState(NamedTuple):
 
 
 class Hypotheses(NamedTuple):
-    """The result of decoding. Beam search adds a beam axis after the batch axis, best first.
+    """The transcripts of `B` utterances, as `greedy` and `beam_search` return them.
+
+    The shapes below are those of `greedy`. Beam search adds a beam axis after the batch axis, with
+    the best hypothesis first.
 
     Attributes
     ----------
-    labels
-        Shape ``(B, W)``: the labels that this call emitted, padded with -1. `W` is the most that
-        its frames allow: ``T * max_symbols``, or `T` if every label moves on to a later frame.
-    lengths
-        Shape ``(B,)``: how many labels there are.
-    frames
-        Shape ``(B, W)``: each label's frame, counted from the stream's start and padded with -1.
-    scores
-        Shape ``(B,)``: the log-probability, from the stream's start. A place in the beam that no
-        transcript fills has -inf, and no labels.
-    state
-        A `GreedyState` or a `BeamState`, to carry on from.
+    labels : int array (B, W)
+        The labels that this call emitted, padded with -1. `W` is the most that its `T` frames
+        allow: ``T * max_symbols``, or `T` if every label moves on to a later frame.
+    lengths : int array (B,)
+        How many labels there are.
+    frames : int array (B, W)
+        Each label's frame, counted from the stream's start and padded with -1.
+    scores : array (B,)
+        The log-probability, from the stream's start. If there are fewer transcripts than the beam
+        holds, the rest have -inf, and no labels.
+    state : GreedyState or BeamState
+        Pass it to the same decoder with the stream's next chunk.
+
+    Examples
+    --------
+    >>> def predictor(labels, state):
+    ...     return np.zeros((len(labels), 3)), state
+    >>> encoded = np.eye(3)[[[1, 0, 2], [0, 2, 0]]]
+    >>> result = rlcore.decoding.greedy(predictor, np.add, encoded, [3, 2], None, topology="rna")
+    >>> [labels[:n].tolist() for labels, n in zip(result.labels, result.lengths)]
+    [[1, 2], [2]]
     """
 
     labels: Array
@@ -115,6 +162,7 @@ def _trimmed(be: Backend, x: Array, lengths: Array) -> Array:
 
 @fused
 def _padding_last(be: Backend, labels: Array, frames: Array) -> tuple[Array, Array]:
+    """Move each row's padding behind its labels, which keep their order."""
     order = be.xp.argsort(cast_to(be, labels == PADDING, be.xp.int8), axis=-1, stable=True)
     return be.take_along(labels, order, axis=-1), be.take_along(frames, order, axis=-1)
 
@@ -122,17 +170,18 @@ def _padding_last(be: Backend, labels: Array, frames: Array) -> tuple[Array, Arr
 def concatenate(chunks: Sequence[Hypotheses]) -> Hypotheses:
     """Join the results of a stream's consecutive chunks into that of the whole.
 
-    In beam search, this follows each hypothesis back through the ones that it continues.
+    In beam search, this follows each hypothesis back through the ones that it continues. For a
+    running transcript, call it on its own last result and the new chunk.
 
     Parameters
     ----------
-    chunks
+    chunks : list of Hypotheses
         Results of one decoder, each decoded from the state of the one before. Any of them may
         itself come from `concatenate`.
 
     Returns
     -------
-    hypotheses
+    hypotheses : Hypotheses
         With the last chunk's scores and state. `labels` and `frames` are as wide as the longest
         transcript. Under a compiler or on a GPU they are as wide as those of all chunks together.
 
@@ -151,8 +200,9 @@ def concatenate(chunks: Sequence[Hypotheses]) -> Hypotheses:
     """
     _check_chunks(chunks)
     be = resolve(*[chunk.labels for chunk in chunks])
-    xp, scores, state = be.xp, chunks[-1].scores, chunks[-1].state
     with be.scope():
+        chunks = [x if be.owns(x.labels) else trees.map(be.asarray, x) for x in chunks]
+        xp, scores, state = be.xp, chunks[-1].scores, chunks[-1].state
         labels = [_trimmed(be, chunk.labels, chunk.lengths) for chunk in chunks]
         frames = [_trimmed(be, chunk.frames, chunk.lengths) for chunk in chunks]
         if isinstance(state, BeamState):

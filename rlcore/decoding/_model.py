@@ -42,13 +42,16 @@ class Model:
 
     def start(self, state: Any) -> Prediction:
         """Return the prediction for each utterance before its first label."""
-        be, blank = self._be, self._blank
-        batch, encoded = self._chunk.lengths.shape[0], self._chunk.encoded
-        if blank < 0:  # only the joiner's output tells which class that is, so try both on zeros
-            trial = self._call_predictor(be.full((batch,), 0, be.index), state)
-            silence = be.full((batch, encoded.shape[1]), 0, encoded.dtype)
-            _, blank = self.join(silence, trial.predicted)
-        return self._call_predictor(be.full((batch,), blank, be.index), state)
+        if self._blank < 0:
+            return self._predict_first(self._checked_blank(state), state)
+        try:
+            return self._predict_first(self._blank, state)
+        except Exception:
+            # An embedding fails on a blank that is out of range, before the joiner has shown the
+            # number of classes. Check the blank only now, so that good calls cost no trial run.
+            if self._blank > 0:
+                self._checked_blank(state)
+            raise
 
     def predict(self, labels: Array, before: Prediction) -> Prediction:
         """Return the prediction after one more label, in the shapes and dtypes of `before`."""
@@ -68,7 +71,7 @@ class Model:
             raise ValueError(f"predictor must keep the structure of its state: {error}") from None
 
     def join(self, encoded: Array, predicted: Array) -> tuple[Array, int]:
-        """Return the logits in the dtype of the scores, and the blank's class from the start."""
+        """Return the logits in the dtype of the scores, and the blank's non-negative class."""
         be, rows = self._be, encoded.shape[0]
         logits = self._joiner(encoded, predicted)
         if not be.owns(logits) or logits.ndim != 2 or logits.shape[0] != rows:
@@ -83,6 +86,20 @@ class Model:
         """Mark that neither function will be called again."""
         self._predictor.close()
         self._joiner.close()
+
+    def _predict_first(self, label: int, state: Any) -> Prediction:
+        """Call the predictor with the same `label` for every utterance."""
+        be, batch = self._be, self._chunk.lengths.shape[0]
+        return self._call_predictor(be.full((batch,), label, be.index), state)
+
+    def _checked_blank(self, state: Any) -> int:
+        """Return the blank's non-negative class, after trying both networks on zeros.
+
+        Only the joiner's output tells how many classes there are.
+        """
+        batch, encoded = self._chunk.lengths.shape[0], self._chunk.encoded
+        silence = self._be.full((batch, encoded.shape[1]), 0, encoded.dtype)
+        return self.join(silence, self._predict_first(0, state).predicted)[1]
 
     def _call_predictor(self, labels: Array, state: Any) -> Prediction:
         be, rows = self._be, labels.shape[0]

@@ -16,7 +16,7 @@ from .._array_ops import along, cast_to
 from .._compile import fused
 from .._topologies import Topology
 from ._arcs import Arcs, likeliest_arcs
-from ._beams import Beam, extended_hashes, likeliest, merged, only, pick
+from ._beams import Beam, extended_hashes, keep_only, likeliest, merged, pick
 from ._history import new_nodes, nodes_of_row
 
 #: Slots for the predictor's results, for each place in a beam: one for an active hypothesis, one
@@ -36,12 +36,12 @@ class Search(NamedTuple):
 
 
 class Extensions(NamedTuple):
-    """What the predictor must do for a round's new transcripts. Each has shape ``(B * size,)``."""
+    """The transcripts that a round made by adding a label. Each field has shape ``(B * size,)``."""
 
-    survives: Array
-    labels: Array
-    parent_slots: Array
-    slots: Array
+    survives: Array  # whether it is still in a beam, so that the predictor must run on it
+    labels: Array  # the label that was added
+    parent_slots: Array  # where the predictor's state before that label is
+    slots: Array  # where the predictor's new result goes
 
 
 def first_slots(be: Backend, batch: int, size: int) -> Array:
@@ -82,10 +82,11 @@ def _extend(
         nodes=nodes_of_row(be, search.rounds + 1, batch, size),
         slots=_free_slots(be, search),
     )
-    return only(be, extensions, exists), parents, labels
+    return keep_only(be, extensions, exists), parents, labels
 
 
 def _either(be: Backend, flags: Array, chosen: Beam, other: Beam) -> Beam:
+    """Return the beam `chosen` for the utterances whose flag is true, and `other` for the rest."""
     return trees.map(lambda x, y: be.xp.where(along(be, flags, x), x, y), chosen, other)
 
 
@@ -104,7 +105,7 @@ def play_round(
     """Return the search after one round, the predictor's work, and a new row for the history.
 
     `logit_rows` has shape ``(B, size)``, and gives the row of `logits` for each hypothesis that
-    `is_on_frame`.
+    `is_on_frame` flags.
     """
     xp, active = be.xp, search.active
     batch, size, durations = active.scores.shape
@@ -115,10 +116,12 @@ def play_round(
     is_nan = on_frame & xp.any(xp.isnan(arcs.blank_scores), axis=-1)
     on_frame = on_frame & ~is_nan
 
+    # Hypotheses leave the frame by a blank, or have paths that already skip it.
     by_blanks = xp.where(on_frame[..., None], active.scores[..., :1] + arcs.blank_scores, -math.inf)
     leaving = xp.where(is_now, -math.inf, xp.logaddexp(active.scores, by_blanks))
     waiting = merged(be, search.waiting, active._replace(scores=leaving))
 
+    # Extend by labels. An extension whose label takes time leaves the frame too.
     may_emit = on_frame & (search.symbols < max_symbols)[:, None]
     extensions, parents, labels = _extend(be, search, arcs, may_emit, blank)
     if max(topology.label_durations) > 0:
@@ -133,12 +136,12 @@ def play_round(
     survives = stays | xp.any(holds_slot & (totals > -math.inf)[:, None, :], axis=2)
 
     running, frame_goes_on = search.frame < lengths, xp.any(stays, axis=1)
-    # Entry 0 of a waiting hypothesis is -inf, so rolling it to the end brings the others nearer.
+    # On the next frame, every path is one frame nearer. A roll does that, as entry 0 is -inf.
     on_next_frame = waiting._replace(scores=xp.roll(waiting.scores, -1, axis=-1))
     next_active = _either(be, frame_goes_on, extensions._replace(scores=staying), on_next_frame)
     after = Search(
         active=_either(be, running, next_active, active),
-        waiting=only(be, waiting, frame_goes_on),
+        waiting=keep_only(be, waiting, frame_goes_on),
         frame=xp.where(running & ~frame_goes_on, search.frame + 1, search.frame),
         symbols=xp.where(frame_goes_on, search.symbols + 1, 0),
         has_nan=search.has_nan | xp.any(is_nan, axis=1),

@@ -269,6 +269,17 @@ def test_bad_input_is_refused_by_name(decode, name, value, message):
 
 
 @both_decoders
+def test_a_blank_that_breaks_the_predictors_embedding_is_refused_by_name(decode):
+    def embedding_of(classes):
+        return lambda labels, state: (np.eye(3)[:classes][labels], state)
+
+    with pytest.raises(ValueError, match="blank must be below the 3 classes, got 3"):
+        decode(**SOUND | {"predictor": embedding_of(3)}, blank=3)
+    with pytest.raises(IndexError):  # the blank is right, and the embedding is too small
+        decode(**SOUND | {"predictor": embedding_of(2)}, blank=2)
+
+
+@both_decoders
 def test_a_whole_result_is_not_taken_for_a_state(decode):
     with pytest.raises(TypeError, match="got the whole result"):
         decode(**SOUND | {"state": decode(**SOUND)})

@@ -98,3 +98,15 @@ def test_chunks_that_do_not_belong_together_are_refused():
     for options in ({"beam": 3}, {"topology": TOPOLOGIES["tdt"]}):
         with pytest.raises(ValueError, match=r"state.scores must .* this beam and topology"):
             decoding.beam_search(*arguments[:4], beams.state, **options)
+
+
+@both_decoders
+@pytest.mark.only("torch", kernels=True)
+def test_a_stream_carries_on_from_numpy_copies_with_wider_integers(lib, decode):
+    toy, (encoded, lengths, state) = Toy("rnnt"), lib(utterances([9, 7]))
+    model, options = toy.on(lib), toy.options(max_symbols=2)
+    first = decode(*model, encoded[:, :4, :], [4, 4], state, **options)
+    saved = trees.map(lambda x: x.astype(np.int64) if x.dtype.kind == "i" else x, host(first))
+    rest = decode(*model, encoded[:, 4:, :], [5, 3], saved.state, **options)
+    whole = decode(*model, encoded, lengths, state, **options)
+    assert_same(decoding.concatenate([saved, rest]), whole)

@@ -12,5 +12,7 @@ The words used throughout:
   is the costs after averaging and reduction.
 - An arc's flow is the share of that weight whose paths take the arc. It is minus the gradient of
   the cost with respect to the arc's score.
+- A sweep is the forward-backward algorithm, which gives the costs and the flows.
+- A row is one cell of the batch, once the axes of samples, frames and positions are flattened.
 - `samples` is an `(N, 4)` table that locates each sample's cells; see `layout.Layout`.
 """

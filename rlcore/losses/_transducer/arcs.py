@@ -17,7 +17,7 @@ Grid = tuple[int, int]  # upper bounds on any sample's frames and label position
 
 
 class CellScores(NamedTuple):
-    """What the joiner says at each cell, or the flows or gradients of that."""
+    """The scores of each cell. The same type holds their flows, or their gradients."""
 
     label: Array  # (rows,)
     blanks: Array  # (1 + big_blanks, rows)
@@ -42,7 +42,8 @@ def _arc_scores(be: Backend, scores: CellScores, topology: Topology) -> tuple[Ar
         label, blanks = label - topology.sigma, blanks - topology.sigma
     if not topology.duration_logits:
         return blanks, label[None, :]
-    if 0 not in topology.label_durations[1:]:  # 0 is first or absent, so a slice will do
+    # A blank cannot have duration 0. If that duration is first or absent, a slice leaves it out.
+    if 0 not in topology.label_durations[1:]:
         above_zero = durations[-len(topology.blank_durations) :, :]
     else:
         rows = [durations[i, :] for i, d in enumerate(topology.label_durations) if d > 0]
@@ -51,6 +52,7 @@ def _arc_scores(be: Backend, scores: CellScores, topology: Topology) -> tuple[Ar
 
 
 def lattice_options(topology: Topology, grid: Grid, *, flows: bool, best: bool) -> dict[str, int]:
+    """Return the keyword arguments of the `lattice` primitive."""
     return {
         "ends_with_blank": 1 if topology.ends_with_blank else 0,
         "best": int(best),
@@ -71,12 +73,15 @@ def sweep(
     flows: bool,
     best: bool = False,
 ) -> tuple[Array, ...]:
-    """Return the costs, and with `flows` also those of the blank and the label arcs."""
+    """Return the costs, and with `flows` also the flows of the blank arcs and of the label arcs.
+
+    With `best`, only each sample's likeliest path counts, as in the Viterbi algorithm.
+    """
     options = lattice_options(topology, grid, flows=flows, best=best)
     return lattice(be, *_arc_scores(be, scores, topology), samples, **options)
 
 
-def summed(be: Backend, arc_flows: Array) -> Array:
+def total_flow(be: Backend, arc_flows: Array) -> Array:
     """Add up the flows of each cell's blank arcs, or those of its label arcs."""
     return arc_flows[0, :] if arc_flows.shape[0] == 1 else be.xp.sum(arc_flows, axis=0)
 
@@ -86,11 +91,12 @@ def cell_flows(
 ) -> CellScores:
     """Return the flows of the cell scores, given those of the arcs.
 
-    What label arcs add to the flows of blanks and durations is scaled up by FastEmit. The label's
-    own flow is not yet, since the backward pass can do that for nothing.
+    FastEmit scales up the gradient of label arcs. Where those arcs include a blank's or a
+    duration's score, that part is scaled here. The label's own flow is scaled in the backward pass,
+    which multiplies it by a factor anyway.
     """
     xp = be.xp
-    label = summed(be, label_flows)
+    label = total_flow(be, label_flows)
     if topology.label_pays_blank:
         from_row_before = xp.concat([xp.zeros_like(label[:1]), label[: label.shape[0] - 1]])
         blank_flows = blank_flows + fastemit_scale * from_row_before[None, :]
@@ -101,4 +107,4 @@ def cell_flows(
         if duration == 0:  # which no blank arc has
             by_blanks.insert(i, xp.zeros_like(label))
     durations = xp.stack(by_blanks) + fastemit_scale * label_flows
-    return CellScores(label, summed(be, blank_flows)[None, :], durations)
+    return CellScores(label, total_flow(be, blank_flows)[None, :], durations)

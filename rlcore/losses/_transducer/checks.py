@@ -13,7 +13,8 @@ from ..._array_ops import ArrayLike
 from ..._primitives.cells import is_label
 from ..._topologies import Topology
 
-_NORMALIZED_WITHIN = 0.1  # bfloat16 log-probabilities are off by less
+# How far from 0 the log-sum-exp of log-probabilities may be. Rounding to bfloat16 moves it less.
+_NORMALIZED_WITHIN = 0.1
 
 
 class Vocabulary(NamedTuple):
@@ -158,8 +159,11 @@ def compact_offsets(name: str, frames_lengths: Array, labels_lengths: Array, row
     return np.cumsum(sizes) - sizes
 
 
-def warn_if_unnormalized(first_cells: Array, vocabulary: Vocabulary) -> None:
-    """Look at the tokens of each sample's first cell, and at its durations if it has any."""
+def warn_if_unnormalized(first_cells: Array, vocabulary: Vocabulary, stacklevel: int = 5) -> None:
+    """Warn if the probabilities in some sample's first cell clearly do not sum to 1.
+
+    Tokens and durations are summed separately. The default `stacklevel` names the caller of a loss.
+    """
     tokens, durations = np.split(first_cells, [vocabulary.size], axis=1)
     for part, where in ((tokens, ""), (durations, " over its durations")):
         with np.errstate(all="ignore"):
@@ -170,6 +174,6 @@ def warn_if_unnormalized(first_cells: Array, vocabulary: Vocabulary) -> None:
                 f"log_probs is not normalised: the first cell of sample {suspects[0]} has "
                 f"log-sum-exp {totals[suspects[0]]:.3g}{where}, not 0. If these are logits, pass "
                 "from_logits=True.",
-                stacklevel=5,
+                stacklevel=stacklevel,
             )
             return

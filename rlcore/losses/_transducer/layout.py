@@ -164,7 +164,10 @@ def check_cells(
     labels_lengths: ArrayLike,
     vocabulary: Vocabulary,
 ) -> tuple[Array, Array]:
-    """Return the `samples` and the classes of cells of `shape`, `(N, T, U)`."""
+    """Check padded labels and lengths, and return `Layout.samples` and the classes in `shape`.
+
+    `shape` is `(N, T, U)`.
+    """
     cells = _check_targets(be, shape, labels, frames_lengths, labels_lengths, None, vocabulary)
     with be.scope():
         return cells.samples, be.xp.reshape(cells.classes, shape)
@@ -180,14 +183,18 @@ def check_padded(
     delay_penalty: Array,
     vocabulary: Vocabulary,
     from_logits: bool,
+    stacklevel: int = 5,
 ) -> Layout:
-    """Check a batch with `(N, T, U, V)` scores, and return its layout."""
+    """Check a batch with `(N, T, U, V)` scores, and return its layout.
+
+    `stacklevel` goes to `checks.warn_if_unnormalized`.
+    """
     shape = tuple(log_probs.shape[:3])
     cells = _check_targets(
         be, shape, labels, frames_lengths, labels_lengths, delay_penalty, vocabulary
     )
     if not from_logits and (first_cells := be.known(log_probs[:, 0, 0, :])) is not None:
-        checks.warn_if_unnormalized(first_cells, vocabulary)
+        checks.warn_if_unnormalized(first_cells, vocabulary, stacklevel)
     return cells
 
 

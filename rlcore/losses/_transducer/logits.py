@@ -11,7 +11,7 @@ from .arcs import CellScores
 
 
 def _log_softmax(be: Backend, durations: Array) -> Array:
-    """Normalise along the first axis, which is too short for the kernel of rows to pay."""
+    """Return the log-softmax over the first axis, which is too short for a kernel to be faster."""
     xp = be.xp
     peak = xp.max(durations, axis=0, keepdims=True)
     durations = durations - xp.where(peak == -math.inf, 0.0, peak)
@@ -22,7 +22,10 @@ def _log_softmax(be: Backend, durations: Array) -> Array:
 def gather(
     be: Backend, rows: Array, classes: Array, *, topology: Topology, blank: int, from_logits: bool
 ) -> tuple[CellScores, Array, Array]:
-    """Return the cell scores, and the peak and mass of each row's softmax over its tokens."""
+    """Return the cell scores, and each row's peak and mass, which the gradient needs.
+
+    The peak is the largest of the tokens' logits, and the mass is ``sum(exp(logits - peak))``.
+    """
     label, blanks, durations, peaks, masses = gather_scores(
         be,
         rows,
@@ -50,7 +53,7 @@ def scatter(
     blank: int,
     from_logits: bool,
 ) -> Array:
-    """Return the gradient of `gather`, which gave the `durations`, `peaks` and `masses`."""
+    """Return the gradient of the `rows`. `durations`, `peaks` and `masses` come from `gather`."""
     xp = be.xp
     d_label, d_blanks, d_durations = d_scores
     if from_logits and durations.shape[0]:

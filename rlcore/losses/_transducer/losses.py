@@ -11,7 +11,7 @@ from ..._compile import fused
 from ..._topologies import RNA, Topology, TopologyLike, check_topology
 from . import checks, layout, rules
 from .arcs import Grid
-from .grid import LossOptions, check_options, cost_gradients, reduce_costs
+from .reduction import LossOptions, check_options, cost_gradients, reduce_costs
 
 
 def transducer_loss(
@@ -158,56 +158,85 @@ def rnnt_loss(
 ) -> ArrayT:
     """Return the RNN transducer's loss (Graves 2012), with warp-rnnt's signature.
 
-    A sample of `T` frames and `L` labels costs minus the log of the summed probability of all
-    paths from ``(0, 0)``. A blank moves from ``(t, u)`` to ``(t + 1, u)``, a label moves to
-    ``(t, u + 1)``, and a path ends with the blank at ``(T - 1, L)``.
+    A sample's cost is minus the log-probability of its labels, summed over all their alignments to
+    its frames. An alignment is a path through cells ``(t, u)``: frame `t`, after `u` labels. A
+    blank moves to ``(t + 1, u)``, and a label to ``(t, u + 1)``. With the probabilities `p` of the
+    blank and of the next label at each cell, and for a sample of `frames` and `L` labels::
 
-    Only `log_probs` carries gradient, and only a first derivative in reverse mode. Padding may
-    hold anything, and gets gradient 0. Where values cannot be checked, a bad sample costs NaN.
+        alpha[0, 0] = 1
+        alpha[t, u] = alpha[t - 1, u] * p_blank[t - 1, u] + alpha[t, u - 1] * p_label[t, u - 1]
+        cost = -log(alpha[frames - 1, L] * p_blank[frames - 1, L])
+
+    Gradients: only `log_probs` carries gradient, and its padding gets exactly 0. Only a first
+    derivative in reverse mode exists; any other raises.
 
     Parameters
     ----------
-    log_probs
-        Shape ``(N, T, U, V)``, in any float precision.
-    labels
-        Shape ``(N, U - 1)``.
-    frames_lengths, labels_lengths
-        Shape ``(N,)``.
-    average_frames
-        Divide each cost by its own number of frames, before the reduction.
-    reduction
-        None or "none", "sum", "mean" over the batch, or "mean_volume": the sum, divided by the
-        batch's number of labels.
-    blank
-        The blank's class. A negative one counts from the end.
-    gather
-        Changes nothing: the arcs are always gathered.
-    fastemit_lambda
-        Scale the label arcs' gradient by ``1 + fastemit_lambda`` (Yu et al. 2021), not the cost.
-    compact
-        Take `log_probs` of shape ``(sum(T * (L + 1)), V)``, ordered by sample, frame and label
-        position, and `labels` of shape ``(sum(L),)``.
-    topology
-        Another lattice in place of RNN-T's: "rna" or "modified", which is that of `rna_loss`;
-        "constrained", in which its label also pays for the blank at ``(t, u + 1)``; a `TDT`; or a
-        `MultiBlank`.
-    from_logits
-        Apply the log-softmax here, which is faster and takes less memory.
-    delay_penalty
-        Add ``delay_penalty * ((T - 1) / 2 - t)`` to each label arc's score (Kang et al. 2022).
-    zero_infinity
+    log_probs : array (N, T, U, V)
+        The joiner's log-probabilities of `V` classes, for `N` samples, `T` frames and `U` label
+        positions, one more than the most labels. Any float precision. Padding may hold anything.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. Padding may hold anything.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    gather : bool, default False
+        Changes nothing. It is accepted for warp-rnnt's sake.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    compact : bool, default False
+        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
+        and label position, and all samples' labels in one vector. There are
+        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        Another lattice in place of RNN-T's. In "rna" or "modified", a label moves to
+        ``(t + 1, u + 1)``, as in `rna_loss`. "constrained" is the same, but a label's probability
+        is multiplied by the blank's at ``(t, u + 1)``. In a `TDT` or a `MultiBlank`, arcs may skip
+        frames. For a `TDT`, `V` includes the durations.
+    from_logits : bool, default False
+        Take logits, and apply the log-softmax here, which is faster and takes less memory than
+        doing it first. Without it, clearly unnormalised input on the host draws a warning.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
         Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
 
     Returns
     -------
-    loss
-        Shape ``(N,)``, or a scalar after a reduction.
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range. The message names the sample. Where values cannot be
+        checked (under a compiler, or on a GPU), that sample costs NaN with gradient 0 instead, and
+        the other samples are right.
+
+    Notes
+    -----
+    Where kernels do not run, prefer a padded batch to a compact one. Under a compiler, a compact
+    batch's longest sample is unknown, so memory grows with ``rows * N * len(labels)``. Outside one,
+    two lengths are read back from a GPU.
 
     Examples
     --------
-    >>> logits = np.zeros((1, 3, 3, 4), np.float32)
-    >>> rlcore.losses.rnnt_loss(logits, [[1, 2]], [3], [2], from_logits=True).round(4)
-    array([5.1397], dtype=float32)
+    Two samples, of 3 and 2 frames and of 2 and 1 labels, where all 4 classes are equally likely:
+
+    >>> logits, labels = np.zeros((2, 3, 3, 4), np.float32), [[1, 2], [3, -1]]
+    >>> rlcore.losses.rnnt_loss(logits, labels, [3, 2], [2, 1], from_logits=True).round(4)
+    array([5.1397, 3.4657], dtype=float32)
     """
     return transducer_loss(
         log_probs,
@@ -245,28 +274,74 @@ def rna_loss(
 ) -> ArrayT:
     """Return the recurrent neural aligner's loss (Sak et al. 2017), with warp-rna's signature.
 
-    It is `rnnt_loss` with one output per frame: a label moves to ``(t + 1, u + 1)``, and a path
-    ends at ``(T, L)``. A sample with more labels than frames has no path.
+    It is `rnnt_loss` with exactly one output on each frame: from cell ``(t, u)``, a blank moves to
+    ``(t + 1, u)``, and a label to ``(t + 1, u + 1)``. For a sample of `frames` and `L` labels::
+
+        alpha[0, 0] = 1
+        alpha[t + 1, u] = alpha[t, u] * p_blank[t, u] + alpha[t, u - 1] * p_label[t, u - 1]
+        cost = -log(alpha[frames, L])
+
+    A sample with more labels than frames has no path, and costs infinity.
+
+    Gradients: only `log_probs` carries gradient, and its padding gets exactly 0. Only a first
+    derivative in reverse mode exists; any other raises.
 
     Parameters
     ----------
-    log_probs
-        Shape ``(N, T, U, V)``. Only it carries gradient: a first derivative in reverse mode.
-    labels
-        Shape ``(N, U - 1)``.
-    frames_lengths, labels_lengths
-        Shape ``(N,)``. The options are those of `rnnt_loss`.
+    log_probs : array (N, T, U, V)
+        The joiner's log-probabilities of `V` classes, for `N` samples, `T` frames and `U` label
+        positions, one more than the most labels. Any float precision. Padding may hold anything.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. Padding may hold anything.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    gather : bool, default False
+        Changes nothing. It is accepted for warp-rnnt's sake.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    compact : bool, default False
+        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
+        and label position, and all samples' labels in one vector. There are
+        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+    from_logits : bool, default False
+        Take logits, and apply the log-softmax here, which is faster and takes less memory than
+        doing it first. Without it, clearly unnormalised input on the host draws a warning.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
+        Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
 
     Returns
     -------
-    loss
-        Shape ``(N,)``, or a scalar after a reduction.
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range. The message names the sample. Where values cannot be
+        checked (under a compiler, or on a GPU), that sample costs NaN with gradient 0 instead, and
+        the other samples are right.
 
     Examples
     --------
-    >>> logits = np.zeros((1, 3, 3, 4), np.float32)
-    >>> rlcore.losses.rna_loss(logits, [[1, 2]], [3], [2], from_logits=True).round(4)
-    array([3.0603], dtype=float32)
+    The second sample has two labels for its one frame:
+
+    >>> logits, labels = np.zeros((2, 3, 3, 4), np.float32), [[1, 2], [3, 1]]
+    >>> rlcore.losses.rna_loss(logits, labels, [3, 1], [2, 2], from_logits=True).round(4)
+    array([3.0603,    inf], dtype=float32)
     """
     return transducer_loss(
         log_probs,
@@ -303,9 +378,73 @@ def rnnt_loss_and_grad(
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
 ) -> tuple[ArrayT, ArrayT]:
-    """Return `rnnt_loss` and the gradient of its sum, for libraries without autodiff.
+    """Return `rnnt_loss` and its gradient, for libraries without autodiff, such as NumPy and CuPy.
 
-    The gradient has the shape and dtype of `log_probs`. Both results are constants to autodiff.
+    Gradients: neither result carries gradient. Both are constants to autodiff.
+
+    Parameters
+    ----------
+    log_probs : array (N, T, U, V)
+        The joiner's log-probabilities of `V` classes, for `N` samples, `T` frames and `U` label
+        positions, one more than the most labels. Any float precision. Padding may hold anything.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. Padding may hold anything.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    gather : bool, default False
+        Changes nothing. It is accepted for warp-rnnt's sake.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    compact : bool, default False
+        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
+        and label position, and all samples' labels in one vector. There are
+        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The arcs of the lattice: "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a
+        `MultiBlank`, as in `rnnt_loss`.
+    from_logits : bool, default False
+        Take logits, and apply the log-softmax here, which is faster and takes less memory than
+        doing it first. Without it, clearly unnormalised input on the host draws a warning.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
+        Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
+
+    Returns
+    -------
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+    gradient : array (N, T, U, V)
+        Of ``loss.sum()`` with respect to `log_probs`, in its shape and dtype. Padding gets 0.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range. The message names the sample. Where values cannot be
+        checked (under a compiler, or on a GPU), that sample costs NaN with gradient 0 instead, and
+        the other samples are right.
+
+    Examples
+    --------
+    One step of gradient descent on the logits lowers the loss:
+
+    >>> logits, targets = np.zeros((1, 3, 3, 4)), ([[1, 2]], [3], [2])
+    >>> before, gradient = rlcore.losses.rnnt_loss_and_grad(logits, *targets, from_logits=True)
+    >>> after = rlcore.losses.rnnt_loss(logits - gradient, *targets, from_logits=True)
+    >>> before.round(2), after.round(2)
+    (array([5.14]), array([3.64]))
     """
     return transducer_loss(
         log_probs,
@@ -342,7 +481,71 @@ def rna_loss_and_grad(
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
 ) -> tuple[ArrayT, ArrayT]:
-    """Return `rna_loss` and the gradient of its sum, as `rnnt_loss_and_grad` does."""
+    """Return `rna_loss` and its gradient, for libraries without autodiff, such as NumPy and CuPy.
+
+    Gradients: neither result carries gradient. Both are constants to autodiff.
+
+    Parameters
+    ----------
+    log_probs : array (N, T, U, V)
+        The joiner's log-probabilities of `V` classes, for `N` samples, `T` frames and `U` label
+        positions, one more than the most labels. Any float precision. Padding may hold anything.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. Padding may hold anything.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    gather : bool, default False
+        Changes nothing. It is accepted for warp-rnnt's sake.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    compact : bool, default False
+        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
+        and label position, and all samples' labels in one vector. There are
+        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+    from_logits : bool, default False
+        Take logits, and apply the log-softmax here, which is faster and takes less memory than
+        doing it first. Without it, clearly unnormalised input on the host draws a warning.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
+        Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
+
+    Returns
+    -------
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+    gradient : array (N, T, U, V)
+        Of ``loss.sum()`` with respect to `log_probs`, in its shape and dtype. Padding gets 0.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range. The message names the sample. Where values cannot be
+        checked (under a compiler, or on a GPU), that sample costs NaN with gradient 0 instead, and
+        the other samples are right.
+
+    Examples
+    --------
+    One step of gradient descent on the logits lowers the loss:
+
+    >>> logits, targets = np.zeros((1, 3, 3, 4)), ([[1, 2]], [3], [2])
+    >>> before, gradient = rlcore.losses.rna_loss_and_grad(logits, *targets, from_logits=True)
+    >>> after = rlcore.losses.rna_loss(logits - gradient, *targets, from_logits=True)
+    >>> before.round(2), after.round(2)
+    (array([3.06]), array([2.22]))
+    """
     return transducer_loss(
         log_probs,
         labels,

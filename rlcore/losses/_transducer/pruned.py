@@ -13,13 +13,15 @@ from ..._compile import fused
 from ..._topologies import Topology, TopologyLike, check_topology
 from . import checks, layout
 from .band import check_band, gather_band, transducer_band, width_needed
-from .grid import LossOptions, Planes, check_options, grid_align, grid_loss, joiner_planes
+from .planes import Planes, align_from_planes, joiner_planes, loss_from_planes
+from .reduction import LossOptions, check_options
 
-# Pickles name this module for the two functions that it imports from `band`.
+# Older pickles look for `gather_band` and `transducer_band` in this module.
 __all__ = ["gather_band", "pruned_transducer_align", "pruned_transducer_loss", "transducer_band"]
 
 
 def _check_width(be: Backend, width: int, samples: Array, topology: Topology) -> None:
+    """Raise if the lengths are known and some sample has no path in a band of this `width`."""
     if (known := be.known(samples)) is None:
         return
     frames, num_labels = known[:, layout.FRAMES], known[:, layout.LABELS]
@@ -102,7 +104,7 @@ def _align(
     blank: int,
 ) -> Array:
     planes, samples = _planes(be, be.stop_gradient(logits), band, samples, classes, topology, blank)
-    return grid_align(be, planes, samples, topology=topology)
+    return align_from_planes(be, planes, samples, topology=topology)
 
 
 @fused
@@ -119,7 +121,7 @@ def _loss(
     options: LossOptions,
 ) -> Array:
     planes, samples = _planes(be, logits, band, samples, classes, options.topology, blank)
-    return grid_loss(be, planes, samples, fastemit_scale, delay_penalty, options=options)
+    return loss_from_planes(be, planes, samples, fastemit_scale, delay_penalty, options=options)
 
 
 def pruned_transducer_loss(
@@ -137,34 +139,76 @@ def pruned_transducer_loss(
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
 ) -> ArrayT:
-    """Return the loss over the paths that stay within a band, which is never below the exact loss.
+    """Return the transducer loss over the paths that stay within a band (Kuang et al. 2022).
 
-    With a band as wide as `U`, the two are equal. Only `logits` carries gradient, and only a first
-    derivative in reverse mode.
+    The joiner then runs on only `width` cells of each frame. With the paths of `rnnt_loss`::
+
+        cost = -log(sum of the probabilities of the paths within the band)
+
+    That is never below the exact cost, and equals it with a band as wide as `U`. To get the
+    inputs, call `simple_transducer_loss`, `transducer_band`, `gather_band` and your joiner, in that
+    order. Train on a weighted sum of the simple loss and this one.
+
+    Gradients: only `logits` carries gradient. Only a first derivative in reverse mode exists; any
+    other raises.
 
     Parameters
     ----------
-    logits
-        Shape ``(N, T, width, V)``: the joiner's output on `gather_band`'s.
-    band
-        Shape ``(N, T, width)``, from `transducer_band`.
-    labels
-        Shape ``(N, U - 1)``.
-    frames_lengths, labels_lengths
-        Shape ``(N,)``.
-    topology
-        Any that `rnnt_loss` takes. The options not listed here are those of `rnnt_loss`.
+    logits : array (N, T, width, V)
+        The joiner's logits of `V` classes on the output of `gather_band`, for `N` samples of at
+        most `T` frames.
+    band : int array (N, T, width)
+        Consecutive label positions for each frame, from `transducer_band`.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. `U` counts the label positions.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The arcs of the lattice: "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a
+        `MultiBlank`, as in `rnnt_loss`. Use the one that the band was made for.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
+        Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
 
     Returns
     -------
-    loss
-        Shape ``(N,)``, or a scalar after a reduction.
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range, or the band is too narrow for a sample's labels, in
+        which case the message gives the width needed. Where values cannot be checked (under a
+        compiler, or on a GPU), that sample costs NaN instead.
 
     Examples
     --------
-    >>> logits, band = np.zeros((1, 2, 2, 4), np.float32), [[[0, 1], [1, 2]]]  # of one path
-    >>> rlcore.losses.pruned_transducer_loss(logits, band, [[1, 2]], [2], [2]).round(4)
-    array([5.5452], dtype=float32)
+    All steps, with a joiner that only adds. A band of 3 of the 5 positions loses some paths:
+
+    >>> from rlcore import losses
+    >>> encoded, predicted = np.zeros((1, 6, 8)), np.zeros((1, 5, 8))
+    >>> labels, lengths = [[1, 2, 3, 4]], ([6], [4])
+    >>> exact, occupancy = losses.simple_transducer_loss(encoded, predicted, labels, *lengths)
+    >>> band = losses.transducer_band(occupancy, *lengths, width=3)
+    >>> logits = np.add(*losses.gather_band(encoded, predicted, band))
+    >>> exact.round(2), losses.pruned_transducer_loss(logits, band, labels, *lengths).round(2)
+    (array([15.96]), array([17.21]))
     """
     be = resolve(
         logits, band, labels, frames_lengths, labels_lengths, fastemit_lambda, delay_penalty
@@ -196,21 +240,44 @@ def pruned_transducer_align(
 ) -> ArrayT:
     """Return the frame at which the likeliest path within a band emits each label.
 
-    The arguments are those of `pruned_transducer_loss`. If the likeliest of all paths lies within
-    the band, the result is that of `transducer_align`.
+    If the likeliest of all paths lies within the band, the result is that of `transducer_align`.
+
+    Gradients: the result is integers, and carries none.
+
+    Parameters
+    ----------
+    logits : array (N, T, width, V)
+        The joiner's logits of `V` classes on the output of `gather_band`, for `N` samples of at
+        most `T` frames.
+    band : int array (N, T, width)
+        Consecutive label positions for each frame, from `transducer_band`.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. `U` counts the label positions.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The arcs of the lattice: "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a
+        `MultiBlank`, as in `rnnt_loss`. Use the one that the band was made for.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
 
     Returns
     -------
-    frames
-        Shape ``(N, U - 1)``. Padding gets -1, as does every label of a sample with no path.
+    frames : int array (N, U - 1)
+        Each label's frame. Padding gets -1, as does every label of a sample with no path.
 
     Examples
     --------
+    This band reaches position 2 only on frame 2, so the second label cannot come sooner:
+
     >>> logits, band = np.zeros((1, 3, 2, 4)), [[[0, 1], [0, 1], [1, 2]]]
     >>> rlcore.losses.pruned_transducer_align(logits, band, [[1, 2]], [3], [2])
     array([[0, 2]])
     """
     batch = logits, band, labels, frames_lengths, labels_lengths
-    be, arcs = resolve(*batch), check_topology(topology)
-    arrays, blank = _check_batch(be, *batch, arcs, blank)
-    return _align(be, *arrays, topology=arcs, blank=blank)
+    be, checked_topology = resolve(*batch), check_topology(topology)
+    arrays, blank = _check_batch(be, *batch, checked_topology, blank)
+    return _align(be, *arrays, topology=checked_topology, blank=blank)

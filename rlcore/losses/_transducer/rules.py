@@ -1,7 +1,8 @@
 """The costs of a batch of lattices, and their hand-written gradients.
 
-A rule's backward function gets the cotangent, every input of the forward function, and what that
-function saved. A name such as `d_label` is the gradient with respect to the label's scores.
+Each `FirstOrder` rule pairs a forward function with a backward one. The latter gets the gradient
+of the result, every input of the forward function, and what that function saved if `save` was set.
+A name such as `d_label` is the gradient with respect to the label's scores.
 """
 
 import math
@@ -143,14 +144,14 @@ def _mix(be: Backend, rnnt_weight: Array, row_samples: Array, tdt: Any, rnnt: An
     costs = weighted(be, 1 - rnnt_weight, tdt[0]) + weighted(be, rnnt_weight, rnnt[0])
     if len(tdt) == 1:
         return (costs,)
-    # A sample to which only one of the two leaves a path still costs infinity, with gradient 0.
+    # A sample that has a path in only one of the two lattices costs infinity, with gradient 0.
     has_path = be.xp.astype(costs != math.inf, costs.dtype)
 
     def scaled(weight: Array, flows: Any) -> CellScores:
         return _score_gradients(be, -weight * has_path, row_samples, 1, CellScores(*flows))
 
-    ours, plain = scaled(1 - rnnt_weight, tdt[1:]), scaled(rnnt_weight, rnnt[1:])
-    return costs, ours.label + plain.label, ours.blanks + plain.blanks, ours.durations
+    of_tdt, of_rnnt = scaled(1 - rnnt_weight, tdt[1:]), scaled(rnnt_weight, rnnt[1:])
+    return costs, of_tdt.label + of_rnnt.label, of_tdt.blanks + of_rnnt.blanks, of_tdt.durations
 
 
 def _loss_forward(
@@ -179,8 +180,8 @@ def _loss_forward(
     inputs = label, blanks, durations, samples, fastemit_scale
     results = _lattice_forward(be, *inputs, save=save, topology=topology, grid=grid)
     if rnnt_weight.ndim == 0:
-        plain = _lattice_forward(be, *inputs, save=save, topology=RNNT, grid=grid)
-        results = _mix(be, rnnt_weight, row_samples, results, plain)
+        of_rnnt = _lattice_forward(be, *inputs, save=save, topology=RNNT, grid=grid)
+        results = _mix(be, rnnt_weight, row_samples, results, of_rnnt)
     costs, *flows = results
     if from_logits and not has_bonus:  # rounding can lift a probability just above 1
         costs = clamp(be, costs, 0.0)

@@ -14,7 +14,8 @@ from ..._compile import fused
 from ..._primitives.softmax import normalized
 from ..._topologies import Topology, TopologyLike, check_topology
 from . import checks, layout
-from .grid import LossOptions, check_options, grid_loss
+from .planes import loss_from_planes
+from .reduction import LossOptions, check_options
 
 # Sums of probabilities are kept above this, since the gradient divides by them.
 _SMALLEST_SUM = {"float32": 1e-30, "float64": 1e-300}
@@ -77,7 +78,7 @@ def _occupancy(be: Backend, blank_flows: Array, label_flows: Array, topology: To
     has_path = sum(xp.sum(flow[:, :1, :], axis=2, keepdims=True) for flow in moving)
     is_start = (be.arange(max_frames)[:, None] == 0) & (be.arange(positions) == 0)
     occupancy = xp.where(is_start, has_path, 0.0)
-    # It enters each later frame, or passes over it, by one arc that left an earlier frame.
+    # A path enters each later frame, or jumps over it, by one arc that left an earlier frame.
     for flow, duration in zip(flows, durations, strict=True):
         for _ in range(duration):
             flow = xp.concat(
@@ -110,7 +111,7 @@ def _loss(
     blanks = [blank - i for i in range(1 + topology.big_blanks)]
     am, lm = xp.where(is_frame, am, 0.0), xp.where(is_position, lm, 0.0)
     duration_planes = []
-    if count := topology.duration_logits:  # they are so few that their sum can be formed
+    if count := topology.duration_logits:  # so few that an (N, T, U, count) array is affordable
         durations = normalized(be, am[:, :, None, -count:] + lm[:, None, :, -count:])
         duration_planes = [durations[..., i] for i in range(count)]
         am, lm = am[..., :-count], lm[..., :-count]
@@ -124,7 +125,7 @@ def _loss(
         am_only = normalized(be, am + log_unigram[:, None, :])
         sources = zip(planes, lm_planes, _am_planes(be, am_only, labels, blanks), strict=True)
         planes = [_smoothed(be, smoothing, *scores) for scores in sources]
-    loss, blank_flows, label_flows = grid_loss(
+    loss, blank_flows, label_flows = loss_from_planes(
         be,
         (*planes, *duration_planes),
         samples,
@@ -153,44 +154,95 @@ def simple_transducer_loss(
     delay_penalty: ArrayLike = 0.0,
     zero_infinity: bool = False,
 ) -> tuple[ArrayT, ArrayT]:
-    """Return the loss of a joiner that adds two sets of logits (Kuang et al. 2022), and occupancy.
+    """Return the loss of a joiner that only adds two sets of logits, and where its paths lie.
 
-    Without smoothing it is the loss of ``encoder_logits[:, :, None] + predictor_logits[:, None]``,
-    an array that is never formed. Both inputs carry a first derivative in reverse mode.
-    A cell's scores are too low where the two sides agree on less than 1e-30 of their probability,
-    or 1e-300 in float64.
+    This is the first step of pruned training (Kuang et al. 2022): `transducer_band` takes the
+    occupancy. Without smoothing, the loss is that of::
+
+        logits = encoder_logits[:, :, None] + predictor_logits[:, None]
+        rnnt_loss(logits, labels, frames_lengths, labels_lengths, from_logits=True)
+
+    But that array is never formed, since its softmax normaliser is a matrix product.
+
+    Gradients: `encoder_logits` and `predictor_logits` carry gradient into the loss. The occupancy
+    and the two scales carry none. Only a first derivative in reverse mode exists; any other raises.
 
     Parameters
     ----------
-    encoder_logits, predictor_logits
-        Shapes ``(N, T, V)`` and ``(N, U, V)``.
-    labels
-        Shape ``(N, U - 1)``.
-    frames_lengths, labels_lengths
-        Shape ``(N,)``.
-    topology
-        Any that `rnnt_loss` takes. The options not listed here are those of `rnnt_loss`.
-    lm_only_scale, am_only_scale
-        The shares of each arc's log-probability that come from the predictor alone, and from the
-        encoder with the sample's mean predicted distribution. They add up to at most 1. A `TDT`'s
-        durations are not smoothed.
+    encoder_logits : array (N, T, V)
+        The encoder's logits of `V` classes, for `N` samples of at most `T` frames. For a `TDT`, `V`
+        includes the durations. Padding may hold anything.
+    predictor_logits : array (N, U, V)
+        The predictor's logits after 0 to ``U - 1`` labels. Padding may hold anything.
+    labels : int array (N, U - 1)
+        Each sample's target classes, none of which is a blank. Padding may hold anything.
+    frames_lengths : int array (N,)
+        Each sample's number of frames, from 1 to `T`.
+    labels_lengths : int array (N,)
+        Each sample's number of labels, from 0 to ``U - 1``.
+    topology : str or TDT or MultiBlank, default "rnnt"
+        The arcs of the lattice: "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a
+        `MultiBlank`, as in `rnnt_loss`.
+    blank : int, default 0
+        The blank's class. A negative one counts from the end of the tokens. With only two classes
+        that is refused, since to warp-rnnt it means input that is already gathered.
+    lm_only_scale : float, default 0.0
+        Smoothing: the share of each token's log-probability that comes from the predictor (the
+        language model) alone. A `TDT`'s durations are not smoothed.
+    am_only_scale : float, default 0.0
+        The share that comes from the encoder (the acoustic model) and a prior over the classes. The
+        prior is the sample's own mean prediction, so no sample's loss depends on the rest of the
+        batch. The two shares add up to at most 1.
+    average_frames : bool, default False
+        Divide each sample's cost by its number of frames, before the reduction.
+    reduction : str, default None
+        None or "none" for each sample's cost, "sum", "mean" over the batch, or "mean_volume": the
+        sum, divided by the batch's number of labels.
+    fastemit_lambda : float, default 0.0
+        At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
+        model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
+    delay_penalty : float, default 0.0
+        Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
+        `t`, which favours early labels (Kang et al. 2022).
+    zero_infinity : bool, default False
+        Let a sample with no path cost 0 instead of infinity. Its gradient is 0 either way.
 
     Returns
     -------
-    loss
-        Shape ``(N,)``, or a scalar after a reduction.
-    occupancy
-        Shape ``(N, T, U)``: the probability that exactly `u` labels come before frame `t`, for
-        `transducer_band`. It carries no gradient.
+    loss : array (N,) or ()
+        Each sample's cost, or a scalar after a reduction. Half precision gives float32.
+    occupancy : array (N, T, U)
+        The posterior probability that exactly `u` labels come before frame `t`.
+
+    Raises
+    ------
+    ValueError
+        If a length or a label is out of range. The message names the sample. Where values cannot be
+        checked (under a compiler, or on a GPU), that sample costs NaN with gradient 0 instead, and
+        the other samples are right.
+
+    Notes
+    -----
+    The normaliser, ``softmax(encoder_logits) @ softmax(predictor_logits).mT``, is floored at 1e-30,
+    or 1e-300 in float64. Where the two sides disagree by more, as random logits of deviation 30 do,
+    the loss comes out too high.
+
+    Autocast and TF32 do not lower the precision of that product. To ensure this, Torch and CuPy
+    compute it in float64. On Torch devices other than the CPU and CUDA, run the backward pass
+    outside autocast.
 
     Examples
     --------
+    With equal logits, the 6 alignments of 2 labels to 3 frames are equally likely:
+
     >>> logits = np.zeros((1, 3, 4), np.float32)
     >>> loss, occupancy = rlcore.losses.simple_transducer_loss(logits, logits, [[1, 2]], [3], [2])
-    >>> loss.round(4), (occupancy * 6).round()
-    (array([5.1397], dtype=float32), array([[[6., 0., 0.],
-            [3., 2., 1.],
-            [1., 2., 3.]]], dtype=float32))
+    >>> loss.round(4)
+    array([5.1397], dtype=float32)
+    >>> (6 * occupancy[0]).round()
+    array([[6., 0., 0.],
+           [3., 2., 1.],
+           [1., 2., 3.]], dtype=float32)
     """
     be = resolve(
         encoder_logits,

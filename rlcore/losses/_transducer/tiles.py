@@ -15,7 +15,7 @@ from ..._array_ops import ArrayLike, along, cast_to, padded
 from ..._keys import draw, single_key
 from ..._topologies import Topology
 from . import checks, layout
-from .grid import Planes, joiner_planes
+from .planes import Planes, joiner_planes
 
 # A CPU is quickest while a tile stays in its cache. A GPU needs enough work for each launch.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 12, 1 << 16
@@ -140,7 +140,7 @@ def score_by_tiles(
     tile_size: int | None,
     rng: Any,
 ) -> tuple[Planes, Array]:
-    """Check these arguments of `tiled_transducer_loss`, and return the planes and the `samples`."""
+    """Check the arguments, run the joiner on each tile, and return the planes and `samples`."""
     callback = be.callback(_checks.function("joiner", joiner))
     encoder_dtype, predictor_dtype = checks.joiner_dtypes(be, encoded, predicted)
     # The inputs are widened, so that their gradients add up over the tiles in float32.
@@ -158,6 +158,7 @@ def score_by_tiles(
 
     def score(encoded: Array, predicted: Array, classes: Array, key: Array) -> Planes:
         logits = join(encoded[:, :, None, :], predicted[:, None, :, :], key)
+        logits = _checks.stored_floats(be, "the joiner's logits", logits)
         planes = joiner_planes(be, logits, classes, topology, vocabulary.blank)
         return tuple([cast_to(be, plane, predicted.dtype) for plane in planes])
 
@@ -182,9 +183,12 @@ def score_by_tiles(
         if batch == 0:
             planes = score(encoded, predicted, classes, key)
         else:
-            # Where each new shape is compiled, cutting off the padding would not pay.
-            cuts = not (be.compiles or is_tracing())
-            lengths = checks.host_lengths(be, frames_lengths, labels_lengths) if cuts else None
+            # Cutting off the padding gives each block its own shape, which a compiler would have to
+            # compile anew.
+            cuts_padding = not (be.compiles or is_tracing())
+            lengths = (
+                checks.host_lengths(be, frames_lengths, labels_lengths) if cuts_padding else None
+            )
             planes = _score_batch(
                 be, score_tile, tile_size, encoded, predicted, classes, key, lengths
             )

@@ -189,6 +189,17 @@ def test_empty_transcripts_and_an_empty_batch(lib):
     assert_equal(none, np.zeros(0))
 
 
+@pytest.mark.only("numpy", "torch")
+def test_integer_logits_count_as_floats(lib):
+    def joiner(a, b):
+        xp = rlcore.namespace(a)
+        return xp.astype(a + b, xp.int32)
+
+    zeros = lib(np.zeros((1, 3, 4)))
+    costs = losses.tiled_transducer_loss(joiner, zeros, zeros, [[1, 2]], [3], [2])
+    assert_close(costs, np.array([5 * np.log(4) - np.log(6)]))  # 6 paths of 5 arcs
+
+
 @pytest.mark.parametrize(
     ("joiner", "options", "message"),
     [

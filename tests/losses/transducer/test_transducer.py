@@ -317,6 +317,13 @@ def test_raw_logits_draw_a_warning_at_the_callers_line(lib, compact):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.only("numpy", kernels=True)
+def test_an_alignment_warns_at_the_callers_line_too(lib):
+    with pytest.warns(UserWarning, match="pass from_logits=True") as caught:
+        losses.transducer_align(*lib(random_batch(0)))
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
