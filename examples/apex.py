@@ -18,7 +18,8 @@ import rlcore
 from rlcore.distributions import EpsilonGreedy
 
 EPSILONS, ENVS, GAMMA = (0.4, 0.05), 4, 0.99
-STEPS, UPDATES, EVALUATE_EVERY = 32, 64, 8  # of one round, and the rounds between evaluations
+STEPS, UPDATES = 32, 64  # in one round: steps of each environment, and updates of the learner
+EVALUATE_EVERY = 8  # rounds
 
 
 @ray.remote(num_cpus=0.5)
@@ -45,6 +46,7 @@ class Actor:
 
 
 def start_round(actors, network, steps):
+    """Send the network to the actors, and start them playing without waiting for them."""
     on_host = [{name: rlcore.to_numpy(x) for name, x in layer.items()} for layer in network]
     return [actor.play.remote(on_host, steps) for actor in actors]
 
@@ -63,17 +65,17 @@ def main():
     seeds = itertools.count(len(EPSILONS) * args.seed)
     actors = [Actor.remote(buffer, epsilon, next(seeds)) for epsilon in EPSILONS]
     learner, curve = Learner(new_network(rng, (4, 128, 128, 2))), {}
-    ray.get(start_round(actors, learner.network, 4 * STEPS))
+    ray.get(start_round(actors, learner.network, 4 * STEPS))  # warm-up, worth four rounds
     with tqdm(range(1, args.updates // UPDATES + 1), unit="round") as progress:
-        for number in progress:
+        for round_number in progress:
             playing = start_round(actors, learner.network, STEPS)
             learner.train(buffer, UPDATES)
             ray.get(playing)  # so that the ratio of steps to updates is the same on any machine
-            if number % EVALUATE_EVERY == 0:
-                steps = (number + 4) * STEPS * ENVS * len(actors)
+            if round_number % EVALUATE_EVERY == 0:
+                steps = (round_number + 4) * STEPS * ENVS * len(actors)
                 curve[steps] = evaluate(learner.network, "CartPole-v1", seed=steps)
                 progress.set_postfix(mean_return=curve[steps])
-                if curve[steps] >= 495:
+                if curve[steps] >= 495:  # above SOLVED, so that new episodes pass too
                     break
     buffer.close()
 

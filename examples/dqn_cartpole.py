@@ -28,7 +28,7 @@ TRAIN_EVERY, UPDATES, BATCH_SIZE = 128, 64, 128
 
 
 def compiled(function):
-    """JAX is fast only under `jit`. The other libraries run a function as it is."""
+    """Return `function` under `jit` on JAX, which is slow without it, and unchanged elsewhere."""
     if rlcore.namespace().__name__ != "jax.numpy":
         return function
     import jax
@@ -47,11 +47,11 @@ def new_network(rng, sizes):
 @compiled
 def forward(network, x):
     """Return the input of each layer, and then the Q values."""
-    values = [x]
+    activations = [x]
     for layer in network:
         x = x @ layer["weight"] + layer["bias"][..., None, :]
-        values.append(x := x if layer is network[-1] else x.clip(0))
-    return values
+        activations.append(x := x if layer is network[-1] else x.clip(0))  # ReLU
+    return activations
 
 
 def backward(network, inputs, gradient):
@@ -64,11 +64,11 @@ def backward(network, inputs, gradient):
     return xp.concat(parts)
 
 
-def adam(network, moments, gradient, rate):
+def adam(network, moments, gradient, step_size):
     """Return the new network, and the new means of the gradient and of its square."""
     mean = 0.9 * moments[0] + 0.1 * gradient
     square = 0.999 * moments[1] + 0.001 * gradient * gradient
-    change = rate * mean / (rlcore.namespace(square).sqrt(square) + 1e-8)
+    change = step_size * mean / (rlcore.namespace(square).sqrt(square) + 1e-8)
     layers, end = [{} for _ in network], 0
     for old, new in zip(network, layers, strict=True):
         for name in ("weight", "bias"):
@@ -78,17 +78,18 @@ def adam(network, moments, gradient, rate):
 
 
 @compiled
-def update(network, moments, target, batch, rate):
-    """Take one step on the Huber loss of the TD errors, and return those too."""
+def update(network, moments, target, batch, step_size):
+    """Take one step on the Huber loss of the TD errors, and return the TD errors too."""
     *inputs, q = forward(network, batch.obs)
-    values, selector = (forward(net, batch.next_obs)[-1] for net in (target, network))
+    target_next_q, online_next_q = (forward(net, batch.next_obs)[-1] for net in (target, network))
     td_errors = rlcore.losses.double_q_learning(
-        q, batch.action, batch.reward, batch.discount, values, selector
+        q, batch.action, batch.reward, batch.discount, target_next_q, online_next_q
     )
-    slopes = td_errors.clip(-1, 1) * batch.weights / -BATCH_SIZE
+    # The gradient of the mean weighted Huber loss with respect to the Q value of the action taken.
+    d_loss_d_q = td_errors.clip(-1, 1) * batch.weights / -BATCH_SIZE
     taken = batch.action[:, None] == rlcore.asarray(range(q.shape[1]))
-    gradient = backward(network, inputs, taken * slopes[:, None])
-    return *adam(network, moments, gradient, rate), td_errors
+    gradient = backward(network, inputs, taken * d_loss_d_q[:, None])
+    return *adam(network, moments, gradient, step_size), td_errors
 
 
 @compiled
@@ -105,14 +106,17 @@ class Learner:
         self.moments = 0.0, 0.0
 
     def train(self, buffer, updates):
-        """Take some steps towards targets from the network as it is now."""
+        """Make `updates` updates, with the network as it is now as the target network."""
         target = self.network
         for _ in range(updates):
             self.steps += 1
-            rate = self.learning_rate * math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)
+            # This folds Adam's bias correction into the learning rate.
+            step_size = (
+                self.learning_rate * math.sqrt(1 - 0.999**self.steps) / (1 - 0.9**self.steps)
+            )
             batch = buffer.sample(BATCH_SIZE)
             self.network, self.moments, td_errors = update(
-                self.network, self.moments, target, batch, rate
+                self.network, self.moments, target, batch, step_size
             )
             buffer.update_priorities(batch.ids, td_errors)
 
@@ -154,7 +158,7 @@ def main():
             if step % EVALUATE_EVERY == 0:
                 curve[step] = evaluate(learner.network, "CartPole-v1", seed=step)
                 progress.set_postfix(mean_return=curve[step])
-                if curve[step] >= 495:  # a margin, so that new episodes reach the mark too
+                if curve[step] >= 495:  # above SOLVED, so that new episodes pass too
                     break
 
     score = evaluate(learner.network, "CartPole-v1", seed=10**6)

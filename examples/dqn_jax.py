@@ -29,8 +29,12 @@ def physics(obs, action):
     """Advance the cart and pole of Barto et al. (1983) by 20 ms, and say whether they failed."""
     _, speed, angle, spin = obs.T
     push = (20.0 * action - 10 + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
-    torque = (9.8 * jnp.sin(angle) - push * jnp.cos(angle)) / (2 / 3 - jnp.cos(angle) ** 2 / 22)
-    obs += 0.02 * jnp.stack([speed, push - torque * jnp.cos(angle) / 22, spin, torque], axis=1)
+    angular_acc = (9.8 * jnp.sin(angle) - push * jnp.cos(angle)) / (
+        2 / 3 - jnp.cos(angle) ** 2 / 22
+    )
+    obs += 0.02 * jnp.stack(
+        [speed, push - angular_acc * jnp.cos(angle) / 22, spin, angular_acc], axis=1
+    )
     return obs, (jnp.abs(obs[:, 0]) > 2.4) | (jnp.abs(obs[:, 2]) > jnp.radians(12))
 
 
@@ -41,35 +45,37 @@ def q_values(network, x):
 
 
 def loss(network, target, batch):
-    after = q_values(target, batch.next_obs), q_values(network, batch.next_obs)
+    # The online network chooses the next action, and the target network gives its value.
+    next_q = q_values(target, batch.next_obs), q_values(network, batch.next_obs)
     td_errors = rlcore.losses.double_q_learning(
-        q_values(network, batch.obs), batch.action, batch.reward, batch.discount, *after
+        q_values(network, batch.obs), batch.action, batch.reward, batch.discount, *next_q
     )
     return jnp.mean(batch.weights * rlcore.losses.huber_loss(td_errors)), td_errors
 
 
 def step(carry, t, key):
-    network, target, moments, buffer, obs, age = carry
+    """Act once in each environment, store the steps, and make one update."""
+    network, target, opt_state, buffer, obs, episode_step = carry
     act_key, reset_key, sample_key = jax.random.split(jax.random.fold_in(key, t), 3)
 
     epsilon = jnp.maximum(0.05, 1 - t / EXPLORATION_STEPS)
     action = rlcore.distributions.EpsilonGreedy(q_values(network, obs), epsilon).sample(act_key)
     next_obs, terminated = physics(obs, action)
-    truncated = age + 1 == TIME_LIMIT
+    truncated = episode_step + 1 == TIME_LIMIT
     buffer = replay.add(buffer, obs, action, jnp.ones(ENVS), next_obs, terminated, truncated)
     done = terminated | truncated
-    obs, age = (
+    obs, episode_step = (
         jnp.where(done[:, None], reset(reset_key, ENVS), next_obs),
-        jnp.where(done, 0, age + 1),
+        jnp.where(done, 0, episode_step + 1),
     )
 
     batch = replay.sample(buffer, sample_key, BATCH_SIZE, beta=jnp.minimum(1, 0.4 + t / 50_000))
     gradient, td_errors = jax.grad(loss, has_aux=True)(network, target, batch)
     buffer = replay.update_priorities(buffer, batch.ids, td_errors)
-    updates, moments = optimizer.update(gradient, moments)
+    updates, opt_state = optimizer.update(gradient, opt_state)
     network = optax.apply_updates(network, updates)
     target = optax.periodic_update(network, target, t, TARGET_EVERY)
-    return (network, target, moments, buffer, obs, age), None
+    return (network, target, opt_state, buffer, obs, episode_step), None
 
 
 @functools.partial(jax.jit, donate_argnums=0)  # so that the buffer is updated in place
@@ -94,7 +100,7 @@ def evaluate(network, key):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=40, help="give up after this many")
+    parser.add_argument("--rounds", type=int, default=40, help="give up next_q this many")
     parser.add_argument("--plot", metavar="FILE", help="save the learning curve")
     args = parser.parse_args()
 
@@ -112,7 +118,7 @@ def main():
         carry, steps = train(carry, start, next(keys)), (start + STEPS_PER_ROUND) * ENVS
         curve[steps] = float(evaluate(carry[0], next(keys)))
         print(f"{steps:7} steps, {time.perf_counter() - started:5.1f} s: {curve[steps]:.1f}")
-        if curve[steps] >= 495:  # a margin, so that new episodes reach the mark too
+        if curve[steps] >= 495:  # above SOLVED, so that new episodes pass too
             break
 
     score = evaluate(carry[0], next(keys))

@@ -26,7 +26,7 @@ TASK, SOLVED, SIZES, MEMBERS, UPDATES = "Acrobot-v1", -100, (6, 64, 64, 3), 10, 
 
 
 def play(population, envs, buffer, epsilon, rng):
-    """Let every member play one episode, all in one batch. Return their returns and the steps."""
+    """Play and store one episode of each member. Return their returns, and the steps in all."""
     obs, _ = envs.reset(seed=int(rlcore.random.randint(rng, (), 0, 2**30)))
     observations, steps, finished = [obs], [], np.zeros(MEMBERS, bool)
     while not finished.all():
@@ -39,7 +39,7 @@ def play(population, envs, buffer, epsilon, rng):
 
     observations = np.stack(observations)
     actions, rewards, terminated, done = trees.stack(steps)
-    lengths = done.argmax(axis=0) + 1
+    lengths = done.argmax(axis=0) + 1  # environments restart, but only the first episode counts
     for i, n in enumerate(lengths):
         buffer.add_episode(
             observations[: n + 1, i],
@@ -69,12 +69,12 @@ def main():
     curve, steps = {}, 0
     with tqdm(range(args.generations), unit="generation") as progress:
         for _ in progress:
-            fitness, played = play(population, envs, buffer, 0.05, rng)
+            fitness, new_steps = play(population, envs, buffer, 0.05, rng)
             champion = evolution.get_member(population, evolution.elite_select(fitness, 1)[0])
-            steps += played
+            steps += new_steps
             curve[steps] = evaluate(champion, TASK, seed=int(steps))
             progress.set_postfix(champion=curve[steps], population=np.mean(fitness))
-            if curve[steps] >= SOLVED + 15:  # a margin, so that new episodes reach the mark too
+            if curve[steps] >= SOLVED + 15:  # above SOLVED, so that new episodes pass too
                 break
             learner.train(buffer, UPDATES)
             population = evolution.next_generation(

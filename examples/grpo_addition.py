@@ -1,4 +1,4 @@
-"""GRPO teaches a small language model to answer sums rightly and briefly, in Torch."""
+"""GRPO teaches a small language model to answer sums correctly and briefly, in Torch."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rlcore import losses
 
-PROMPTS, GROUP, MAX_TOKENS = 4, 8, 14
+PROMPTS, GROUP, MAX_TOKENS = 4, 8, 14  # prompts per update, replies per prompt, tokens per reply
 MICRO_BATCH, MAX_HELD_OUT = 16, 200
 
 
@@ -31,14 +31,14 @@ def encode(tokenizer, pairs):
 
 
 def complete(model, tokenizer, pairs, **sampling):
-    """Return prompts with their completions, and a reward for each."""
+    """Return the tokens and masks of prompts with their completions, the rewards, and the texts."""
     prompts = encode(tokenizer, pairs).to(model.device)
     sequences = model.generate(**prompts, max_new_tokens=MAX_TOKENS, **sampling)
     completions = sequences[:, prompts.input_ids.shape[1] :]
     is_end = torch.isin(
         completions, torch.tensor(model.generation_config.eos_token_id).to(sequences)
     )
-    valid = is_end.cumsum(1) - is_end.long() == 0  # up to the first end, and including it
+    valid = is_end.cumsum(1) - is_end.long() == 0  # up to and including the first end token
 
     # A reply earns 1 if it ends in time, and its last number is the sum.
     texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
@@ -71,23 +71,23 @@ def learn(model, optimizer, batch, rewards):
     """Take one step on fresh samples, and return the mean entropy of the tokens that took part."""
     advantages = losses.group_advantages(rewards.reshape(PROMPTS, GROUP)).flatten()
     informative = advantages.nonzero()[:, 0]  # a group of equal rewards teaches nothing
-    tokens, entropy = batch["valid"][informative].sum(), 0.0
-    if not tokens:
+    num_tokens, entropy = batch["valid"][informative].sum(), 0.0
+    if not num_tokens:
         return None
     optimizer.zero_grad()
     for rows in informative.split(MICRO_BATCH):
-        part = {name: x[rows] for name, x in batch.items()}
-        log_probs, entropies = score(model, **part)
+        micro_batch = {name: x[rows] for name, x in batch.items()}
+        log_probs, entropies = score(model, **micro_batch)
         loss = losses.grpo_loss(
             log_probs,
-            log_probs,
+            log_probs,  # also the old ones, since each batch is used for only one step
             advantages[rows],
-            part["valid"],
+            micro_batch["valid"],
             normalize="token",
-            denominator=tokens,  # that of the whole batch, so that the parts add up to its loss
+            denominator=num_tokens,  # of the whole batch, so that the micro-batches' losses add up
         )
         loss.backward()
-        entropy += float(entropies.detach().sum() / tokens)
+        entropy += float(entropies.detach().sum() / num_tokens)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     return entropy
@@ -128,7 +128,7 @@ def main():
     )
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
 
-    # a + b and b + a stay on the same side of the split.
+    # Each pair occurs once, in a random order, so no held-out a + b is trained on as b + a.
     pairs = list(itertools.combinations_with_replacement(range(args.largest + 1), 2))
     pairs = [pair[:: random.choice((1, -1))] for pair in random.sample(pairs, len(pairs))]
     count = min(MAX_HELD_OUT, max(1, len(pairs) // 5))

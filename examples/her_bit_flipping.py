@@ -73,15 +73,21 @@ def collect(network, envs, buffer):
 
 
 def learn(network, optimizer, buffer, hindsight):
-    """Take some steps of double Q-learning, towards targets from the network as it is now."""
+    """Make some double Q-learning updates, with a copy of the network as the target network."""
     target = copy.deepcopy(network)
     for _ in range(UPDATES):
         batch = buffer.sample(BATCH_SIZE, hindsight=hindsight)
         with torch.no_grad():
-            values = target(batch.next_obs).clamp(-1 / (1 - GAMMA), 0)  # the range of all returns
-            selector = network(batch.next_obs)
+            # Rewards are -1 or 0, so every return lies within these bounds.
+            target_next_q = target(batch.next_obs).clamp(-1 / (1 - GAMMA), 0)
+            online_next_q = network(batch.next_obs)
         td_errors = losses.double_q_learning(
-            network(batch.obs), batch.action, batch.reward, batch.discount, values, selector
+            network(batch.obs),
+            batch.action,
+            batch.reward,
+            batch.discount,
+            target_next_q,
+            online_next_q,
         )
         optimizer.zero_grad()
         losses.l2_loss(td_errors).mean().backward()
@@ -106,15 +112,17 @@ def train(bits, steps, seed, hindsight):
     buffer = rlcore.replay.ReplayBuffer(
         200_000, gamma=GAMMA, num_envs=ENVS, autoreset="disabled", backend="torch", rng=seed
     )
-    stride = ENVS * bits
-    with tqdm(range(stride, steps + stride, stride), unit="round") as progress:
+    steps_per_round = ENVS * bits
+    with tqdm(
+        range(steps_per_round, steps + steps_per_round, steps_per_round), unit="round"
+    ) as progress:
         for step in progress:
             collect(network, envs, buffer)
             learn(network, optimizer, buffer, hindsight)
-            if step % (EVALUATE_EVERY * stride) == 0 or step >= steps:
+            if step % (EVALUATE_EVERY * steps_per_round) == 0 or step >= steps:
                 curve[step] = evaluate(network, bits, seed=step)
                 progress.set_postfix(success_rate=curve[step])
-                if curve[step] >= 0.99:  # a margin, so that new episodes reach the mark too
+                if curve[step] >= 0.99:  # above SOLVED, so that new episodes pass too
                     break
     return network, curve
 

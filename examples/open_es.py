@@ -44,13 +44,13 @@ def play(env, network, seed):
 
 
 def evaluate(network):
-    """Return the mean total reward from starts that no member has had."""
+    """Return the mean total reward from starting states that training never uses."""
     env = gymnasium.make(TASK)
     return np.mean([play(env, network, seed=10**9 + i) for i in range(EPISODES)])
 
 
 def work(connection, members, seed, generations):
-    """Send the fitness of `members`, receive that of all, and repeat."""
+    """In each generation, send the fitness of `members`, and receive the whole population's."""
     env, state = gymnasium.make(TASK), first_state(seed)
     for generation in range(generations):
         # All members of a generation get the same seed, so that their ranks are fair.
@@ -59,12 +59,12 @@ def work(connection, members, seed, generations):
 
 
 def start_workers(count, *settings):
-    """Return a connection to each."""
+    """Start `count` processes that share the population, and return a connection to each."""
     context, connections = multiprocessing.get_context("spawn"), []
     for members in np.array_split(range(ES.population_size), count):
-        ours, theirs = context.Pipe()
-        context.Process(target=work, args=(theirs, members, *settings), daemon=True).start()
-        connections.append(ours)
+        parent_end, worker_end = context.Pipe()
+        context.Process(target=work, args=(worker_end, members, *settings), daemon=True).start()
+        connections.append(parent_end)
     return connections
 
 

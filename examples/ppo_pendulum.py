@@ -28,7 +28,8 @@ class Agent(nn.Module):
         super().__init__()
         self.actor, self.critic, self.log_std = network(), network(), nn.Parameter(torch.zeros(1))
         self.obs_moments = RunningMoments.init(torch.zeros(3))
-        self.reward_scale = ReturnScale.init(ENVS, gamma=torch.tensor(GAMMA))  # so it is in Torch
+        # A tensor as gamma makes the state hold tensors too.
+        self.reward_scale = ReturnScale.init(ENVS, gamma=torch.tensor(GAMMA))
 
     def policy(self, obs):
         mean = self.actor(self.obs_moments.normalize(obs))
@@ -40,25 +41,26 @@ class Agent(nn.Module):
 
 @torch.no_grad()
 def collect(agent, envs, obs, done):
-    """Return a rollout as a dict of `(HORIZON, ENVS, ...)` tensors, and where it left off."""
+    """Return a rollout as a dict of `(HORIZON, ENVS, ...)` tensors, and the next call's inputs."""
     steps = []
     for _ in range(HORIZON):
-        # PPO learns from the Gaussian draw behind each action: squashing cancels in its ratio.
+        # PPO learns from the Gaussian draw before the tanh: tanh's Jacobian cancels in the ratio.
         policy = agent.policy(obs)
         draw, log_prob = policy.base.sample_and_log_prob()
         next_obs, reward, terminated, truncated, _ = envs.step(policy.squash(draw).numpy())
         steps.append((obs, draw, log_prob, reward, next_obs, terminated, truncated))
         obs = next_obs
-    seen, draw, log_prob, reward, next_obs, terminated, truncated = trees.stack(steps)
+    all_obs, draw, log_prob, reward, next_obs, terminated, truncated = trees.stack(steps)
 
-    valid = returns.valid_steps(terminated, truncated, done)  # reset steps are no transitions
+    # The step after an episode's end only resets the environment, so it is left out of the loss.
+    valid = returns.valid_steps(terminated, truncated, done)
     agent.reward_scale = agent.reward_scale.update(reward, terminated, truncated, valid=valid)
     reward = agent.reward_scale.normalize(reward)
-    value, next_value = agent.value(seen), agent.value(next_obs)
+    value, next_value = agent.value(all_obs), agent.value(next_obs)
     advantage, target = returns.gae(
         reward, value, next_value, terminated, truncated, gamma=GAMMA, lam=0.9, valid=valid
     )
-    rollout = {"obs": seen, "draw": draw, "old_log_prob": log_prob}
+    rollout = {"obs": all_obs, "draw": draw, "old_log_prob": log_prob}
     rollout |= {"advantage": advantage, "target": target, "valid": valid}
     return rollout, obs, terminated[-1] | truncated[-1]
 
@@ -112,7 +114,7 @@ def main():
                 step = count * HORIZON * ENVS
                 curve[step] = evaluate(agent, seed=step)
                 progress.set_postfix(mean_return=curve[step])
-                if curve[step] >= SOLVED + 40:  # a margin, so that new episodes reach the mark too
+                if curve[step] >= SOLVED + 40:  # above SOLVED, so that new episodes pass too
                     break
 
     score = evaluate(agent, seed=10**6)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from rlcore import losses, returns, trees
 from rlcore.distributions import Categorical
 
-TASK = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+TASK = max(name for name in gymnasium.registry if name.startswith("Taxi-"))  # the newest version
 ENVS, HORIZON, EPOCHS, BATCH_SIZE = 64, 128, 4, 2048
 SOLVED = 7.5  # the best possible policy averages 7.93
 
@@ -30,21 +30,24 @@ class Agent(torch.nn.Module):
 
 @torch.no_grad()
 def collect(agent, envs, obs, mask, done):
-    """Return a rollout as a dict of `(HORIZON, ENVS, ...)` tensors, and where it left off."""
+    """Return a rollout as a dict of `(HORIZON, ENVS, ...)` tensors, and the next call's inputs."""
     steps = []
     for _ in range(HORIZON):
         action, log_prob = agent.policy(obs, mask).sample_and_log_prob()
         next_obs, reward, terminated, truncated, info = envs.step(action.numpy())
         steps.append((obs, mask, action, log_prob, reward / 10, next_obs, terminated, truncated))
         obs, mask = next_obs, info["action_mask"]
-    seen, masks, action, log_prob, reward, next_obs, terminated, truncated = trees.stack(steps)
+    all_obs, all_masks, action, log_prob, reward, next_obs, terminated, truncated = trees.stack(
+        steps
+    )
 
-    valid = returns.valid_steps(terminated, truncated, done)  # reset steps are no transitions
-    value, next_value = agent.values[seen], agent.values[next_obs]
+    # The step after an episode's end only resets the environment, so it is left out of the loss.
+    valid = returns.valid_steps(terminated, truncated, done)
+    value, next_value = agent.values[all_obs], agent.values[next_obs]
     advantage, target = returns.gae(
         reward, value, next_value, terminated, truncated, gamma=0.97, lam=0.8, valid=valid
     )
-    rollout = {"obs": seen, "mask": masks, "action": action, "old_log_prob": log_prob}
+    rollout = {"obs": all_obs, "mask": all_masks, "action": action, "old_log_prob": log_prob}
     rollout |= {"advantage": advantage, "target": target, "valid": valid}
     return rollout, obs, mask, terminated[-1] | truncated[-1]
 
@@ -86,10 +89,10 @@ def main():
     agent, envs = Agent(), gymnasium.make_vec(TASK, ENVS, vectorization_mode="sync")
     optimizer = torch.optim.Adam(agent.parameters(), lr=0.03)
     obs, info = envs.reset(seed=args.seed)
-    place, curve = (obs, info["action_mask"], False), {}
+    env_state, curve = (obs, info["action_mask"], False), {}
     with tqdm(range(1, args.rollouts + 1), unit="rollout") as progress:
         for count in progress:
-            rollout, *place = collect(agent, envs, *place)
+            rollout, *env_state = collect(agent, envs, *env_state)
             for _ in range(EPOCHS):
                 batches = trees.minibatches(rollout, BATCH_SIZE, rng=None, axes=2)
                 for i in range(HORIZON * ENVS // BATCH_SIZE):

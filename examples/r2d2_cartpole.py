@@ -74,14 +74,14 @@ class QNetwork(nn.Module):
 def unroll(network, windows):
     """Return Q for the `LENGTH + 1` observations past the burn-in, and the state before each."""
     # Near an episode's start, a window opens with padding. Loading the stored state at the first
-    # valid step, which may be the one after the burn-in, discards all that the padding did.
+    # valid step, which may be the one after the burn-in, discards the effect of the padding.
     stored, is_first = windows.extras["state"], windows.is_first[..., None]
     state = stored[0]
     for t in range(BURN_IN):
         _, state = network.step(windows.obs[t], state)
         state = torch.where(is_first[t + 1], stored[t + 1], state)
 
-    # Going on with `next_obs` includes an episode's last observation, which no `obs` holds.
+    # `next_obs` is used, since it includes an episode's last observation and `obs` does not.
     obs = torch.cat([windows.obs[BURN_IN][None], windows.next_obs[BURN_IN:]])
     q, states = network(obs, state)
     return q, torch.cat([state[None], states[:-1]])
@@ -95,13 +95,13 @@ def learn(network, target, optimizer, buffer):
     valid = windows.valid[BURN_IN:]
     q, states = unroll(network, windows)
     with torch.no_grad():
-        # The networks predict squashed values, and rewards are added to unsquashed ones.
+        # Value rescaling: the networks predict h(Q), so undo h, add the rewards, and apply h again.
         target_q, _ = unroll(target, windows)
-        next_values = losses.signed_parabolic(pick(target_q[1:], Greedy(q[1:]).mode()))
+        next_values = losses.signed_parabolic(q_of_action(target_q[1:], Greedy(q[1:]).mode()))
         targets = returns.n_step_returns(
             reward, next_values, *ends, n=N_STEP, gamma=GAMMA, valid=valid
         )
-    td_errors = losses.signed_hyperbolic(targets) - pick(q[:-1], action)
+    td_errors = losses.signed_hyperbolic(targets) - q_of_action(q[:-1], action)
 
     optimizer.zero_grad()
     losses.masked_mean(windows.weights * losses.l2_loss(td_errors), valid).backward()
@@ -113,7 +113,7 @@ def learn(network, target, optimizer, buffer):
     buffer.update_sequences(windows.ids, state=states[:-1])
 
 
-def pick(q, action):
+def q_of_action(q, action):
     return q.gather(-1, action[..., None]).squeeze(-1)
 
 
@@ -157,7 +157,7 @@ def train(steps, seed, memory):
             if step % EVALUATE_EVERY == 0 or step >= steps:
                 curve[step] = evaluate(network, seed=step)
                 progress.set_postfix(mean_return=curve[step])
-                if curve[step] >= 495:  # a margin, so that new episodes reach the mark too
+                if curve[step] >= 495:  # above SOLVED, so that new episodes pass too
                     break
     return network, curve
 

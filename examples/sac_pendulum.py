@@ -39,6 +39,7 @@ class Agent:
         )
 
     def soft_value(self, critics, obs):
+        """Return ``min(Q) - temperature * log_prob`` of a newly drawn action, and its log_prob."""
         action, log_prob = self.policy(obs).sample_and_log_prob()
         q = torch.minimum(*q_values(critics, obs, action))
         return q - self.log_temperature.exp().detach() * log_prob, log_prob
@@ -54,11 +55,11 @@ class Agent:
             ]
         )
         buffer.update_priorities(batch.ids, td_errors.abs().mean(dim=0))
-        descend(self.critic_optimizer, (batch.weights * losses.l2_loss(td_errors)).mean())
+        gradient_step(self.critic_optimizer, (batch.weights * losses.l2_loss(td_errors)).mean())
 
         value, log_prob = self.soft_value(self.critics, batch.obs)
-        excess_entropy = (1 - log_prob).detach()  # over the target of -1
-        descend(self.actor_optimizer, (self.log_temperature * excess_entropy - value).mean())
+        excess_entropy = (1 - log_prob).detach()  # the entropy, minus its target of -1
+        gradient_step(self.actor_optimizer, (self.log_temperature * excess_entropy - value).mean())
         with torch.no_grad():
             for target, critic in zip(
                 self.targets.parameters(), self.critics.parameters(), strict=True
@@ -70,7 +71,7 @@ def q_values(critics, obs, action):
     return [critic(torch.cat([obs, action], dim=-1)).squeeze(-1) for critic in critics]
 
 
-def descend(optimizer, loss):
+def gradient_step(optimizer, loss):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -112,7 +113,7 @@ def main():
             if step % EVALUATE_EVERY == 0:
                 curve[step] = evaluate(agent, seed=step)
                 progress.set_postfix(mean_return=curve[step])
-                if curve[step] >= SOLVED + 40:  # a margin, so that new episodes reach the mark too
+                if curve[step] >= SOLVED + 40:  # above SOLVED, so that new episodes pass too
                     break
 
     score = evaluate(agent, seed=10**6)

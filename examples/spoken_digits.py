@@ -17,18 +17,19 @@ from tqdm import tqdm
 
 from rlcore import decoding, losses
 
-RATE, WINDOW, HOP, BANDS, STRIDE = 8000, 200, 80, 32, 4
-BLANK, WIDTH, BATCH_SIZE = 10, 128, 16
-BAND = 3  # of the up to seven label positions
+RATE, WINDOW, HOP = 8000, 200, 80  # samples per second, per spectrum, and between spectra
+MEL_BINS, STRIDE = 32, 4  # the encoder gives one frame for every STRIDE spectra
+BLANK, HIDDEN, BATCH_SIZE = 10, 128, 16
+BAND_WIDTH = 3  # label positions that the pruned loss keeps on each frame, of up to seven
 # TDT's durations are in frames of 40 ms, and a digit lasts about ten of them.
 TOPOLOGIES = {"rnnt": "rnnt", "rna": "rna", "tdt": losses.TDT([0, 1, 2, 3, 4], sigma=0.05)}
 
 
 def mel_filters():
-    edges = 700 * np.expm1(np.linspace(0, np.log1p(RATE / 2 / 700), BANDS + 2))
+    edges = 700 * np.expm1(np.linspace(0, np.log1p(RATE / 2 / 700), MEL_BINS + 2))
     frequencies = np.fft.rfftfreq(256, 1 / RATE)
     return torch.tensor(
-        np.array([np.interp(frequencies, edges[i : i + 3], [0, 1, 0]) for i in range(BANDS)])
+        np.array([np.interp(frequencies, edges[i : i + 3], [0, 1, 0]) for i in range(MEL_BINS)])
     ).float()
 
 
@@ -48,6 +49,7 @@ def read_clips(folder):
             ** 2
         )
         clip = int(path.name[0]), (torch.log(filters @ power + 1e-4).T + 3) / 3
+        # The dataset's official test set is recordings 0 to 4 of each speaker and digit.
         (test if int(path.stem.rpartition("_")[2]) < 5 else train).append(clip)
     if not train or not test:
         raise SystemExit(
@@ -57,7 +59,10 @@ def read_clips(folder):
 
 
 def collate(strings):
-    """Turn lists of clips into padded frames and digits, with their lengths after the encoder."""
+    """Join each string of clips, and return padded frames and digits, and their lengths.
+
+    The frames' lengths are those after the encoder's subsampling.
+    """
     frames = [torch.cat([clip for _, clip in string]) for string in strings]
     digits = [torch.tensor([digit for digit, _ in string]) for string in strings]
     lengths = [-(-len(x) // STRIDE) for x in frames], [len(x) for x in digits]
@@ -72,25 +77,25 @@ class Transducer(nn.Module):
 
         def block(inputs, **options):
             return nn.Sequential(
-                nn.Conv1d(inputs, WIDTH, 5, **options),
-                nn.BatchNorm1d(WIDTH),
+                nn.Conv1d(inputs, HIDDEN, 5, **options),
+                nn.BatchNorm1d(HIDDEN),
                 nn.ReLU(),
                 nn.Dropout(0.1),
             )
 
         self.subsample = nn.Sequential(
-            *(block(inputs, stride=2, padding=2) for inputs in (BANDS, WIDTH))
+            *(block(inputs, stride=2, padding=2) for inputs in (MEL_BINS, HIDDEN))
         )
-        self.context = nn.ModuleList(block(WIDTH, padding="same") for _ in range(4))
+        self.context = nn.ModuleList(block(HIDDEN, padding="same") for _ in range(4))
         self.embedding, self.predictor = (
             nn.Embedding(BLANK + 1, 32),
-            nn.GRU(32, WIDTH, batch_first=True),
+            nn.GRU(32, HIDDEN, batch_first=True),
         )
-        self.memory = nn.GRU(WIDTH, WIDTH, batch_first=True)  # lets RNN-T tell "6 6" from "6"
-        self.projection = nn.Linear(WIDTH, WIDTH)
-        self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, outputs))
+        self.memory = nn.GRU(HIDDEN, HIDDEN, batch_first=True)  # lets RNN-T tell "6 6" from "6"
+        self.projection = nn.Linear(HIDDEN, HIDDEN)
+        self.joiner = nn.Sequential(nn.Tanh(), nn.Linear(HIDDEN, outputs))
         # Only the pruned loss uses these, to find its band.
-        self.simple_encoder, self.simple_predictor = (nn.Linear(WIDTH, outputs) for _ in range(2))
+        self.simple_encoder, self.simple_predictor = (nn.Linear(HIDDEN, outputs) for _ in range(2))
 
     def encode(self, frames):
         x = self.subsample(frames.mT)
@@ -119,12 +124,12 @@ def tiled_loss(model, *batch, **options):
 
 
 def pruned_loss(model, encoded, predicted, digits, *lengths, topology, **options):
-    sides = model.simple_encoder(encoded), model.simple_predictor(predicted)
+    simple_logits = model.simple_encoder(encoded), model.simple_predictor(predicted)
     options["topology"] = topology
     simple, occupancy = losses.simple_transducer_loss(
-        *sides, digits, *lengths, lm_only_scale=0.25, **options
+        *simple_logits, digits, *lengths, lm_only_scale=0.25, **options
     )
-    band = losses.transducer_band(occupancy, *lengths, BAND, topology=topology)
+    band = losses.transducer_band(occupancy, *lengths, BAND_WIDTH, topology=topology)
     logits = model.join(*losses.gather_band(encoded, predicted, band))
     return 0.5 * simple + losses.pruned_transducer_loss(logits, band, digits, *lengths, **options)
 
@@ -134,7 +139,7 @@ LOSSES = {"plain": plain_loss, "tiled": tiled_loss, "pruned": pruned_loss}
 
 @torch.no_grad()
 def decode(model, strings, topology):
-    """Return each string's digits by greedy decoding, and the steps, or calls of the joiner."""
+    """Return each string's digits by greedy decoding, and the number of calls of the joiner."""
     frames, _, lengths, _ = collate(strings)
 
     def predictor(digits, state):  # a GRU's state has the batch on its second axis
@@ -146,7 +151,7 @@ def decode(model, strings, topology):
         steps += 1
         return model.join(encoded, predicted)
 
-    steps, state = 0, torch.zeros(len(strings), WIDTH)
+    steps, state = 0, torch.zeros(len(strings), HIDDEN)
     result = decoding.greedy(
         predictor, joiner, model.encode(frames), lengths, state, topology=topology, blank=BLANK
     )
@@ -177,13 +182,13 @@ def draw_alignment(model, string, topology, path):
         frames[0].T,
         origin="lower",
         aspect="auto",
-        extent=(0, frames.shape[1] * HOP / RATE, 0, BANDS),
+        extent=(0, frames.shape[1] * HOP / RATE, 0, MEL_BINS),
     )
     for digit, time in zip(
         digits[0].tolist(), (emitted[0] * STRIDE * HOP / RATE).tolist(), strict=True
     ):
         axes.axvline(time, color="white")
-        axes.text(time, BANDS + 0.5, digit, ha="center", size="large")
+        axes.text(time, MEL_BINS + 0.5, digit, ha="center", size="large")
     axes.set(xlabel="seconds", ylabel="mel band")
     axes.figure.savefig(path)
     print(f"saved {path}")
