@@ -331,6 +331,7 @@ TREE = RunningMoments.init({"a": 0.0, "b": 0.0})
         (lambda: MOMENTS.normalize(PAIR, clip=False), "clip must be a number"),
         (lambda: MOMENTS.merge(RunningMoments.init(0.0)), "other's mean must have shape"),
         (lambda: MOMENTS.merge(PopArt.init()), "other must be a RunningMoments"),
+        (lambda: MOMENTS.merge(TREE), "other's mean must be an array"),
         (lambda: TREE.update({"a": PAIR}), "x must be a tree like the example"),
         (lambda: TREE.update({"a": PAIR, "b": np.ones(3)}), "like its first leaf"),
         (lambda: ReturnScale.init(2).update([1, 1, 1], [0, 0, 0], None), "rewards must have shape"),

@@ -1,8 +1,8 @@
 """Running statistics that scale observations, rewards, returns and value targets.
 
 Each is a named tuple of arrays. `update` returns a new one and leaves the old one as it was, so
-they pass through `jit` and `scan`, and can be saved with the parameters. No gradient reaches or
-leaves the statistics.
+they pass through `jit` and `scan`, and can be saved with the parameters. The statistics carry no
+gradient.
 """
 
 from ._moments import RunningMoments

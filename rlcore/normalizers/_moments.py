@@ -13,7 +13,7 @@ from .._reduce import check_valid
 from . import _samples
 
 
-def _shaped_like(template: Any, leaves: Sequence[Array]) -> Any:
+def _unflatten_like(template: Any, leaves: Sequence[Array]) -> Any:
     remaining = iter(leaves)
     return trees.map(lambda _: next(remaining), template)
 
@@ -26,14 +26,15 @@ def _in_containers_of(x: Any, tree: Any) -> Any:
     return node.rebuild([_in_containers_of(given, part) for given, part in pairs])
 
 
-# Below, a *leaf's state* is the six fields of `RunningMoments` in order, for one array.
+# A sample may be a tree of arrays. Below, a *leaf's state* is the six fields of `RunningMoments`,
+# in order, for one of those arrays.
 
 
 @fused
-def updated(be: Backend, x: Array, valid: Array, *state: Array) -> tuple[Array, ...]:
+def updated_leaf(be: Backend, x: Array, valid: Array, *state: Array) -> tuple[Array, ...]:
     """Return a leaf's state after the `valid` samples of `x`."""
     mean, *others = updated_moments(be, x, *state, *optional_arg(valid))
-    return be.asarray(mean), *others  # a NumPy scalar would miss the next call's quick checks
+    return be.asarray(mean), *others  # a NumPy scalar would miss the next call's fast path
 
 
 @eager
@@ -41,8 +42,8 @@ def _checked_update(be: Backend, x: ArrayLike, valid: ArrayLike, *state: ArrayLi
     mean, *others = _samples.as_constants(be, *state)
     x = be.stop_gradient(_samples.check_samples(be, "x", x, mean))
     valid = None if valid is None else check_valid(be, valid, x.shape[: x.ndim - mean.ndim])
-    mean, var, *others = updated(be, x, valid, mean, *others)
-    _samples.refuse_overflow(be, "x", x, valid, var)
+    mean, var, *others = updated_leaf(be, x, valid, mean, *others)
+    _samples.check_stayed_finite(be, "x", x, valid, var)
     return mean, var, *others
 
 
@@ -65,15 +66,31 @@ def _merged(be: Backend, own: Sequence[Array], others: Sequence[Array]) -> tuple
 class RunningMoments(NamedTuple):
     """The mean and variance of all samples so far, such as observations. Start with `init`.
 
+    The state is a named tuple of arrays, so it passes through `jit` and `scan`, and can be pickled.
+    `update` returns a new state, and a state that is not updated is frozen for evaluation. A state
+    in NumPy serves any library, and `update` moves it to the device of its samples.
+
+    There is no prior count: the first batch replaces the initial mean and variance. After one
+    sample the variance is 0, and a feature may stay constant for long, so give `normalize` a
+    `clip`.
+
+    Gradients: none reaches the statistics. They pass through `normalize` and `unnormalize` to `x`.
+
     Attributes
     ----------
-    mean, var
-        Trees like one sample. `var` is the population variance. Before any sample they are 0 and 1.
-    count
+    mean : array, or tree of arrays
+        Shaped like one sample. Before any sample it is 0.
+    var : array, or tree of arrays
+        The population variance, shaped like one sample. Before any sample it is 1.
+    count : array ()
         The number of samples, as a float.
-    mean_residual, var_residual, count_residual
-        What rounding has dropped from each. Later updates add it back, so that float32 stays
-        accurate when one sample is too small a share to change it.
+    mean_residual : array, or tree of arrays
+        What rounding has dropped from `mean`. Later updates add it back (Kahan summation). Without
+        it, a single sample would change nothing in float32 once ``2**24`` have been seen.
+    var_residual : array, or tree of arrays
+        The same for `var`.
+    count_residual : array ()
+        The same for `count`.
 
     Examples
     --------
@@ -95,9 +112,14 @@ class RunningMoments(NamedTuple):
 
         Parameters
         ----------
-        example
-            One sample, without a batch axis: an array or a tree of them. It sets the shapes, the
-            library and the device. The state is float64 if the example is, and otherwise float32.
+        example : array, or tree of arrays
+            One sample, without a batch axis. It sets the shapes, the library and the device, and is
+            not counted. The state is float64 if the example is, and otherwise float32.
+
+        Returns
+        -------
+        state : RunningMoments
+            With a mean of 0, a variance of 1 and a count of 0.
         """
         _, leaves, rebuild = trees.flatten(example, _checks.is_list_of_numbers, plain=True)
         if not leaves:
@@ -116,13 +138,21 @@ class RunningMoments(NamedTuple):
     def update(self, x: Any, *, valid: ArrayLike = None) -> "RunningMoments":
         """Return the state after the samples in `x`.
 
+        A valid sample that is NaN or infinite would spoil the state for good, so it raises a
+        ValueError. Where values cannot be checked (traced, or on a GPU), it makes the statistics
+        NaN.
+
         Parameters
         ----------
-        x
-            Like the example, with any leading axes, all of which count as samples. NaN or infinity
-            is refused where values can be checked.
-        valid
-            True for the samples that count, in the shape of the leading axes.
+        x : array (..., *shape), or tree of arrays
+            Like the example of `init`, whose shape is `shape`. All leading axes count as samples.
+        valid : bool array (...), default None
+            True for the samples that count. The others may hold anything.
+
+        Returns
+        -------
+        state : RunningMoments
+            A new state. This one stays as it was.
         """
         if adapter_of(self.mean) is not None:  # an array, so that there is no tree to walk
             return type(self)(*_checked_update(resolve(self.count, x, valid), x, valid, *self))
@@ -137,16 +167,27 @@ class RunningMoments(NamedTuple):
         return self._from_leaf_states(results)
 
     def merge(self, other: "RunningMoments") -> "RunningMoments":
-        """Return the state of this one's samples and those of `other` together.
+        """Return the moments of this state's samples and those of `other` (Chan et al. 1979).
 
-        Samples that both have seen count twice. So each device should start a new state for its
+        Samples that both have seen count twice. So each device should start an empty state for its
         batch, and the shared state should merge those.
+
+        Parameters
+        ----------
+        other : RunningMoments
+            With the same tree and shapes.
+
+        Returns
+        -------
+        state : RunningMoments
+            A new state, as if it had been updated with both sets of samples.
         """
         if not isinstance(other, RunningMoments):
             raise TypeError(f"other must be a RunningMoments, got {type(other).__name__}")
         be, results = resolve(self.count, other.count), []
         states = self._leaf_states("this state", self), self._leaf_states("other", other)
         for own, others in zip(*states, strict=True):
+            _checks.array_without_moving(be, "other's mean", others[0])  # it may be a subtree
             arrays = _samples.as_constants(be, *own, *others)
             _checks.has_shape("other's mean", arrays[len(own)], arrays[0].shape)
             results.append(_merged(be, arrays[: len(own)], arrays[len(own) :]))
@@ -155,27 +196,47 @@ class RunningMoments(NamedTuple):
     def normalize(self, x: ArrayT, *, clip: ArrayLike = None) -> ArrayT:
         """Return ``(x - mean) / sqrt(var + 1e-8)``.
 
+        Gradients: `x` and `clip` carry gradient. The statistics do not.
+
         Parameters
         ----------
-        x
-            Like the example, with any leading axes. It carries gradient, and keeps its float dtype.
-        clip
-            If given, results are limited to plus or minus this positive scalar.
+        x : array (..., *shape), or tree of arrays
+            Like the example of `init`, whose shape is `shape`, with any leading axes.
+        clip : float, default None
+            If given, results are limited to plus or minus this positive number.
+
+        Returns
+        -------
+        normalized : array (..., *shape), or tree of arrays
+            In the containers and the float dtype of `x`. Integers give floats.
         """
         if adapter_of(self.mean) is not None:
             return _samples.normalize("x", x, self.mean, self.var, clip)
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
         results = [_samples.normalize("x", leaf, mean, var, clip) for mean, var, leaf in columns]
-        return _in_containers_of(x, _shaped_like(self.mean, results))
+        return _in_containers_of(x, _unflatten_like(self.mean, results))
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
-        """Return ``x * sqrt(var + 1e-8) + mean``, which undoes `normalize` without a clip."""
+        """Return ``x * sqrt(var + 1e-8) + mean``, which undoes `normalize` without a clip.
+
+        Gradients: `x` carries gradient. The statistics do not.
+
+        Parameters
+        ----------
+        x : array (..., *shape), or tree of arrays
+            Like the example of `init`, whose shape is `shape`, with any leading axes.
+
+        Returns
+        -------
+        unnormalized : array (..., *shape), or tree of arrays
+            In the containers and the float dtype of `x`, except that half precision gives float32.
+        """
         columns = _checks.side_by_side("x", "the example", self.mean, self.var, x)
         results = [_samples.unnormalize(leaf, mean, var) for mean, var, leaf in columns]
-        return _in_containers_of(x, _shaped_like(self.mean, results))
+        return _in_containers_of(x, _unflatten_like(self.mean, results))
 
     def _leaf_states(self, name: str, moments: "RunningMoments") -> list[tuple[Any, ...]]:
-        """Return the state of each leaf of `moments`, in this one's order. Errors say `name`."""
+        """Return each leaf's state of `moments`, ordered like `self`. Errors call it `name`."""
         parts = moments.mean, moments.var, moments.mean_residual, moments.var_residual
         columns = _checks.side_by_side(name, "this one", self.mean, *parts)
         count, count_residual = moments.count, moments.count_residual
@@ -184,6 +245,6 @@ class RunningMoments(NamedTuple):
     def _from_leaf_states(self, states: Sequence[Sequence[Array]]) -> "RunningMoments":
         means, variances, counts, *residuals, count_residuals = zip(*states, strict=True)
         mean, var, mean_residual, var_residual = [
-            _shaped_like(self.mean, leaves) for leaves in (means, variances, *residuals)
+            _unflatten_like(self.mean, leaves) for leaves in (means, variances, *residuals)
         ]
         return type(self)(mean, var, counts[0], mean_residual, var_residual, count_residuals[0])

@@ -24,6 +24,7 @@ def _updated(
     *moments: Array,
     unit_axis: int,
 ) -> tuple[Array, ...]:
+    """Return the rescaled weight and bias, and then the four fields of the new `Moments`."""
     old = Moments(*moments)
     batch, count = of_batch(be, targets, valid, old.mean)
     new = mixed(be, old, batch, be.xp.where(count > 0, rate, 0.0))
@@ -72,7 +73,7 @@ def _checked_update(
     weight, bias, mean, var, mean_residual, var_residual = _updated(
         be, targets, valid, weight, bias, rate, *moments, unit_axis=unit_axis
     )
-    _samples.refuse_overflow(be, "targets", targets, valid, var)
+    _samples.check_stayed_finite(be, "targets", targets, valid, var)
     layer = be.asarray(weight, weight_dtype), be.asarray(bias, bias_dtype)
     return *layer, mean, var, rate, mean_residual, var_residual
 
@@ -81,22 +82,38 @@ class PopArt(NamedTuple):
     """Moving statistics of value targets, for a network that predicts them normalised.
 
     When the statistics move, the network's last linear layer is rescaled, so that its unnormalised
-    predictions stay as they were (van Hasselt et al. 2016). Start with `init`.
+    predictions stay as they were (van Hasselt et al. 2016). With ``std = sqrt(var + 1e-8)``::
+
+        new_weight = weight * std / new_std
+        new_bias = (bias * std + mean - new_mean) / new_std
+
+    Start with `init`. The state is a named tuple of arrays, so it passes through `jit` and `scan`,
+    and can be pickled.
+
+    Gradients: none reaches the statistics. They pass through `normalize` and `unnormalize` to `x`.
 
     Attributes
     ----------
-    mean, var
-        Exponential moving moments of each output unit's targets. They start at 0 and 1.
-    rate
+    mean : array (*shape)
+        The exponential moving mean of each output unit's targets, where `shape` is that of one
+        target. It starts at 0.
+    var : array (*shape)
+        Their exponential moving variance. It starts at 1.
+    rate : array ()
         The weight of each new batch.
-    mean_residual, var_residual
-        As for `RunningMoments`.
+    mean_residual : array (*shape)
+        What rounding has dropped from `mean`. Later updates add it back, so that steps too small
+        for float32 still add up.
+    var_residual : array (*shape)
+        The same for `var`.
 
     Examples
     --------
+    For a feature of 1 the layer predicts 2 + 1 = 3, before the update and after it:
+
     >>> state = rlcore.normalizers.PopArt.init(rate=0.5)
     >>> state, weight, bias = state.update([10.0, 30.0], [[2.0]], [1.0], unit_axis=0)
-    >>> state.unnormalize(weight @ np.ones(1, "f") + bias).round(4)
+    >>> state.unnormalize(weight[:, 0] + bias).round(4)
     array([3.], dtype=float32)
     """
 
@@ -112,10 +129,16 @@ class PopArt(NamedTuple):
 
         Parameters
         ----------
-        shape
-            That of one target: ``()`` for a single value, or ``(K,)`` for `K` tasks or rewards.
-        rate
-            A scalar in ``(0, 1]``.
+        shape : int or tuple of int, default ()
+            The shape of one target: ``()`` for a single value, or `K` for that many tasks or
+            rewards.
+        rate : float, default 3e-4
+            The weight of each new batch in the moving moments, in ``(0, 1]``.
+
+        Returns
+        -------
+        state : PopArt
+            In float32, with a mean of 0 and a variance of 1.
         """
         be = resolve(rate)
         shape, dtype = _checks.dimensions("shape", shape), be.dtype("float32")
@@ -134,24 +157,36 @@ class PopArt(NamedTuple):
     ) -> "tuple[PopArt, ArrayT, ArrayT]":
         """Move the statistics towards those of `targets`, and rescale the last layer to match.
 
+        A valid sample that is NaN or infinite would spoil the state for good, so it raises a
+        ValueError. Where values cannot be checked (traced, or on a GPU), it makes the statistics
+        NaN.
+
+        Gradients: no result carries gradient.
+
         Parameters
         ----------
-        targets
-            Unnormalised, of shape ``(..., *shape)``. All leading axes count as samples.
-        weight, bias
-            The last linear layer, with one output unit for each entry of `shape`. Half precision
-            is refused, since it would round the rescaling away.
-        unit_axis
-            The axis of `weight` that runs over those units: 0 for Torch's and Equinox's `Linear`,
-            and -1 for Flax's `Dense`.
-        valid
-            True for the targets that count, in their shape. If each sample belongs to one of `K`
-            tasks, it is one-hot. A unit with no valid target stays as it is.
+        targets : array (..., *shape)
+            Unnormalised. All leading axes count as samples.
+        weight : array
+            The last linear layer's weight, with `K` output units: one for each entry of `shape`.
+            Half precision raises a TypeError, since it would round the rescaling away.
+        bias : array (K,)
+            That layer's bias, in float32 or float64. For one unit it may be a scalar.
+        unit_axis : int
+            The axis of `weight` that runs over the output units: 0 for Torch's and Equinox's
+            `Linear`, and -1 for Flax's `Dense`.
+        valid : bool array (..., *shape), default None
+            True for the targets that count. If each sample belongs to one of `K` tasks, it is
+            one-hot. A unit with no valid target stays as it is.
 
         Returns
         -------
-        state, weight, bias
-            New arrays without gradient, for you to copy into the network.
+        state : PopArt
+            A new state. This one stays as it was.
+        weight : array
+            The rescaled weight, for you to copy into the network.
+        bias : array (K,)
+            The rescaled bias, likewise.
         """
         be = resolve(self.mean, targets, weight, bias, valid)
         weight, bias = (be.stop_gradient(x) if be.owns(x) else x for x in (weight, bias))
@@ -161,9 +196,35 @@ class PopArt(NamedTuple):
         return type(self)(*state), weight, bias
 
     def normalize(self, x: ArrayT) -> ArrayT:
-        """Return ``(x - mean) / sqrt(var + 1e-8)``: targets, as the network should predict them."""
+        """Return ``(x - mean) / sqrt(var + 1e-8)``: targets, as the network should predict them.
+
+        Gradients: `x` carries gradient. The statistics do not.
+
+        Parameters
+        ----------
+        x : array (..., *shape)
+            Targets on the scale of the rewards.
+
+        Returns
+        -------
+        normalized : array (..., *shape)
+            In the float dtype of `x`.
+        """
         return _samples.normalize("x", x, self.mean, self.var, None)
 
     def unnormalize(self, x: ArrayT) -> ArrayT:
-        """Return ``x * sqrt(var + 1e-8) + mean``: the values that the network predicts."""
+        """Return ``x * sqrt(var + 1e-8) + mean``: the values that the network predicts.
+
+        Gradients: `x` carries gradient. The statistics do not.
+
+        Parameters
+        ----------
+        x : array (..., *shape)
+            The network's outputs.
+
+        Returns
+        -------
+        values : array (..., *shape)
+            In the float dtype of `x`, except that half precision gives float32.
+        """
         return _samples.unnormalize(x, self.mean, self.var)

@@ -13,7 +13,7 @@ from .._primitives.moments import deviation, normalized_by
 
 
 def as_constants(be: Backend, *state: ArrayLike) -> Sequence[Array]:
-    """Return a state's arrays on `be`, without gradient. They may be host data, as when loaded."""
+    """Return a state's arrays on `be`, without gradient. A loaded state may be in NumPy."""
     if not be.all_float32(state):
         dtype = _checks.working_dtype(be, state[0])
         state = tuple(be.asarray(x, dtype) for x in state)
@@ -26,8 +26,11 @@ def check_samples(be: Backend, name: str, x: ArrayLike, like: Array) -> Array:
     return _checks.ends_with(name, x, like.shape, "like one sample")
 
 
-def refuse_overflow(be: Backend, name: str, x: Array, valid: Array, statistic: Array) -> None:
-    """Raise if `x` has made a known `statistic` NaN or infinite, which no update would undo."""
+def check_stayed_finite(be: Backend, name: str, x: Array, valid: Array, statistic: Array) -> None:
+    """Raise if the samples `x` have made `statistic` NaN or infinite, which no update would undo.
+
+    Reading the statistic is cheaper than reading the samples. Traced or on a GPU, it is not read.
+    """
     known = be.known(statistic)
     if known is None or np.count_nonzero(np.isfinite(known)) == known.size:
         return
@@ -42,8 +45,8 @@ def refuse_overflow(be: Backend, name: str, x: Array, valid: Array, statistic: A
 
 
 @fused
-def _normalized(be: Backend, *arrays: Array) -> Array:
-    return normalized_by(be, *arrays)[0]
+def _normalized(be: Backend, x: Array, mean: Array, var: Array, *clip: Array) -> Array:
+    return normalized_by(be, x, mean, var, *clip)[0]
 
 
 @fused
@@ -66,6 +69,7 @@ def _check_scaling(
 
 
 def normalize(name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: ArrayLike) -> Array:
+    """Standardise one array, and keep its float dtype. Errors call it `name`."""
     be = resolve(x, var, clip)
     dtype, x, mean, var = _check_scaling(be, name, x, mean, var)
     if clip is None:
@@ -75,7 +79,7 @@ def normalize(name: str, x: ArrayLike, mean: ArrayLike, var: ArrayLike, clip: Ar
 
 
 def unnormalize(x: ArrayLike, mean: ArrayLike, var: ArrayLike) -> Array:
-    """Half precision is widened, since it could hold neither the size nor the digits."""
+    """Undo `normalize`. Half precision gives float32, as unnormalised values may not fit in it."""
     be = resolve(x, var)
     dtype, x, mean, var = _check_scaling(be, "x", x, mean, var)
     return be.asarray(_unnormalized(be, x, mean, var), widened(be, dtype))

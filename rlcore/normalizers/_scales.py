@@ -11,7 +11,7 @@ from .._compile import eager, fused
 from .._primitives.recurrence import discounted_sums
 from .._reduce import check_valid, zero_invalid
 from . import _samples
-from ._moments import RunningMoments, updated
+from ._moments import RunningMoments, updated_leaf
 
 
 @fused
@@ -24,24 +24,25 @@ def _running_returns(
     truncated: Array,
     valid: Array,
 ) -> tuple[Array, Array]:
-    """Return each step's discounted sum of its episode so far, and the sums to go on from."""
+    """Return each step's discounted sum of its episode so far, and the next call's `returns`."""
     xp, done = be.xp, terminated | truncated
     if valid is not None:
         rewards, gamma = xp.where(valid, rewards, 0.0), xp.where(valid, gamma, 1.0)
         done = done & valid
-    if rewards.ndim == returns.ndim:
+    if rewards.ndim == returns.ndim:  # one step, not a rollout
         sums = rewards + gamma * returns
         return sums, xp.where(done, 0.0, sums)
     steps, envs = rewards.shape[0], math.prod(returns.shape)
 
     def latest_first(*parts: Array) -> Array:
-        """The recurrence runs backwards in time, so these sums are given to it in reverse."""
+        """Join `parts` and reverse time, because `discounted_sums` runs from last to first."""
         return xp.flip(be.reshape(xp.concat(parts), (steps + 1, envs)), axis=0)
 
-    # The sums so far go first, as the reward of one more step. An episode starts after each end.
+    # The incoming `returns` act as the reward of an extra step before the rollout.
     earlier, never = returns[None, ...], be.full((1, *returns.shape), False, xp.bool)
     factors = latest_first(xp.zeros_like(earlier), xp.broadcast_to(gamma, rewards.shape))
-    starts = xp.concat([never, never, done])  # the last row belongs to the next rollout
+    # An episode starts one step after a `done`. The last row is the next rollout's first step.
+    starts = xp.concat([never, never, done])
     sums = discounted_sums(
         be, latest_first(earlier, rewards), factors, latest_first(starts[:-1, ...])
     )
@@ -75,30 +76,40 @@ def _checked_return_update(
         be, rewards=rewards, terminated=terminated, truncated=truncated
     )
     sums, returns = _running_returns(be, returns, gamma, rewards, terminated, truncated, valid)
-    mean, var, *others = updated(be, be.asarray(sums), valid, *moments)
-    _samples.refuse_overflow(be, "rewards", rewards, valid, var)
+    mean, var, *others = updated_leaf(be, be.asarray(sums), valid, *moments)
+    _samples.check_stayed_finite(be, "rewards", rewards, valid, var)
     return returns, gamma, mean, var, *others
 
 
 class ReturnScale(NamedTuple):
-    """Divides rewards by the deviation of their discounted sums, as PPO does. Start with `init`.
+    """Scales rewards by the spread of their discounted sums, as PPO does. Start with `init`.
 
-    Each environment keeps ``returns = gamma * returns + reward``, from 0 at the start of an episode
-    (Engstrom et al. 2020). Rewards are never shifted, since that would change the best policy.
+    Each environment keeps a sum, from 0 at the start of an episode (Engstrom et al. 2020)::
+
+        returns = gamma * returns + reward
+        scaled_reward = reward / sqrt(variance of all returns so far + 1e-8)
+
+    Rewards are never shifted, since that would change the best policy. The variance is 0 while all
+    sums so far are equal, as after a first step with equal rewards, so give `normalize` a `clip`.
+
+    The state is a named tuple of arrays, so it passes through `jit` and `scan`, and can be pickled.
+
+    Gradients: none reaches the statistics. They pass through `normalize` to `rewards`.
 
     Attributes
     ----------
-    moments
-        The `RunningMoments` of all such sums so far.
-    returns
+    moments : RunningMoments
+        The mean and variance of all sums so far, of all environments together.
+    returns : array (num_envs,)
         Each environment's current sum.
-    gamma
+    gamma : array ()
         The discount.
 
     Examples
     --------
-    >>> scale = rlcore.normalizers.ReturnScale.init(2).update([0.0, 4.0], [0, 0], [0, 0])
-    >>> scale.normalize([0.0, 4.0])
+    >>> scale = rlcore.normalizers.ReturnScale.init(num_envs=2)
+    >>> scale = scale.update([0.0, 4.0], terminated=[0, 0], truncated=[0, 0])
+    >>> scale.normalize([0.0, 4.0], clip=10.0)
     array([0., 2.], dtype=float32)
     """
 
@@ -112,10 +123,15 @@ class ReturnScale(NamedTuple):
 
         Parameters
         ----------
-        num_envs
+        num_envs : int or tuple of int
             The number of environments, or the shape of one step's rewards: ``()`` for a scalar.
-        gamma
-            A scalar in ``[0, 1]``.
+        gamma : float, default 0.99
+            The discount, in ``[0, 1]``.
+
+        Returns
+        -------
+        state : ReturnScale
+            In float32, with sums of 0 and a variance of 1.
         """
         be = resolve(gamma)
         shape, dtype = _checks.dimensions("num_envs", num_envs), be.dtype("float32")
@@ -130,14 +146,25 @@ class ReturnScale(NamedTuple):
         *,
         valid: ArrayLike = None,
     ) -> "ReturnScale":
-        """Return the state after one step of each environment, or after a rollout.
+        """Return the state after one step of each environment, or after a rollout of `T` steps.
+
+        A valid sample that is NaN or infinite would spoil the state for good, so it raises a
+        ValueError. Where values cannot be checked (traced, or on a GPU), it makes the statistics
+        NaN.
 
         Parameters
         ----------
-        rewards, terminated, truncated
-            Shape ``(num_envs,)``, or ``(T, num_envs)``. `truncated` may be None.
-        valid
-            True for the steps that count, in the same shape. The others change nothing.
+        rewards : array (num_envs,) or (T, num_envs)
+            As the environments gave them, not scaled.
+        terminated, truncated : bool array, shaped like rewards
+            After either, that environment's sum starts again from 0. `truncated` may be None.
+        valid : bool array, shaped like rewards, default None
+            True for the steps that count. The others may hold anything, and change nothing.
+
+        Returns
+        -------
+        state : ReturnScale
+            A new state. This one stays as it was.
         """
         be = resolve(self.returns, rewards, terminated, truncated, valid)
         returns, gamma, *moments = _checked_return_update(
@@ -146,9 +173,21 @@ class ReturnScale(NamedTuple):
         return type(self)(RunningMoments(*moments), returns, gamma)
 
     def normalize(self, rewards: ArrayT, *, clip: ArrayLike = None) -> ArrayT:
-        """Return ``rewards / sqrt(moments.var + 1e-8)``, limited to plus or minus `clip` if given.
+        """Return ``rewards / sqrt(moments.var + 1e-8)``.
 
-        `rewards` have any shape, and carry gradient.
+        Gradients: `rewards` and `clip` carry gradient. The statistics do not.
+
+        Parameters
+        ----------
+        rewards : array (...)
+            Of any shape.
+        clip : float, default None
+            If given, results are limited to plus or minus this positive number.
+
+        Returns
+        -------
+        scaled : array (...)
+            In the float dtype of `rewards`.
         """
         be = resolve(rewards, var := self.moments.var)
         zero = be.full((), 0, _checks.working_dtype(be, var))
@@ -156,13 +195,15 @@ class ReturnScale(NamedTuple):
 
 
 @fused
-def _moved_percentiles(
+def _updated_percentiles(
     be: Backend, x: Array, valid: Array, percentiles: Array, levels: Array, rate: Array
 ) -> Array:
+    """Move `percentiles` towards those of the valid entries of `x`, which must be finite."""
     xp, size = be.xp, math.prod(x.shape)
     if size == 0:
         return percentiles
-    is_sound, count = xp.all(xp.isfinite(zero_invalid(be, valid, x))), be.full((), size, be.index)
+    all_finite = xp.all(xp.isfinite(zero_invalid(be, valid, x)))
+    count = be.full((), size, be.index)
     if valid is not None:
         x = xp.where(valid, x, math.inf)  # which sorts last
         count = xp.astype(be.asarray(count_true(be, valid)), be.index)
@@ -170,37 +211,51 @@ def _moved_percentiles(
     positions = levels / 100 * xp.astype(last, x.dtype)
     lower = xp.minimum(xp.astype(positions, be.index), last)
     below, above = be.take(ordered, lower), be.take(ordered, xp.minimum(lower + 1, last))
-    of_batch = below + (positions - xp.astype(lower, x.dtype)) * (above - below)
-    step = xp.where(count > 0, rate * (of_batch - percentiles), 0.0)
-    return xp.where(is_sound, percentiles + step, math.nan)
+    batch_percentiles = below + (positions - xp.astype(lower, x.dtype)) * (above - below)
+    step = xp.where(count > 0, rate * (batch_percentiles - percentiles), 0.0)
+    return xp.where(all_finite, percentiles + step, math.nan)
 
 
 @eager
-def _checked_percentiles(
+def _checked_percentile_update(
     be: Backend, x: ArrayLike, valid: ArrayLike, percentiles: Array, levels: Array, rate: Array
 ) -> Array:
     x = be.stop_gradient(_checks.array(be, "x", x, percentiles.dtype))
     valid = check_valid(be, valid, x.shape)
-    percentiles = _moved_percentiles(be, x, valid, percentiles, levels, rate)
-    _samples.refuse_overflow(be, "x", x, valid, percentiles)
+    percentiles = _updated_percentiles(be, x, valid, percentiles, levels, rate)
+    _samples.check_stayed_finite(be, "x", x, valid, percentiles)
     return percentiles
 
 
 class PercentileScale(NamedTuple):
     """The range of returns by which Dreamer divides its advantages (Hafner et al. 2023).
 
-    Start with `init`.
+    Start with `init`, `update` with each batch of returns, and divide the advantages by `scale`::
+
+        percentiles += rate * (percentile(batch, [low, high]) - percentiles)
+        scale = max(percentiles[1] - percentiles[0], floor)
+
+    The state is a named tuple of arrays, so it passes through `jit` and `scan`, and can be pickled.
+
+    Gradients: none reaches the statistics, and `scale` carries none.
 
     Attributes
     ----------
-    percentiles
+    percentiles : array (2,)
         Moving averages of the low and the high percentile of each batch. They start at 0.
-    levels, rate, floor
-        The options of `init`. `levels` holds `low` and `high`.
+    levels : array (2,)
+        Which percentiles those are: `low` and `high` of `init`.
+    rate : array ()
+        The weight of each new batch.
+    floor : array ()
+        The least `scale`.
 
     Examples
     --------
-    >>> float(rlcore.normalizers.PercentileScale.init(rate=0.5).update(np.arange(101)).scale)
+    The 5th and 95th percentiles are 90 apart, and the averages move half of the way to them:
+
+    >>> state = rlcore.normalizers.PercentileScale.init(rate=0.5).update(np.arange(101))
+    >>> float(state.scale)
     45.0
     """
 
@@ -217,12 +272,19 @@ class PercentileScale(NamedTuple):
 
         Parameters
         ----------
-        low, high
-            The two percentiles, as Python numbers from 0 to 100.
-        rate
+        low : float, default 5
+            The low percentile, a Python number from 0 to 100.
+        high : float, default 95
+            The high percentile, a Python number above `low` and up to 100.
+        rate : float, default 0.01
             The weight of each new batch in the moving averages, in ``(0, 1]``.
-        floor
+        floor : float, default 1.0
             The least `scale`, so that the noise in sparse rewards is not magnified.
+
+        Returns
+        -------
+        state : PercentileScale
+            In float32, with a `scale` of `floor`.
         """
         be = resolve(rate, floor)
         dtype = be.dtype("float32")
@@ -236,23 +298,37 @@ class PercentileScale(NamedTuple):
         return cls(be.full((2,), 0, dtype), levels, rate, floor)
 
     def update(self, x: ArrayLike, *, valid: ArrayLike = None) -> "PercentileScale":
-        """Return the state after a batch of returns `x`, of any shape.
+        """Return the state after a batch of returns.
 
-        Only the entries where `valid`, of the same shape, is True count. Percentiles interpolate
-        linearly, as NumPy's and Torch's do.
+        Percentiles interpolate linearly, as NumPy's and Torch's do. A valid sample that is NaN or
+        infinite would spoil the state for good, so it raises a ValueError. Where values cannot be
+        checked (traced, or on a GPU), it makes the statistics NaN.
+
+        Parameters
+        ----------
+        x : array (...)
+            Returns, of any shape.
+        valid : bool array (...), default None
+            True for the returns that count. The others may hold anything. If none counts, the
+            percentiles do not move.
+
+        Returns
+        -------
+        state : PercentileScale
+            A new state. This one stays as it was.
         """
         be = resolve(self.percentiles, x, valid)
         percentiles, levels, rate, floor = _samples.as_constants(be, *self)
-        percentiles = _checked_percentiles(be, x, valid, percentiles, levels, rate)
+        percentiles = _checked_percentile_update(be, x, valid, percentiles, levels, rate)
         return type(self)(percentiles, levels, rate, floor)
 
     @property
     def scale(self) -> Any:
-        """The distance between the two `percentiles`, or `floor` if that is larger."""
+        """The scalar to divide by: the gap between the `percentiles`, but at least `floor`."""
         be = resolve(self.percentiles, self.floor)
-        return _range(be, *_samples.as_constants(be, self.percentiles, self.floor))
+        return _percentile_range(be, *_samples.as_constants(be, self.percentiles, self.floor))
 
 
 @fused
-def _range(be: Backend, percentiles: Array, floor: Array) -> Array:
+def _percentile_range(be: Backend, percentiles: Array, floor: Array) -> Array:
     return be.xp.maximum(percentiles[1] - percentiles[0], floor)

@@ -2,8 +2,8 @@
 
 All arrays have one shape, ``(T, ...)``, with time first unless `axis` says otherwise.
 ``next_values[t]`` is the value of the observation that step `t` led to, which after a truncation is
-the episode's true last one. A termination cuts the trace and the bootstrap. A truncation, like the
-last step, cuts only the trace.
+the episode's true last one. A terminated step neither bootstraps nor takes anything from later
+steps. A truncated step, like the last one, bootstraps but takes nothing from later steps.
 
 Steps that are not `valid` are as if cut out of the sequence. They may hold anything, take no
 discount and give 0. The last valid step bootstraps from its own `next_values`.

@@ -30,37 +30,70 @@ def vtrace(
 ) -> tuple[ArrayT, ArrayT]:
     """Return V-trace's policy-gradient advantages and value targets (Espeholt et al. 2018).
 
-    With ``rho = min(ratio, rho_clip)``, ``c = min(ratio, c_clip)`` and `delta` the TD error::
+    Within each episode, with ``ratio = exp(log_ratios)``::
 
+        rho, c = min(ratio, rho_clip), min(ratio, c_clip)
+        delta[t] = rewards[t] + gamma * next_values[t] - values[t]
         E[t] = rho[t] * delta[t] + gamma * lam * c[t] * E[t + 1]
         advantages[t] = rho[t] * (delta[t] + gamma * lam * E[t + 1])
         targets = values + E
 
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `values`,
+    `next_values`, `log_ratios`, `gamma`, `lam` and the three clips carry gradient.
+
     Parameters
     ----------
-    rewards, values, next_values, terminated, truncated
-        Shape ``(T, ...)``, as for `gae`.
-    log_ratios
-        Shape ``(T, ...)``: the log of the target policy's probability of each action over the
-        behaviour policy's.
-    gamma, lam
-        In ``[0, 1]``: scalars, or one per step.
-    rho_clip, c_clip
-        Scalars of at least 0, which may be traced. Infinity turns a clip off.
-    pg_rho_clip
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    values : array (T, ...)
+        The value of the observation at which each step began.
+    next_values : array (T, ...)
+        The value of the observation that each step led to. After a truncation, that is the
+        episode's true last observation, not the first of the next episode. It is ignored at a
+        termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    log_ratios : array (T, ...)
+        ``log(pi / mu)``, where `pi` and `mu` are the target and the behaviour policy's
+        probabilities of each step's own action.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    lam : float or array (T, ...), default 1.0
+        The decay of the trace, in ``[0, 1]``. ``lam[t]`` applies to what follows step `t`.
+    rho_clip : float, default 1.0
+        The largest ratio that weights a TD error, at least 0. Infinity turns this clip off.
+    c_clip : float, default 1.0
+        The largest ratio in the trace, at least 0. Infinity turns this clip off.
+    pg_rho_clip : float, default None
         If given, it replaces `rho_clip` in the leading `rho` of the advantages.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    advantages, targets
-        Shape ``(T, ...)``.
+    advantages : array (T, ...)
+        For the policy gradient. They already include the importance weight `rho`.
+    targets : array (T, ...)
+        For the critic.
 
     Examples
     --------
-    >>> rlcore.returns.vtrace([1, 1], [1, 2], [2, 4], [0, 0], log_ratios=[0, 0], gamma=0.5)
-    (array([1.5, 1. ], dtype=float32), array([2.5, 3. ], dtype=float32))
+    The target policy would take the second action half as often, so its TD error counts half:
+
+    >>> rewards, values, next_values, terminated = [1, 1], [1, 2], [2, 4], [0, 0]
+    >>> rlcore.returns.vtrace(
+    ...     rewards, values, next_values, terminated, log_ratios=np.log([1, 0.5]), gamma=0.5
+    ... )
+    (array([1.25, 0.5 ]), array([2.25, 2.5 ]))
     """
     steps = {
         "rewards": rewards,
@@ -107,7 +140,7 @@ def _vtrace(
     c = _clipped_ratios(be, log_ratios, c_clip)
     delta = rewards + gamma * xp.where(terminated, 0.0, next_values) - values
     terms, factors = rho * delta, gamma * lam * c
-    if valid is not None:  # such a step adds nothing, and hands on what follows it
+    if valid is not None:  # an invalid step adds nothing, and passes the later sum on undiscounted
         terms, factors, done = (
             xp.where(valid, terms, 0.0),
             xp.where(valid, factors, 1.0),
@@ -134,39 +167,62 @@ def off_policy_returns(
 ) -> ArrayT:
     """Return off-policy targets for the actions taken, with any traces (Munos et al. 2016).
 
-    ::
+    Within each episode::
 
         G[t] = rewards[t] + gamma * (next_values[t] + traces[t + 1] * (G[t + 1] - q_values[t + 1]))
 
-    With `pi` and `mu` the target and behaviour policies' probabilities of a step's action, the
-    traces are ``lam * min(1, pi / mu)`` in `retrace`, ``lam * pi`` in tree backup, `lam` in
-    Harutyunyan's Q(lambda), and ``pi / mu`` in importance sampling.
+    The traces choose the method. With `pi` and `mu` the target and the behaviour policy's
+    probabilities of a step's action, they are::
+
+        lam * min(1, pi / mu)   Retrace, which `retrace` works out
+        lam * pi                tree backup
+        lam                     Harutyunyan's Q(lambda)
+        lam if greedy else 0    Watkins's Q(lambda), with the best Q value as `next_values`
+        pi / mu                 importance sampling
+
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `q_values`,
+    `next_values`, `traces` and `gamma` carry gradient.
 
     Parameters
     ----------
-    rewards, terminated, truncated
-        Shape ``(T, ...)``, as for `gae`.
-    q_values
-        Shape ``(T, ...)``: the Q value of each step's own action.
-    next_values
-        Shape ``(T, ...)``: the target policy's expected Q at the observation that a step led to.
-    traces
-        Shape ``(T, ...)``: the trace of each step's own action. That of an episode's first step is
-        not used.
-    gamma
-        In ``[0, 1]``: a scalar, or one per step.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    q_values : array (T, ...)
+        The Q value of each step's own observation and action.
+    next_values : array (T, ...)
+        The target policy's expected Q value at the observation that each step led to. After a
+        truncation, that is the episode's true last observation. It is ignored at a termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    traces : array (T, ...)
+        The trace of each step's own action. That of an episode's first step is not used.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    targets
-        Shape ``(T, ...)``.
+    targets : array (T, ...)
+        `G` above, on which to train `q_values`.
 
     Examples
     --------
-    >>> steps = [1, 1], [0, 2], [2, 4], [0, 0]
-    >>> rlcore.returns.off_policy_returns(*steps, traces=[1, 0.5], gamma=0.5)
+    Tree backup, where the target policy takes the second action half of the time:
+
+    >>> rewards, q_values, next_values, terminated = [1, 1], [0, 2], [2, 4], [0, 0]
+    >>> rlcore.returns.off_policy_returns(
+    ...     rewards, q_values, next_values, terminated, traces=[1, 0.5], gamma=0.5
+    ... )
     array([2.25, 3.  ], dtype=float32)
     """
     steps = {
@@ -194,7 +250,8 @@ def _off_policy_returns(
     gamma: Array,
 ) -> Array:
     steps = rewards, q_values, next_values, terminated, truncated, gamma, traces
-    return recurrence(be, *steps, *optional_arg(valid), form=OFF_POLICY)[1]
+    _, targets = recurrence(be, *steps, *optional_arg(valid), form=OFF_POLICY)
+    return targets
 
 
 def retrace(
@@ -213,34 +270,56 @@ def retrace(
 ) -> ArrayT:
     """Return Retrace's targets for the actions taken (Munos et al. 2016).
 
-    They are the `off_policy_returns` of the traces ``c[t] = lam[t] * min(1, ratio[t])``::
+    Within each episode::
 
+        c[t] = lam[t] * min(1, exp(log_ratios[t]))
         G[t] = rewards[t] + gamma * (next_values[t] + c[t + 1] * (G[t + 1] - q_values[t + 1]))
+
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `q_values`,
+    `next_values`, `log_ratios`, `gamma` and `lam` carry gradient.
 
     Parameters
     ----------
-    rewards, terminated, truncated
-        Shape ``(T, ...)``, as for `gae`.
-    q_values
-        Shape ``(T, ...)``: the Q value of each step's own action.
-    next_values
-        Shape ``(T, ...)``: the target policy's expected Q at the observation that a step led to.
-    log_ratios
-        Shape ``(T, ...)``: the log of the target policy's probability of each step's own action
-        over the behaviour policy's.
-    gamma, lam
-        In ``[0, 1]``: scalars, or one per step.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    q_values : array (T, ...)
+        The Q value of each step's own observation and action.
+    next_values : array (T, ...)
+        The target policy's expected Q value at the observation that each step led to. After a
+        truncation, that is the episode's true last observation. It is ignored at a termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    log_ratios : array (T, ...)
+        ``log(pi / mu)``, where `pi` and `mu` are the target and the behaviour policy's
+        probabilities of each step's own action. That of an episode's first step is not used.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    lam : float or array (T, ...), default 1.0
+        The decay of the trace, in ``[0, 1]``. ``lam[t]`` belongs to step `t`'s own action, as
+        ``log_ratios[t]`` does.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    targets
-        Shape ``(T, ...)``.
+    targets : array (T, ...)
+        `G` above, on which to train `q_values`.
 
     Examples
     --------
-    >>> rlcore.returns.retrace([1, 1], [0, 2], [2, 4], [0, 0], log_ratios=[0, 0], gamma=0.5)
+    >>> rewards, q_values, next_values, terminated = [1, 1], [0, 2], [2, 4], [0, 0]
+    >>> rlcore.returns.retrace(
+    ...     rewards, q_values, next_values, terminated, log_ratios=[0, 0], gamma=0.5
+    ... )
     array([2.5, 3. ], dtype=float32)
     """
     steps = {

@@ -8,7 +8,7 @@ from .._array_ops import ArrayLike, ArrayT, optional_arg
 from .._primitives.recurrence import n_step_sums, recurrence
 from ._steps import estimate
 
-#: The kernel's work grows with `n`, and that of the definition with its logarithm.
+#: Beyond this `n` the array code is faster: its work grows with log(n), and the kernel's with n.
 _LONGEST_FOR_KERNEL = 64
 
 
@@ -25,42 +25,59 @@ def gae(
     axis: int = 0,
     stop_target_gradients: bool = True,
 ) -> tuple[ArrayT, ArrayT]:
-    """Return generalised advantages (Schulman et al. 2016), and the value targets ``A + values``.
+    """Return generalised advantage estimates (Schulman et al. 2016), and value targets.
 
-    ``A[t] = rewards[t] + gamma * next_values[t] - values[t] + gamma * lam * A[t + 1]``
+    Within each episode::
+
+        delta[t] = rewards[t] + gamma * next_values[t] - values[t]
+        advantages[t] = delta[t] + gamma * lam * advantages[t + 1]
+
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `values`,
+    `next_values`, `gamma` and `lam` carry gradient.
 
     Parameters
     ----------
-    rewards, values
-        Shape ``(T, ...)``: each step's reward, and the value of the observation that it began at.
-    next_values
-        Shape ``(T, ...)``: the value of the observation that each step led to, which after a
-        truncation is the episode's true last one. It is ignored at a termination.
-    terminated, truncated
-        Shape ``(T, ...)``. ``A[t + 1]`` counts as 0 after either, and after the last step.
-    gamma, lam
-        The discount and the decay of the trace, in ``[0, 1]``: scalars, or one per step.
-        ``gamma[t]`` and ``lam[t]`` apply to what follows step `t`.
-    valid
-        True for the steps that count, of shape ``(T, ...)``. The others are as if cut out of the
-        sequence: they may hold anything, take no discount and give 0.
-    axis
-        The axis of time, in the arguments and the results.
-    stop_target_gradients
-        If True the results carry no gradient. If False it reaches every float argument.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    values : array (T, ...)
+        The value of the observation at which each step began.
+    next_values : array (T, ...)
+        The value of the observation that each step led to. After a truncation, that is the
+        episode's true last observation, not the first of the next episode. It is ignored at a
+        termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    lam : float or array (T, ...), default 0.95
+        The decay of the trace, in ``[0, 1]``. ``lam[t]`` applies to what follows step `t`.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    advantages, targets
-        Shape ``(T, ...)``.
+    advantages : array (T, ...)
+        The estimates, not normalised.
+    targets : array (T, ...)
+        ``advantages + values``, on which to train the critic.
 
     Examples
     --------
-    >>> advantages, targets = rlcore.returns.gae(
-    ...     [1, 1, 1], [1, 2, 10], [2, 4, 20], [0, 0, 0], [0, 1, 0], gamma=0.5, lam=0.5
-    ... )
-    >>> advantages
-    array([1.25, 1.  , 1.  ], dtype=float32)
+    The second step is truncated, so it bootstraps from 4 and ignores the third:
+
+    >>> rewards, values, next_values = [1, 1, 1], [1, 2, 10], [2, 4, 20]
+    >>> terminated, truncated = [0, 0, 0], [0, 1, 0]
+    >>> rlcore.returns.gae(rewards, values, next_values, terminated, truncated, gamma=0.5, lam=0.5)
+    (array([1.25, 1.  , 1.  ], dtype=float32), array([ 2.25,  3.  , 11.  ], dtype=float32))
     """
     steps = {
         "rewards": rewards,
@@ -102,26 +119,53 @@ def lambda_returns(
     axis: int = 0,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])``.
+    """Return the lambda-returns of TD(lambda) (Sutton 1988).
+
+    Within each episode::
+
+        G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])
+
+    At a termination, `G` is the reward alone. At a truncation and at the last step, it is
+    ``rewards + gamma * next_values``.
+
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `next_values`,
+    `gamma` and `lam` carry gradient, as Dreamer's imagined returns need.
 
     Parameters
     ----------
-    rewards, next_values, terminated, truncated
-        Shape ``(T, ...)``, as for `gae`. At a termination `G` is the reward alone. At a truncation
-        and at the last step it is ``rewards + gamma * next_values``.
-    gamma, lam
-        In ``[0, 1]``: scalars, or one per step.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    next_values : array (T, ...)
+        The value of the observation that each step led to. After a truncation, that is the
+        episode's true last observation, not the first of the next episode. It is ignored at a
+        termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    lam : float or array (T, ...), default 0.95
+        The decay of the trace, in ``[0, 1]``. ``lam[t]`` applies to what follows step `t`. 0 gives
+        one-step targets, and 1 gives `discounted_returns`.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    returns
-        Shape ``(T, ...)``.
+    returns : array (T, ...)
+        `G` above.
 
     Examples
     --------
-    >>> rlcore.returns.lambda_returns([1, 1], [4, 4], [0, 1], gamma=0.5, lam=0.5)
+    >>> rlcore.returns.lambda_returns([1, 1], [4, 4], terminated=[0, 1], gamma=0.5, lam=0.5)
     array([2.25, 1.  ], dtype=float32)
     """
     steps = {
@@ -162,27 +206,44 @@ def discounted_returns(
     axis: int = 0,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``G[t] = rewards[t] + gamma * G[t + 1]``, within each episode.
+    """Return the discounted sum of each step's reward and the later rewards of its episode.
+
+    ``G[t] = rewards[t] + gamma * G[t + 1]``
+
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `next_values` and
+    `gamma` carry gradient.
 
     Parameters
     ----------
-    rewards, terminated, truncated
-        Shape ``(T, ...)``.
-    next_values
-        Shape ``(T, ...)``. Truncations and the last step bootstrap from it, or from 0 without it.
-    gamma
-        In ``[0, 1]``: a scalar, or one per step.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    next_values : array (T, ...), default None
+        The value of the observation that each step led to. Only truncated steps and the last step
+        use it. Without it, they bootstrap from 0.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    returns
-        Shape ``(T, ...)``.
+    returns : array (T, ...)
+        `G` above.
 
     Examples
     --------
-    >>> rlcore.returns.discounted_returns([1, 1, 1], [0, 1, 0], gamma=0.5)
+    >>> rlcore.returns.discounted_returns([1, 1, 1], terminated=[0, 1, 0], gamma=0.5)
     array([1.5, 1. , 1. ], dtype=float32)
     """
     if next_values is None:
@@ -220,27 +281,46 @@ def n_step_returns(
 
         G[t] = sum(gamma**i * rewards[t + i] for i in range(k)) + gamma**k * next_values[t + k - 1]
 
-    With `lam` below 1, it is the `lambda_returns` of those `k` steps alone.
+    Gradients: none by default. With ``stop_target_gradients=False``, `rewards`, `next_values`,
+    `gamma` and `lam` carry gradient.
 
     Parameters
     ----------
-    rewards, next_values, terminated, truncated
-        Shape ``(T, ...)``, as for `gae`. The value after a termination counts as 0.
-    n
-        A positive int.
-    gamma, lam
-        In ``[0, 1]``: scalars, or one per step.
-    valid, axis, stop_target_gradients
-        As for `gae`.
+    rewards : array (T, ...)
+        The reward of each of `T` steps. The other axes are batch axes, such as environments.
+    next_values : array (T, ...)
+        The value of the observation that each step led to. After a truncation, that is the
+        episode's true last observation, not the first of the next episode. It is ignored at a
+        termination.
+    terminated : bool array (T, ...)
+        True where a step ended its episode for good, so that nothing after it counts.
+    truncated : bool array (T, ...), default None
+        True where an episode was cut short, as by a time limit. Such a step, like the last one,
+        bootstraps from `next_values` and takes nothing from later steps.
+    n : int
+        The most rewards in a sum, at least 1. It cannot be traced.
+    gamma : float or array (T, ...), default 0.99
+        The discount, in ``[0, 1]``. ``gamma[t]`` discounts what follows step `t`.
+    lam : float or array (T, ...), default 1.0
+        In ``[0, 1]``. Below 1, the result mixes the returns of 1 to `k` steps: it is the
+        `lambda_returns` of those `k` steps alone.
+    valid : bool array (T, ...), default None
+        True for the steps that count. The others are as if cut out of the sequence: they may hold
+        anything, take no discount and give 0. The last valid step bootstraps from its own
+        `next_values`.
+    axis : int, default 0
+        The axis of time, in the arguments and the results. Batch-first arrays take 1.
+    stop_target_gradients : bool, default True
+        Whether the results are cut off from the gradient.
 
     Returns
     -------
-    returns
-        Shape ``(T, ...)``.
+    returns : array (T, ...)
+        `G` above.
 
     Examples
     --------
-    >>> rlcore.returns.n_step_returns([1, 1, 1], [8, 8, 8], [0, 0, 0], n=2, gamma=0.5)
+    >>> rlcore.returns.n_step_returns([1, 1, 1], [8, 8, 8], terminated=[0, 0, 0], n=2, gamma=0.5)
     array([3.5, 3.5, 5. ], dtype=float32)
     """
     steps = {

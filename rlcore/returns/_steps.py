@@ -40,10 +40,12 @@ def estimate(
     steps: dict[str, ArrayLike],
     **options: int,
 ) -> Any:
-    """Check the public arguments in `steps`, and return what `estimator` makes of them.
+    """Check the arguments of a public estimator, and run `estimator` on them.
 
-    It is called with a backend, and with `steps` and `options` by name. Its arrays have shape
-    ``(T, B)``, or ``(1, 1)`` if they were scalars. `valid` may be None.
+    `steps` holds the caller's arrays and hyperparameters by their public names. The call is
+    ``estimator(be, **steps, **options)``, with each array laid out as ``(T, B)``: time first, and
+    all batch axes merged. Scalars have shape ``(1, 1)``, and `valid` may be None. The results get
+    the caller's layout back.
     """
     be = resolve(*steps.values())
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
@@ -73,13 +75,13 @@ def estimate(
             arrays = [
                 zero_invalid(be, valid, x) if x.ndim and x.dtype == dtype else x for x in arrays
             ]
-    return _run(
+    return _run_time_first(
         be, valid, *arrays, names=("valid", *checked), axis=axis, estimator=estimator, **options
     )
 
 
 @fused
-def _run(
+def _run_time_first(
     be: Backend,
     *arrays: Array,
     estimator: Callable[..., Any],
@@ -87,7 +89,8 @@ def _run(
     axis: int,
     **options: int,
 ) -> Any:
-    shape = tuple(arrays[1].shape)
+    """Lay out the `arrays`, whose `names` are given, as ``(T, B)``, and call `estimator`."""
+    shape = tuple(arrays[names.index("rewards")].shape)
     time_first = (shape[axis], *shape[:axis], *shape[axis + 1 :])
     time_by_batch = (shape[axis], math.prod(time_first[1:]))
 
@@ -112,25 +115,29 @@ def valid_steps(
 ) -> ArrayT:
     """Return False on the steps in which a next-step autoreset environment only resets.
 
-    ``valid[t] = not (terminated[t - 1] or truncated[t - 1])``
+    Gymnasium's vector environments spend the step after an episode's end on the reset, by default.
+    That step ignores its action, and nothing should be learnt from it::
+
+        valid[t] = not (terminated[t - 1] or truncated[t - 1])
 
     Parameters
     ----------
-    terminated, truncated
-        Shape ``(T, ...)``.
-    previous_done
-        A scalar, or of shape ``(...)``: whether the step before the first one ended an episode.
-    axis
-        The axis of time.
+    terminated, truncated : bool array (T, ...)
+        The flags of `T` steps. The other axes are batch axes. `truncated` may be None.
+    previous_done : bool or bool array (...)
+        Whether the step before the first one ended an episode. That is False after a reset, and
+        otherwise ``terminated[-1] | truncated[-1]`` of the previous rollout.
+    axis : int, default 0
+        The axis of time, in the flags and the result.
 
     Returns
     -------
-    valid
-        Booleans of shape ``(T, ...)``, to pass to an estimator or a loss as `valid`.
+    valid : bool array (T, ...)
+        To pass to an estimator, a loss or a normaliser as `valid`.
 
     Examples
     --------
-    >>> rlcore.returns.valid_steps([0, 1, 0, 0], [0, 0, 0, 0], False)
+    >>> rlcore.returns.valid_steps([0, 1, 0, 0], [0, 0, 0, 0], previous_done=False)
     array([ True,  True, False,  True])
     """
     be = resolve(terminated, truncated, previous_done)
