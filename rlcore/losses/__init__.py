@@ -29,6 +29,7 @@ from ._ppo import ppo_loss, ratio_statistics
 from ._quantile import quantile_q_learning
 from ._regression import expectile_loss, huber_loss, l2_loss, quantile_regression_loss
 from ._rollouts import rollout_weights
+from ._squashing import signed_expm1, signed_hyperbolic, signed_logp1, signed_parabolic
 from ._tokens import token_entropy, token_log_probs
 from ._transducer.band import gather_band, transducer_band
 from ._transducer.losses import rna_loss, rna_loss_and_grad, rnnt_loss, rnnt_loss_and_grad
@@ -38,10 +39,6 @@ from ._transducer.simple import simple_transducer_loss
 from ._transducer.tdt import tdt_loss
 from ._transducer.tiled import tiled_transducer_align, tiled_transducer_loss
 from ._transforms import (
-    signed_expm1,
-    signed_hyperbolic,
-    signed_logp1,
-    signed_parabolic,
     transform_from_2hot,
     transform_from_hl_gauss,
     transform_to_2hot,

@@ -29,7 +29,7 @@ def _in_one_row(be: Backend, x: Array) -> Array:
     return None if x is None else be.reshape(x, (1, -1))
 
 
-def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Array:
+def _standardize_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Array:
     is_long = not be.is_tracing() and x.shape[-1] > _LONGEST_FOR_A_KERNEL  # a traced size may vary
     compute = standardize.portable if is_long else standardize
     return compute(be, x, eps, *optional_arg(valid), ddof=ddof)[0]
@@ -37,7 +37,7 @@ def _by_rows(be: Backend, x: Array, valid: Array, eps: Array, ddof: int) -> Arra
 
 @fused
 def _normalize(be: Backend, x: Array, valid: Array, eps: Array, *, ddof: int) -> Array:
-    normalized = _by_rows(be, _in_one_row(be, x), _in_one_row(be, valid), eps, ddof)
+    normalized = _standardize_rows(be, _in_one_row(be, x), _in_one_row(be, valid), eps, ddof)
     return be.reshape(normalized, x.shape)
 
 
@@ -55,8 +55,8 @@ def _centre_groups(
     """Centre each row, and divide by the standard deviation of its "group" or of the "batch"."""
     if scale == "group":
         valid_rows = None if valid is None else as_rows(be, valid)
-        return shaped(be, _by_rows(be, as_rows(be, x), valid_rows, eps, ddof), x.shape)
-    deviations, _ = deviations_and_count(be, x, valid)
+        return shaped(be, _standardize_rows(be, as_rows(be, x), valid_rows, eps, ddof), x.shape)
+    deviations, _ = deviations_and_count(be, x, valid)  # divided by HEADROOM, against overflow
     if scale == "none":
         return deviations * HEADROOM
     of_batch = deviations_and_count(be, _in_one_row(be, x), _in_one_row(be, valid))
@@ -80,22 +80,29 @@ def _group_advantages(
 def normalize_advantages(
     advantages: ArrayT, *, valid: ArrayLike = None, ddof: int = 1, eps: float = 1e-8
 ) -> ArrayT:
-    """Return ``(advantages - mean) / (std + eps)`` over all valid entries, without gradient.
+    """Standardise advantages over the whole batch, as PPO does.
 
+    ``(advantages - mean) / (std + eps)``, where `mean` and `std` are those of all valid entries.
     Equal advantages, or a single one, give exactly 0.
+
+    Gradients: the result carries none.
 
     Parameters
     ----------
-    advantages
-        Any shape. Those that are valid must be finite.
-    valid
-        Of the same shape. The other entries may hold anything, and give 0.
-    ddof
-        The variance is the sum of squares over ``count - ddof``.
+    advantages : array (...)
+        Of any shape. A valid one that is NaN or infinite would spoil them all, so it raises a
+        ValueError wherever values can be checked.
+    valid : bool array (...), default None
+        True for the entries that count. The others may hold anything, and give 0.
+    ddof : int, default 1
+        The variance is the sum of squares over ``count - ddof``. Torch's `std` uses 1, and NumPy's
+        and JAX's use 0.
+    eps : float, default 1e-8
+        A Python number of at least 0.
 
     Returns
     -------
-    normalized
+    normalized : array (...)
         Shaped like `advantages`.
 
     Examples
@@ -119,30 +126,37 @@ def group_advantages(
     eps: float = 1e-4,
     valid: ArrayLike = None,
 ) -> ArrayT:
-    """Return each reward minus its group's baseline, over ``std + eps``, without gradient.
+    """Return each completion's advantage over the others of its prompt, as in GRPO.
 
-    A group of equal rewards gives exactly 0.
+    ``(rewards - baseline) / (std + eps)`` (Shao et al. 2024). A group of equal rewards gives
+    exactly 0.
+
+    Gradients: the result carries none.
 
     Parameters
     ----------
-    rewards
-        Shape ``(..., group)``. Those that are valid must be finite.
-    scale
-        True or "group" takes `std` over each group (Shao et al. 2024), and "batch" over all the
-        rewards. False or "none" divides by nothing.
-    baseline
+    rewards : array (..., G)
+        The rewards of each prompt's group of `G` completions. A valid one that is NaN or infinite
+        raises a ValueError wherever values can be checked.
+    scale : bool or str, default True
+        True or "group" takes `std` over each group, and "batch" over all the rewards. False or
+        "none" divides by nothing.
+    baseline : str, default "mean"
         "mean" is the group's mean. "leave_one_out" is the mean of the group's other rewards (Kool
         et al. 2019), which with ``scale=False`` is RLOO. A reward with no others gives 0.
-    ddof
-        The variance is the sum of squares over ``count - ddof``.
-    valid
-        Of the same shape: False for a completion with no reward, as when its grader failed. That
-        reward may hold anything, counts in no mean or `std`, and gives 0.
+    ddof : int, default 1
+        The variance is the sum of squares over ``count - ddof``. Torch's `std` uses 1, and NumPy's
+        and JAX's use 0.
+    eps : float, default 1e-4
+        A Python number of at least 0.
+    valid : bool array (..., G), default None
+        False for a completion with no reward, as when its grader failed. That reward may hold
+        anything, counts in no mean or `std`, and gives 0.
 
     Returns
     -------
-    advantages
-        Shaped like `rewards`.
+    advantages : array (..., G)
+        One for each completion.
 
     Examples
     --------
@@ -157,15 +171,13 @@ def group_advantages(
         _checks.choice("scale", scale, ("group", "batch", "none"))
     else:
         scale = "group" if _checks.switch("scale", scale) else "none"
-    (x,) = _checks.floats(be, rewards=rewards)
+    x = be.stop_gradient(*_checks.floats(be, rewards=rewards))
     valid = check_valid(be, valid, x.shape)
     _check_finite(be, "rewards", x, valid)
     epsilon = _checks.setting(be, "eps", _checks.number("eps", eps), x.dtype)
     if 0 in _checks.classes("rewards", x).shape:
         return x
-    return _group_advantages(
-        be, be.stop_gradient(x), valid, epsilon, scale=scale, baseline=baseline, ddof=ddof
-    )
+    return _group_advantages(be, x, valid, epsilon, scale=scale, baseline=baseline, ddof=ddof)
 
 
 @fused
@@ -175,10 +187,12 @@ def _token_gae(
     xp, shape = be.xp, rewards.shape
     rewards, values, valid = (as_rows(be, x).T for x in (rewards, values, valid))
     gamma, lam, never = be.reshape(gamma, (1, 1)), be.reshape(lam, (1, 1)), xp.zeros_like(valid)
-    # These sums end at each valid token, so they carry its value back over those that are not.
-    own = zero_invalid(be, valid, values)
-    nearest = discounted_sums(be, own, be.full((1, 1), 1, own.dtype), valid)
-    steps = rewards, values, advanced(be, nearest, 0), never, never, gamma, lam, valid
+    # An undiscounted sum that stops at each valid token gives every position the value of the first
+    # valid token from there on.
+    valid_values = zero_invalid(be, valid, values)
+    first_valid_values = discounted_sums(be, valid_values, be.full((1, 1), 1, values.dtype), valid)
+    next_values = advanced(be, first_valid_values, 0)
+    steps = rewards, values, next_values, never, never, gamma, lam, valid
     results = recurrence(be, *steps, form=ADVANTAGE)
     # Flattening copies, so that the results are contiguous.
     return tuple(be.reshape(be.reshape(x.T, (-1,)), shape) for x in results)
@@ -192,31 +206,45 @@ def token_gae(
     gamma: ArrayLike = 1.0,
     lam: ArrayLike = 1.0,
 ) -> tuple[ArrayT, ArrayT]:
-    """Return generalised advantages of a completion's tokens, and the targets ``A + values``.
+    """Return generalised advantages (Schulman et al. 2016) and value targets of a model's tokens.
 
-    ``A[t] = rewards[t] + gamma * values[next] - values[t] + gamma * lam * A[next]``, where `next`
-    is the next valid token. After the last one, both terms are 0. No result carries gradient.
+    With `next` the next valid token after token `t`::
+
+        delta[t] = rewards[t] + gamma * values[next] - values[t]
+        advantages[t] = delta[t] + gamma * lam * advantages[next]
+
+    After the last valid token, ``values[next]`` and ``advantages[next]`` are 0.
+
+    Gradients: the results carry none.
 
     Parameters
     ----------
-    rewards, values
-        Shape ``(..., T)``, batch first. ``values[..., t]`` is the value before token `t` is chosen.
-    valid
-        Of the same shape: True for the tokens that the policy chose. The others, such as a prompt,
-        tool output or padding, may hold anything, take no discount and give 0. So put a
-        completion's reward on its last *valid* token.
-    gamma, lam
-        The discount and the decay of the trace: scalars in ``[0, 1]``.
+    rewards : array (..., T)
+        The reward of each of `T` tokens, batch first. Put a completion's reward on its last *valid*
+        token: a reward on padding is ignored.
+    values : array (..., T)
+        ``values[..., t]`` is the critic's value before token `t` is chosen.
+    valid : bool array (..., T)
+        True for the tokens that the policy chose. The others, such as a prompt, tool output or
+        padding, may hold anything, take no discount and give 0.
+    gamma : float, default 1.0
+        The discount, in ``[0, 1]``.
+    lam : float, default 1.0
+        The decay of the trace, in ``[0, 1]``.
 
     Returns
     -------
-    advantages, targets
-        Shape ``(..., T)``.
+    advantages : array (..., T)
+        The estimates, not normalised.
+    targets : array (..., T)
+        ``advantages + values``, on which to train the critic.
 
     Examples
     --------
-    >>> rlcore.losses.token_gae([0, 0, 1], [0.25, 99, 0.5], [1, 0, 1], lam=0.5)[0]
-    array([0.5, 0. , 0.5], dtype=float32)
+    The middle token is tool output, and is skipped:
+
+    >>> rlcore.losses.token_gae([0, 0, 1], values=[0.25, 99, 0.5], valid=[1, 0, 1], lam=0.5)
+    (array([0.5, 0. , 0.5], dtype=float32), array([0.75, 0.  , 1.  ], dtype=float32))
     """
     be = resolve(rewards, values, valid, gamma, lam)
     x, values = _checks.floats(be, rewards=rewards, values=values)

@@ -1,4 +1,4 @@
-"""Losses on categorical distributions of returns, with the conventions of the TD errors."""
+"""Losses on categorical distributions of returns: C51, D4PG's critic and soft labels."""
 
 import math
 
@@ -20,25 +20,34 @@ _project = fused(project)
 
 
 def categorical_l2_project(z_p: ArrayLike, probs: ArrayT, z_q: ArrayLike) -> ArrayT:
-    """Move each mass to the two nearest atoms of another support (Bellemare et al. 2017).
+    """Project a categorical distribution onto other atoms, as C51 does (Bellemare et al. 2017).
+
+    Each mass is split between the atoms ``low <= z <= high`` on either side of its position `z`.
+    The share of `high` is ``(z - low) / (high - low)``. A mass beyond the first or last atom goes
+    wholly to that atom.
+
+    On NumPy, CuPy, Torch and JAX, it never compares all pairs of atoms. On a GPU its array code
+    adds with the library's atomics, so the last bits can vary between runs.
+
+    Gradients: `z_p`, `probs` and `z_q` all carry gradient.
 
     Parameters
     ----------
-    z_p
-        Where the masses lie, of shape ``(P,)`` or ``(..., P)``.
-    probs
-        The masses, of shape ``(..., P)``.
-    z_q
-        The new support, of shape ``(Q,)``: increasing, though not necessarily evenly.
+    z_p : array (P,) or (..., P)
+        The positions of the `P` masses, in any order.
+    probs : array (..., P)
+        The masses. The leading axes are batch axes.
+    z_q : array (Q,)
+        The `Q` new atoms: strictly increasing, though not necessarily evenly.
 
     Returns
     -------
-    projected
-        The masses on `z_q`, of shape ``(..., Q)``. Gradient reaches `probs` and `z_p`.
+    projected : array (..., Q)
+        The masses on `z_q`, in the float dtype of `probs`.
 
     Examples
     --------
-    >>> rlcore.losses.categorical_l2_project([0.25, 7.0], [0.5, 0.5], [0.0, 1.0, 2.0])
+    >>> rlcore.losses.categorical_l2_project([0.25, 7.0], [0.5, 0.5], z_q=[0.0, 1.0, 2.0])
     array([0.375, 0.125, 0.5  ], dtype=float32)
     """
     be = resolve(z_p, probs, z_q)
@@ -55,24 +64,29 @@ def _cross_entropy(be: Backend, logits: Array, labels: Array) -> Array:
 
 
 def categorical_cross_entropy(labels: ArrayLike, logits: ArrayT) -> ArrayT:
-    """Return ``-sum(labels * log_softmax(logits))``, as for two-hot targets or a search policy.
+    """Return the cross-entropy to soft labels, such as two-hot targets or a search policy.
+
+    ``-sum(labels / sum(labels) * log_softmax(logits))``
+
+    Gradients: `labels` and `logits` both carry gradient. Stop that of a target yourself.
 
     Parameters
     ----------
-    labels
-        Shape ``(..., N)``, at least 0. They are divided by their sum, so they may be visit counts.
-        A row of zeros gives 0. They carry gradient.
-    logits
-        Shape ``(..., N)``. They carry gradient, and may be ``-inf`` where the label is 0.
+    labels : array (..., N)
+        The weights of `N` classes, at least 0. They are divided by their sum, so they may be visit
+        counts. A row of zeros gives 0.
+    logits : array (..., N)
+        They may be ``-inf`` where the label is 0. The leading axes are batch axes.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each row. Nothing is reduced.
 
     Examples
     --------
-    >>> float(rlcore.losses.categorical_cross_entropy([3, 1, 0], [0.0, 0.0, -np.inf]))
+    >>> visits = [3, 1, 0]
+    >>> float(rlcore.losses.categorical_cross_entropy(visits, logits=[0.0, 0.0, -np.inf]))
     0.6931...
     """
     be = resolve(labels, logits)
@@ -97,7 +111,7 @@ def _categorical_td_loss(
     *,
     stop: bool,
 ) -> Array:
-    """This is C51's loss, in a world of one action."""
+    """Return C51's loss for a problem with a single action."""
     batch = tuple(logits_tm1.shape[:-1])
     a_tm1, selector = be.full(batch, 0, be.index), be.full((*batch, 1), 0, r_t.dtype)
     logits_tm1, logits_t = (be.reshape(x, (*batch, 1, x.shape[-1])) for x in (logits_tm1, logits_t))
@@ -114,34 +128,49 @@ def categorical_td_learning(
     v_logits_t: ArrayLike,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return the loss of a categorical critic, as in D4PG (Barth-Maron et al. 2018)::
+    """Return the loss of a categorical critic, as in D4PG (Barth-Maron et al. 2018).
+
+    It is the cross-entropy to the projected target::
 
         target = project(r_t + discount_t * v_atoms_t, softmax(v_logits_t), v_atoms_tm1)
         loss = -sum(target * log_softmax(v_logits_tm1))
 
-    where `project` is `categorical_l2_project`.
+    Here `project` is `categorical_l2_project`, which clips the target to the range of the atoms.
+
+    Gradients: only `v_logits_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t`, `v_logits_t` and both sets of atoms do too.
 
     Parameters
     ----------
-    v_atoms_tm1, v_atoms_t
-        The increasing supports at the step's start and end, of shapes ``(N,)`` and ``(M,)``.
-    v_logits_tm1, v_logits_t
-        Shapes ``(..., N)`` and ``(..., M)``.
-    r_t, discount_t
-        Shape ``(...)``, or scalars. A discount of 0 ignores `v_logits_t`.
-    stop_target_gradients
-        If True only `v_logits_tm1` carries gradient. If False the target does too.
+    v_atoms_tm1 : array (N,)
+        The `N` returns on which the predicted distribution lies, strictly increasing.
+    v_logits_tm1 : array (..., N)
+        The logits at the step's start. The leading axes are batch axes.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    v_atoms_t : array (M,)
+        The `M` returns on which the next distribution lies, strictly increasing. Usually they are
+        `v_atoms_tm1`.
+    v_logits_t : array (..., M)
+        The logits at the step's end, usually from the target network.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each transition. Nothing is reduced.
 
     Examples
     --------
-    >>> atoms, logits = np.array([0.0, 1.0]), np.zeros(2)
-    >>> float(rlcore.losses.categorical_td_learning(atoms, logits, 1.0, 0.9, atoms, logits))
-    0.6931...
+    A final reward of 1, to which the critic gave a probability of 0.8:
+
+    >>> atoms, logits = np.array([0.0, 1.0]), np.log([0.2, 0.8])
+    >>> float(rlcore.losses.categorical_td_learning(atoms, logits, 1.0, 0.0, atoms, logits))
+    0.2231...
     """
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     be = resolve(v_atoms_tm1, v_logits_tm1, r_t, discount_t, v_atoms_t, v_logits_t)
@@ -200,7 +229,7 @@ def _check_c51(
     atoms_t: Array,
     logits_t: Array,
 ) -> tuple[Array, ...]:
-    """Return `a_tm1` as indices, `r_t`, `discount_t` and `logits_t`, to match `logits_tm1`."""
+    """Return `a_tm1` as indices, `r_t`, `discount_t` and `logits_t`, all shaped for the batch."""
     shape = tuple(_checks.classes("q_logits_tm1", logits_tm1, 2).shape)
     batch, num_actions = shape[:-2], shape[-2]
     check_atoms(be, "q_atoms_tm1", atoms_tm1)
@@ -232,29 +261,46 @@ def categorical_q_learning(
         target = project(r_t + discount_t * q_atoms_t, softmax(q_logits_t[a_t]), q_atoms_tm1)
         loss = -sum(target * log_softmax(q_logits_tm1[a_tm1]))
 
-    where `project` is `categorical_l2_project`.
+    Here `project` is `categorical_l2_project`, which clips the target to the range of the atoms.
+
+    Gradients: only `q_logits_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t`, `q_logits_t` and both sets of atoms do too.
 
     Parameters
     ----------
-    q_atoms_tm1, q_atoms_t
-        The increasing supports at the step's start and end, of shapes ``(N,)`` and ``(M,)``.
-    q_logits_tm1, q_logits_t
-        Shapes ``(..., A, N)`` and ``(..., A, M)``.
-    a_tm1, r_t, discount_t, mask
-        As for `q_learning`.
-    stop_target_gradients
-        If True only `q_logits_tm1` carries gradient. If False the target does too.
+    q_atoms_tm1 : array (N,)
+        The `N` returns on which the predicted distributions lie, strictly increasing.
+    q_logits_tm1 : array (..., A, N)
+        The logits of each of `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_atoms_t : array (M,)
+        The `M` returns on which the next distributions lie, strictly increasing. Usually they are
+        `q_atoms_tm1`.
+    q_logits_t : array (..., A, M)
+        The logits at the step's end, usually from the target network.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions at the step's end. Where none is legal, the next value is 0.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each transition. Nothing is reduced.
 
     Examples
     --------
-    >>> atoms, logits = np.array([0.0, 1.0]), np.zeros((3, 2))
-    >>> float(rlcore.losses.categorical_q_learning(atoms, logits, 0, 1.0, 0.9, atoms, logits))
-    0.6931...
+    The first action earns a final reward of 1, to which it gave a probability of 0.8:
+
+    >>> atoms, logits = np.array([0.0, 1.0]), np.log([[0.2, 0.8], [0.5, 0.5]])
+    >>> float(rlcore.losses.categorical_q_learning(atoms, logits, 0, 1.0, 0.0, atoms, logits))
+    0.2231...
     """
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     be = resolve(a_tm1, mask, q_atoms_tm1, q_logits_tm1, r_t, discount_t, q_atoms_t, q_logits_t)
@@ -289,18 +335,59 @@ def categorical_double_q_learning(
     *,
     mask: ArrayLike = None,
 ) -> ArrayT:
-    """Return `categorical_q_learning`'s loss, with ``argmax(q_t_selector)`` as the next action.
+    """Return C51's loss (Bellemare et al. 2017), with the next action of double Q-learning.
+
+    The next action `a_t` is the legal one with the highest `q_t_selector`::
+
+        target = project(r_t + discount_t * q_atoms_t, softmax(q_logits_t[a_t]), q_atoms_tm1)
+        loss = -sum(target * log_softmax(q_logits_tm1[a_tm1]))
+
+    Here `project` is `categorical_l2_project`, which clips the target to the range of the atoms.
+
+    Gradients: only `q_logits_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t`, `q_logits_t` and both sets of atoms do too. `q_t_selector` never does.
 
     Parameters
     ----------
-    q_t_selector
-        Q values of shape ``(..., A)``, usually from the online network. They carry no gradient.
-        The other arguments are those of `categorical_q_learning`.
+    q_atoms_tm1 : array (N,)
+        The `N` returns on which the predicted distributions lie, strictly increasing.
+    q_logits_tm1 : array (..., A, N)
+        The logits of each of `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_atoms_t : array (M,)
+        The `M` returns on which the next distributions lie, strictly increasing. Usually they are
+        `q_atoms_tm1`.
+    q_logits_t : array (..., A, M)
+        The logits at the step's end, usually from the target network.
+    q_t_selector : array (..., A)
+        The Q values at the step's end that select the next action, usually the means of the online
+        network's distributions.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions at the step's end. Where none is legal, the next value is 0.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each transition. Nothing is reduced.
+
+    Examples
+    --------
+    The selector picks the second action, so the target is its distribution, ``[0.5, 0.5]``:
+
+    >>> atoms, logits = np.array([0.0, 1.0]), np.log([[0.2, 0.8], [0.5, 0.5]])
+    >>> loss = rlcore.losses.categorical_double_q_learning(
+    ...     atoms, logits, 0, 0.0, 1.0, atoms, logits, q_t_selector=[0.0, 1.0]
+    ... )
+    >>> float(loss)
+    0.9162...
     """
     stop = _checks.switch("stop_target_gradients", stop_target_gradients)
     be = resolve(

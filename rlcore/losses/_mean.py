@@ -22,11 +22,11 @@ def _masked_mean(be: Backend, x: Array, valid: Array, *, axes: tuple[int, ...]) 
             y = xp.permute_dims(y, (*kept, *axes))
         return shaped(be, y, shape)
 
-    # Dividing first, the sum cannot overflow where the mean does not.
+    # Dividing before summing keeps the sum from overflowing where the mean would not.
     if valid is None:
         return be.sum_last(as_rows(x) / max(shape[-1], 1))
     valid = as_rows(valid)
-    # `count_valid` counts in integers, whose conversions would add a seventh to a small call.
+    # Counted in floats: the integer conversions of `count_valid` would slow a small call by 15%.
     counts = be.sum_last(xp.astype(valid, x.dtype), keepdims=True)
     return be.sum_last(xp.where(valid, as_rows(x) / clamp(be, counts, 1.0), 0.0))
 
@@ -34,19 +34,27 @@ def _masked_mean(be: Backend, x: Array, valid: Array, *, axes: tuple[int, ...]) 
 def masked_mean(x: ArrayT, valid: ArrayLike, *, axis: int | Sequence[int] | None = None) -> ArrayT:
     """Return the mean of the valid entries of `x`, or 0 where there is none.
 
+    ``sum(where(valid, x, 0)) / max(sum(valid), 1)``
+
+    Gradients: `x` carries gradient, which is 0 at the entries that are not valid.
+
     Parameters
     ----------
-    x
-        Of any shape. It carries gradient.
-    valid
-        True for the entries that count, in the same shape, or None for all. The others may hold
-        anything, even NaN, and get gradient 0.
-    axis
+    x : array (...)
+        Of any shape, such as a loss for each step.
+    valid : bool array (...), or None
+        True for the entries that count, or None for all. The others may hold anything, even NaN.
+    axis : int or tuple of int, default None
         The axis or axes to average over. By default, all.
+
+    Returns
+    -------
+    mean : array
+        Shaped like `x` without those axes, so by default a scalar.
 
     Examples
     --------
-    >>> rlcore.losses.masked_mean([[1.0, 3.0], [5.0, np.nan]], [[1, 1], [1, 0]], axis=1)
+    >>> rlcore.losses.masked_mean([[1.0, 3.0], [5.0, np.nan]], valid=[[1, 1], [1, 0]], axis=1)
     array([2., 5.], dtype=float32)
     """
     be = resolve(x, valid)

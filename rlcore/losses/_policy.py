@@ -1,8 +1,4 @@
-"""Policy losses.
-
-`valid` marks the steps that count. The others may hold anything, and get value and gradient 0.
-`reduction` is "mean" over the valid steps (0 if there is none), "sum" or "none".
-"""
+"""Policy losses from logits or probability ratios, and PPO's value loss."""
 
 import math
 from typing import Any
@@ -25,9 +21,8 @@ def _check_policy(
     """Return the policy, whose logits are 0 at invalid steps, and `valid` as an array or None."""
     valid = check_valid(be, valid, _checks.classes("logits_t", logits).shape[:-1])
     with be.scope():
-        return Categorical(
-            zero_invalid(be, valid, logits), mask=check_mask(be, mask, logits.shape)
-        ), valid
+        logits = zero_invalid(be, valid, logits)
+        return Categorical(logits, mask=check_mask(be, mask, logits.shape)), valid
 
 
 def policy_gradient_loss(
@@ -41,34 +36,40 @@ def policy_gradient_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return ``-w_t * adv_t * log(softmax(logits_t)[a_t])`` (Williams 1992).
+    """Return the policy-gradient loss of REINFORCE and A2C (Williams 1992).
+
+    ``-w_t * adv_t * log(softmax(logits_t)[a_t])``
+
+    Gradients: `logits_t` and `w_t` carry gradient. With ``use_stop_gradient=False``, `adv_t` does
+    too.
 
     Parameters
     ----------
-    logits_t
-        Shape ``(..., A)``. They carry gradient.
-    a_t, adv_t
-        The actions taken and their advantages, of shape ``(...)``.
-    w_t
-        Weights of shape ``(...)``, or a scalar.
-    use_stop_gradient
-        If False, `adv_t` carries gradient too.
-    mask
-        True for legal actions, of shape ``(..., A)`` or ``(A,)``. A step with none gives 0.
-    valid
-        True for the steps that count, of shape ``(...)``. The others may hold anything, and get
-        value and gradient 0.
-    reduction
+    logits_t : array (..., A)
+        The policy's logits of `A` actions. The leading axes are batch axes, such as time.
+    a_t : int array (...)
+        The actions taken, in ``[0, A)``. One that `mask` forbids has an infinite loss.
+    adv_t : array (...)
+        Their advantages.
+    w_t : float or array (...), default 1.0
+        The weight of each step. A mean still divides by the number of steps, not by their weights.
+    use_stop_gradient : bool, default True
+        Whether `adv_t` is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions. The others have probability 0, and a step with none gives 0.
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything, and get loss and gradient 0.
+    reduction : str, default "mean"
         "mean" over the valid steps (0 if there is none), "sum", or "none".
 
     Returns
     -------
-    loss
-        A scalar, or of shape ``(...)`` without a reduction.
+    loss : array () or (...)
+        A scalar, or one for each step with ``reduction="none"``.
 
     Examples
     --------
-    >>> float(rlcore.losses.policy_gradient_loss([[0.0, 0.0]], [1], [2.0]))
+    >>> float(rlcore.losses.policy_gradient_loss([[0.0, 0.0]], a_t=[1], adv_t=[2.0]))  # 2 * log(2)
     1.386...
     """
     be = resolve(logits_t, a_t, adv_t, w_t, mask, valid)
@@ -112,25 +113,33 @@ def entropy_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return ``-w_t * entropy(softmax(logits_t))``. Minimising it encourages exploration.
+    """Return minus the entropy of a discrete policy. Minimising it encourages exploration.
+
+    ``-w_t * entropy(softmax(logits_t))``
+
+    Gradients: `logits_t` and `w_t` carry gradient.
 
     Parameters
     ----------
-    logits_t
-        Shape ``(..., A)``. They carry gradient.
-    w_t
-        Weights of shape ``(...)``, or a scalar.
-    mask, valid, reduction
-        As for `policy_gradient_loss`.
+    logits_t : array (..., A)
+        The policy's logits of `A` actions. The leading axes are batch axes, such as time.
+    w_t : float or array (...), default 1.0
+        The weight of each step. A mean still divides by the number of steps, not by their weights.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions. The others have probability 0, and a step with none gives 0.
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything, and get loss and gradient 0.
+    reduction : str, default "mean"
+        "mean" over the valid steps (0 if there is none), "sum", or "none".
 
     Returns
     -------
-    loss
-        A scalar, or of shape ``(...)`` without a reduction.
+    loss : array () or (...)
+        A scalar, or one for each step with ``reduction="none"``.
 
     Examples
     --------
-    >>> float(rlcore.losses.entropy_loss([[0.0, 0.0, 9.0]], mask=[1, 1, 0]))
+    >>> float(rlcore.losses.entropy_loss([[0.0, 0.0, 9.0]], mask=[1, 1, 0]))  # -log(2)
     -0.693...
     """
     be = resolve(logits_t, w_t, mask, valid)
@@ -192,27 +201,35 @@ def clipped_surrogate_pg_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return ``-min(ratio * adv_t, clip(ratio) * adv_t)``, PPO's loss (Schulman et al. 2017).
+    """Return PPO's policy loss from probability ratios, as in rlax (Schulman et al. 2017).
+
+    ``-min(ratio * adv_t, clip(ratio, 1 - lower, 1 + upper) * adv_t)``
+
+    `ppo_loss` is the same loss from log-probabilities. Prefer it, as its ratios cannot overflow.
+
+    Gradients: `prob_ratios_t` and `epsilon` carry gradient. With ``use_stop_gradient=False``,
+    `adv_t` does too.
 
     Parameters
     ----------
-    prob_ratios_t
-        The new policy's probability of each action over the old policy's, of any shape. They carry
-        gradient.
-    adv_t
-        Advantages of the same shape.
-    epsilon
-        A pair ``(lower, upper)``, or one scalar for both. Ratios are clipped to
-        ``[1 - lower, 1 + upper]``.
-    use_stop_gradient
-        If False, `adv_t` carries gradient too.
-    valid, reduction
-        As for `policy_gradient_loss`.
+    prob_ratios_t : array (...)
+        The new policy's probability of each action over the old policy's, of any shape.
+    adv_t : array (...)
+        The advantages.
+    epsilon : float or pair of floats
+        Ratios are clipped to ``[1 - lower, 1 + upper]``. Give the tuple ``(lower, upper)``, or one
+        number for both. Each is at least 0, and infinity turns that side off.
+    use_stop_gradient : bool, default True
+        Whether `adv_t` is cut off from the gradient.
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything, and get loss and gradient 0.
+    reduction : str, default "mean"
+        "mean" over the valid steps (0 if there is none), "sum", or "none".
 
     Returns
     -------
-    loss
-        A scalar, or shaped like `adv_t` without a reduction.
+    loss : array () or (...)
+        A scalar, or one for each step with ``reduction="none"``.
 
     Examples
     --------
@@ -263,28 +280,41 @@ def clipped_value_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return PPO's value loss, which gives no reward for moving far from the old values.
+    """Return PPO's value loss, which gains nothing from moving far from the old values.
 
-    With ``clipped = clip(values, old_values - epsilon, old_values + epsilon)``, it is
-    ``max((values - targets)**2, (clipped - targets)**2) / 2``.
+    It is the larger of two squared errors::
+
+        clipped = clip(values, old_values - epsilon, old_values + epsilon)
+        loss = max((values - targets)**2, (clipped - targets)**2) / 2
+
+    Gradients: `values` and `epsilon` carry gradient. `old_values` and `targets` do not.
 
     Parameters
     ----------
-    values, old_values, targets
-        Of any one shape. Of the three, only `values` carries gradient.
-    epsilon
-        A scalar of at least 0, which may be traced.
-    valid, reduction
-        As for `policy_gradient_loss`.
+    values : array (...)
+        The critic's current predictions, of any shape.
+    old_values : array (...)
+        Its predictions when the steps were collected.
+    targets : array (...)
+        The value targets, such as those of `rlcore.returns.gae`.
+    epsilon : float
+        How far a value may move, at least 0, in the units of the values. Infinity turns the clip
+        off.
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything, and get loss and gradient 0.
+    reduction : str, default "mean"
+        "mean" over the valid steps (0 if there is none), "sum", or "none".
 
     Returns
     -------
-    loss
-        A scalar, or shaped like `values` without a reduction.
+    loss : array () or (...)
+        A scalar, or one for each step with ``reduction="none"``.
 
     Examples
     --------
-    >>> float(rlcore.losses.clipped_value_loss([3.0], [0.0], [3.0], 1.0))
+    The value has reached its target of 3, but only a move of 1 counts:
+
+    >>> float(rlcore.losses.clipped_value_loss([3.0], old_values=[0.0], targets=[3.0], epsilon=1.0))
     2.0
     """
     be = resolve(values, old_values, targets, epsilon, valid)

@@ -1,4 +1,4 @@
-"""PPO's policy loss from log-probabilities, and the statistics that watch over it."""
+"""PPO's policy loss from log-probabilities, and statistics of its ratios."""
 
 import math
 
@@ -49,38 +49,52 @@ def ppo_loss(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Return ``-min(ratio * advantages, clip(ratio) * advantages)`` (Schulman et al. 2017).
+    """Return PPO's clipped policy loss, from log-probabilities (Schulman et al. 2017).
 
-    The ratio is ``exp(log_probs - old_log_probs)``. A step's loss never overflows: it is limited to
-    ``exp(80)`` in size, or ``exp(700)`` in float64, beyond which its gradient is 0. A gradient in
-    float16 still can, from a log-ratio of about 11 on, unless `dual_clip` is given.
+    For each step::
+
+        ratio = exp(log_probs - old_log_probs)
+        loss = -min(ratio * advantages, clip(ratio, 1 - lower, 1 + upper) * advantages)
+
+    A step's loss never overflows. Its ratio is capped so that neither the ratio nor the loss
+    exceeds ``exp(80)``, about 5e34, or ``exp(700)`` in float64. A capped step has a gradient of 0.
+    Advantages must stay below that size themselves: a larger one gives a finite loss that is not
+    the formula's, even at a ratio of 1. A gradient in float16 can still overflow, from a log-ratio
+    of about 11 on, unless `dual_clip` is given.
+
+    Gradients: `log_probs`, `clip` and `dual_clip` carry gradient. `old_log_probs` and `advantages`
+    do not.
 
     Parameters
     ----------
-    log_probs
-        The policy's log-probability of each action, of any shape. They carry gradient.
-    old_log_probs, advantages
-        Of the same shape. They carry no gradient.
-    clip
-        A pair ``(lower, upper)``, or one scalar for both. Ratios are clipped to
-        ``[1 - lower, 1 + upper]``.
-    dual_clip
-        If given, a scalar of at least 1 that also caps the ratios of negative advantages, which
-        otherwise grow without limit (Ye et al. 2020).
-    valid
-        True for the steps that count. The others may hold anything, and get value and gradient 0.
-    reduction
+    log_probs : array (...)
+        The current policy's log-probability of each action taken, of any shape.
+    old_log_probs : array (...)
+        The same under the policy that collected the steps.
+    advantages : array (...)
+        Used as they are. `normalize_advantages` standardises them.
+    clip : float or pair of floats, default 0.2
+        Ratios are clipped to ``[1 - lower, 1 + upper]``. Give the tuple ``(lower, upper)``, or one
+        number for both. Each is at least 0, and infinity turns that side off.
+    dual_clip : float, default None
+        If given, at least 1: the largest ratio of a step with a negative advantage, whose loss
+        otherwise grows without limit (Ye et al. 2020).
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything, and get loss and gradient 0.
+    reduction : str, default "mean"
         "mean" over the valid steps (0 if there is none), "sum", or "none".
 
     Returns
     -------
-    loss
-        A scalar, or shaped like `log_probs` without a reduction.
+    loss : array () or (...)
+        A scalar, or one for each step with ``reduction="none"``.
 
     Examples
     --------
-    >>> float(rlcore.losses.ppo_loss([0.0, 0.0], [0.0, -95.0], [1.0, 1.0]))
-    -1.1...
+    The first ratio is 1. The second is far too large for float32, and is clipped to 1.2:
+
+    >>> rlcore.losses.ppo_loss([0.0, 0.0], [0.0, -95.0], advantages=[1.0, 1.0], reduction="none")
+    array([-1. , -1.2], dtype=float32)
     """
     lower, upper = clip_pair("clip", clip)
     reduction = check_reduction(reduction)
@@ -108,7 +122,7 @@ def _ratio_statistics(
     approx_kl, clip_fraction = ratio_means(
         be, log_probs, old_log_probs, lower, upper, *optional_arg(valid)
     )
-    return approx_kl, clip_fraction[()]  # on NumPy a scalar, as the first is
+    return approx_kl, clip_fraction[()]  # on NumPy, `[()]` makes it a scalar like `approx_kl`
 
 
 @eager
@@ -131,22 +145,34 @@ def ratio_statistics(
 ) -> tuple[ArrayT, ArrayT]:
     """Return how far a policy has moved, for logging and for stopping PPO's epochs early.
 
+    Both results are means over the valid steps, of functions of
+    ``ratio = exp(log_probs - old_log_probs)``. They are 0 if no step is valid.
+
+    Gradients: the results carry none.
+
     Parameters
     ----------
-    log_probs, old_log_probs, clip, valid
-        As for `ppo_loss`. The results carry no gradient.
+    log_probs : array (...)
+        The current policy's log-probability of each action taken, of any shape.
+    old_log_probs : array (...)
+        The same under the policy that collected the steps.
+    clip : float or pair of floats, default 0.2
+        The `clip` given to `ppo_loss`: the tuple ``(lower, upper)``, or one number for both.
+    valid : bool array (...), default None
+        True for the steps that count. The others may hold anything.
 
     Returns
     -------
-    approx_kl
+    approx_kl : array ()
         The mean of ``ratio - 1 - log(ratio)``, which estimates ``KL(old || new)`` (Schulman 2020).
-    clip_fraction
-        The share of ratios outside the clip's range, whatever their advantages.
+    clip_fraction : array ()
+        The share of ratios outside ``[1 - lower, 1 + upper]``, whatever their advantages.
 
     Examples
     --------
-    >>> float(rlcore.losses.ratio_statistics([-1.0, -0.5], [-1.0, -1.0])[1])
-    0.5
+    >>> approx_kl, clip_fraction = rlcore.losses.ratio_statistics([-1.0, -0.5], [-1.0, -1.0])
+    >>> float(approx_kl), float(clip_fraction)
+    (0.0743..., 0.5)
     """
     lower, upper = clip_pair("clip", clip)
     be = resolve(log_probs, old_log_probs, valid, lower, upper)

@@ -47,33 +47,57 @@ def quantile_q_learning(
     *,
     mask: ArrayLike = None,
 ) -> ArrayT:
-    """Return the `quantile_regression_loss` of QR-DQN and IQN (Dabney et al. 2018).
+    """Return the quantile regression loss of QR-DQN and IQN (Dabney et al. 2018).
 
-    It compares ``dist_q_tm1[:, a_tm1]`` with the targets ``r_t + discount_t * dist_q_t[:, a_t]``,
-    where `a_t` is the legal action with the highest mean under `dist_q_t_selector`.
+    The next action `a_t` is the legal one with the highest mean under `dist_q_t_selector`::
+
+        u[i, j] = r_t + discount_t * dist_q_t[j, a_t] - dist_q_tm1[i, a_tm1]
+        loss = sum over i of mean over j of abs(tau_q_tm1[i] - (u < 0)) * abs(u)
+
+    With kernels, an eager call on NumPy, CuPy or Torch never holds the ``N * M`` errors of all
+    pairs. It does under JAX, a compiler or `torch.func`, for a second derivative, and when the
+    targets, the levels or `huber_param` carry gradient.
+
+    Gradients: `dist_q_tm1`, `tau_q_tm1` and `huber_param` carry gradient. With
+    ``stop_target_gradients=False``, `r_t`, `discount_t` and `dist_q_t` do too. `dist_q_t_selector`
+    never does.
 
     Parameters
     ----------
-    dist_q_tm1, dist_q_t_selector, dist_q_t
-        Shape ``(..., quantiles, A)``, each with its own number of quantiles.
-    tau_q_tm1
-        The levels of `dist_q_tm1`, of shape ``(quantiles,)`` or ``(..., quantiles)``.
-    a_tm1, r_t, discount_t, mask
-        As for `q_learning`.
-    huber_param
-        If positive, errors go through `huber_loss` with this `delta`.
-    stop_target_gradients
-        If True the targets carry no gradient. `dist_q_tm1` always does, and the selector never.
+    dist_q_tm1 : array (..., N, A)
+        `N` quantiles of each of `A` actions at the step's start. Actions lie on the last axis,
+        unlike in the categorical losses. The leading axes are batch axes.
+    tau_q_tm1 : array (N,) or (..., N)
+        The levels of those quantiles, in ``[0, 1]``.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    dist_q_t_selector : array (..., K, A)
+        `K` quantiles at the step's end that select the next action. Pass the online network's for
+        double Q-learning, and otherwise `dist_q_t`.
+    dist_q_t : array (..., M, A)
+        `M` quantiles at the step's end that value the next action, usually from the target network.
+    huber_param : float, default 0.0
+        If positive, ``huber_loss(u, huber_param)`` replaces ``abs(u)``. As in rlax, it is not
+        divided by `huber_param`.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions at the step's end. Where none is legal, the next value is 0.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each transition. Nothing is reduced.
 
     Examples
     --------
-    >>> q = np.zeros((2, 3))
-    >>> float(rlcore.losses.quantile_q_learning(q, [0.25, 0.75], 0, 1.0, 0.9, q, q))
+    >>> quantiles, taus = np.zeros((2, 3)), [0.25, 0.75]  # 2 quantiles of 3 actions
+    >>> float(rlcore.losses.quantile_q_learning(quantiles, taus, 0, 1.0, 0.9, quantiles, quantiles))
     1.0
     """
     be = resolve(

@@ -14,19 +14,23 @@ def _huber(be: Backend, x: Array, delta: Array) -> Array:
 
 
 def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
-    """Return ``x**2 / 2`` where ``abs(x) <= delta``, and ``delta * (abs(x) - delta / 2)`` beyond.
+    """Return the Huber loss, which is quadratic for small errors and linear for large ones.
+
+    It is ``x**2 / 2`` where ``abs(x) <= delta``, and ``delta * (abs(x) - delta / 2)`` beyond.
+
+    Gradients: `x` and `delta` carry gradient. That of `x` is `x` clipped to plus or minus `delta`.
 
     Parameters
     ----------
-    x
-        Errors of any shape, such as TD errors. They carry gradient.
-    delta
-        A scalar of at least 0, which may be traced.
+    x : array (...)
+        Errors of any shape, such as TD errors.
+    delta : float, default 1.0
+        Where the loss turns linear, at least 0.
 
     Returns
     -------
-    loss
-        Shaped like `x`.
+    losses : array (...)
+        One for each entry. Nothing is reduced.
 
     Examples
     --------
@@ -39,17 +43,21 @@ def huber_loss(x: ArrayT, delta: ArrayLike = 1.0) -> ArrayT:
 
 
 def l2_loss(predictions: ArrayT, targets: ArrayLike = None) -> ArrayT:
-    """Return ``(predictions - targets)**2 / 2``.
+    """Return half of the squared error, ``(predictions - targets)**2 / 2``.
+
+    Gradients: `predictions` and `targets` both carry gradient. Stop that of a target yourself.
 
     Parameters
     ----------
-    predictions, targets
-        Of any one shape. Both carry gradient. `targets` defaults to 0.
+    predictions : array (...)
+        Of any shape.
+    targets : array (...), default None
+        Without them, `predictions` are the errors themselves, such as TD errors.
 
     Returns
     -------
-    loss
-        Shaped like `predictions`.
+    losses : array (...)
+        One for each entry. Nothing is reduced.
 
     Examples
     --------
@@ -77,21 +85,24 @@ def expectile_loss(predictions: ArrayT, targets: ArrayLike, expectile: ArrayLike
     With ``u = targets - predictions``, it is ``expectile * u**2`` where `u` is positive, and
     ``(1 - expectile) * u**2`` elsewhere.
 
+    Gradients: `predictions`, `targets` and `expectile` all carry gradient. Stop that of a target
+    yourself.
+
     Parameters
     ----------
-    predictions, targets
-        Of any one shape. Both carry gradient.
-    expectile
-        A scalar in ``[0, 1]``, which may be traced. 0.5 gives `l2_loss`.
+    predictions, targets : array (...)
+        Of any one shape. In implicit Q-learning, state values and the target network's Q values.
+    expectile : float
+        In ``[0, 1]``. 0.5 gives `l2_loss`, and higher values pull towards the highest targets.
 
     Returns
     -------
-    loss
-        Shaped like `predictions`.
+    losses : array (...)
+        One for each entry. Nothing is reduced.
 
     Examples
     --------
-    >>> rlcore.losses.expectile_loss([0.0, 0.0], [2.0, -2.0], 0.75)
+    >>> rlcore.losses.expectile_loss([0.0, 0.0], [2.0, -2.0], expectile=0.75)
     array([3., 1.], dtype=float32)
     """
     be = resolve(predictions, targets, expectile)
@@ -125,31 +136,42 @@ def quantile_regression_loss(
     huber_param: ArrayLike = 0.0,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return the quantile loss, summed over sources and averaged over targets (Dabney et al. 2018).
+    """Return the loss of predicted quantiles against samples of a target (Dabney et al. 2018).
 
-    With ``u = dist_target[j] - dist_src[i]``, a pair costs ``abs(tau_src[i] - (u < 0)) * abs(u)``.
+    Each quantile is compared with each sample::
+
+        u[i, j] = dist_target[j] - dist_src[i]
+        loss = sum over i of mean over j of abs(tau_src[i] - (u < 0)) * abs(u)
+
+    With kernels, an eager call on NumPy, CuPy or Torch never holds the ``N * M`` errors of all
+    pairs. It does under JAX, a compiler or `torch.func`, for a second derivative, and when the
+    targets, the levels or `huber_param` carry gradient.
+
+    Gradients: `dist_src`, `tau_src` and `huber_param` carry gradient. With
+    ``stop_target_gradients=False``, `dist_target` does too.
 
     Parameters
     ----------
-    dist_src
-        Predicted quantiles, of shape ``(..., N)``. They carry gradient.
-    tau_src
-        Their levels, of shape ``(N,)`` or ``(..., N)``.
-    dist_target
-        Samples of the target, of shape ``(..., M)``.
-    huber_param
-        If positive, `huber_loss` with this `delta` replaces ``abs(u)``.
-    stop_target_gradients
-        If False, `dist_target` carries gradient too.
+    dist_src : array (..., N)
+        `N` predicted quantiles. The leading axes are batch axes.
+    tau_src : array (N,) or (..., N)
+        Their levels, in ``[0, 1]``.
+    dist_target : array (..., M)
+        `M` samples or quantiles of the target.
+    huber_param : float, default 0.0
+        If positive, ``huber_loss(u, huber_param)`` replaces ``abs(u)``. As in rlax, it is not
+        divided by `huber_param`.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
 
     Returns
     -------
-    loss
-        Shape ``(...)``.
+    losses : array (...)
+        One for each distribution. The batch is not reduced.
 
     Examples
     --------
-    >>> float(rlcore.losses.quantile_regression_loss([0.0], [0.25], [-1.0, 3.0]))
+    >>> float(rlcore.losses.quantile_regression_loss([0.0], [0.25], dist_target=[-1.0, 3.0]))
     0.75
     """
     be = resolve(dist_src, tau_src, dist_target, huber_param)

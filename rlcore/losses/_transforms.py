@@ -1,4 +1,4 @@
-"""Values as classification targets, and invertible squashings of values."""
+"""Values as classification targets: two-hot and HL-Gauss, and their inverses."""
 
 import math
 from typing import Any
@@ -8,9 +8,15 @@ import numpy as np
 from rlcore_backends import Array, Backend, resolve
 
 from .. import _checks
-from .._array_ops import ArrayLike, ArrayT, clamp, magnitude
+from .._array_ops import ArrayLike, ArrayT, clamp
 from .._compile import fused
 from .._primitives.projection import mean_of_bins, two_hot, two_hot_on_bins
+from ._squashing import (  # noqa: F401  (released pickles look for them here)
+    signed_expm1,
+    signed_hyperbolic,
+    signed_logp1,
+    signed_parabolic,
+)
 
 
 def _increases(x: Array) -> bool:
@@ -18,6 +24,7 @@ def _increases(x: Array) -> bool:
 
 
 def check_atoms(be: Backend, name: str, atoms: Array) -> Array:
+    """Return `atoms`, which must be a vector, and strictly increasing where values are known."""
     if atoms.ndim != 1 or atoms.shape[0] == 0:
         raise ValueError(f"{name} must be a vector of atoms, got shape {tuple(atoms.shape)}")
     known = be.known(atoms)
@@ -28,6 +35,7 @@ def check_atoms(be: Backend, name: str, atoms: Array) -> Array:
 
 
 def _check_given_bins(be: Backend, bins: ArrayLike, like: Array, *even_bins: Any) -> Array:
+    """Return `bins` without gradient. The options for `even_bins` must then all be None."""
     if any(option is not None for option in even_bins):
         raise ValueError("bins replaces min_value, max_value and num_bins, so give only one kind")
     bins = check_atoms(be, "bins", _checks.array(be, "bins", bins, like.dtype))
@@ -36,7 +44,7 @@ def _check_given_bins(be: Backend, bins: ArrayLike, like: Array, *even_bins: Any
     return be.stop_gradient(bins)
 
 
-def _check_bins(
+def _check_even_bins(
     min_value: Any, max_value: Any, num_bins: Any, min_bins: int
 ) -> tuple[float, float, int]:
     low = _checks.number("min_value", min_value, -math.inf)
@@ -73,30 +81,34 @@ def transform_to_2hot(
     *,
     bins: ArrayLike = None,
 ) -> ArrayT:
-    """Split each value between the nearest two of some points (Schrittwieser et al. 2020).
+    """Split each value between its two nearest bins, as in MuZero (Schrittwieser et al. 2020).
 
-    The two shares sum to 1, and their mean position is the value.
+    Between the bins `low` and `high`, the share of `high` is ``(value - low) / (high - low)``, and
+    `low` gets the rest. So the mean of the result is the value. Values beyond the first or last bin
+    are clipped. Give either `min_value`, `max_value` and `num_bins`, or `bins`.
+
+    Gradients: `scalar` carries gradient. `bins` does not.
 
     Parameters
     ----------
-    scalar
-        Values of any shape ``(...)``. They carry gradient.
-    min_value, max_value
-        Python numbers: the first and last of the evenly spaced points. Values are clipped to them.
-    num_bins
-        At least 2.
-    bins
-        Instead of those three: a vector of any increasing points, such as Dreamer's
-        ``signed_expm1(arange(-127, 128) * (20 / 127))``. They carry no gradient.
+    scalar : array (...)
+        Values of any shape.
+    min_value, max_value : float, default None
+        The first and the last of evenly spaced bins, as Python numbers.
+    num_bins : int, default None
+        The number `N` of those bins, at least 2.
+    bins : array (N,), default None
+        Any strictly increasing positions, at least 2, such as Dreamer's
+        ``signed_expm1(arange(-127, 128) * (20 / 127))``.
 
     Returns
     -------
-    probs
-        Shape ``(..., num_bins)``.
+    probs : array (..., N)
+        Labels for `categorical_cross_entropy`, in the float dtype of `scalar`.
 
     Examples
     --------
-    >>> rlcore.losses.transform_to_2hot(0.25, -1, 1, 3)
+    >>> rlcore.losses.transform_to_2hot(0.25, min_value=-1, max_value=1, num_bins=3)
     array([0.  , 0.75, 0.25], dtype=float32)
     """
     be = resolve(scalar, bins)
@@ -104,7 +116,7 @@ def transform_to_2hot(
     if bins is not None:
         points = _check_given_bins(be, bins, x, min_value, max_value, num_bins)
         return be.asarray(_two_hot_on_bins(be, x, points), _checks.result_dtype(be, scalar))
-    low, high, count = _check_bins(min_value, max_value, num_bins, min_bins=2)
+    low, high, count = _check_even_bins(min_value, max_value, num_bins, min_bins=2)
     # The range goes in as arrays, so that moving it during training compiles nothing anew.
     first_point = be.full((), low, x.dtype)
     bins_per_unit = be.full((), (count - 1) / (high - low), x.dtype)
@@ -125,23 +137,36 @@ def transform_from_2hot(
     *,
     bins: ArrayLike = None,
 ) -> ArrayT:
-    """Return the mean of `probs` over the points of `transform_to_2hot`.
+    """Return the value that probabilities of bins stand for, which undoes `transform_to_2hot`.
+
+    It is ``sum(probs * bins)``. Give either `min_value`, `max_value` and `num_bins`, or `bins`.
+
+    Gradients: `probs` carries gradient. `bins` does not.
 
     Parameters
     ----------
-    probs
-        Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
-    min_value, max_value, num_bins, bins
-        As for `transform_to_2hot`. If `bins` and `probs` are symmetric, the result is exactly 0.
-        The points of a `linspace` may not be, by a rounding error.
+    probs : array (..., N)
+        Probabilities, not logits. The leading axes are batch axes.
+    min_value, max_value : float, default None
+        The first and the last of evenly spaced bins, as Python numbers.
+    num_bins : int, default None
+        The number `N` of those bins, at least 2.
+    bins : array (N,), default None
+        Any strictly increasing positions, at least 2. If they and `probs` are symmetric about 0,
+        the result is exactly 0. The points of a `linspace` may not be, by a rounding error.
 
     Returns
     -------
-    scalar
-        ``sum(probs * points)``, of shape ``(...)``.
+    scalar : array (...)
+        The mean of each distribution.
+
+    Examples
+    --------
+    >>> float(rlcore.losses.transform_from_2hot([0.0, 0.75, 0.25], bins=[-10, 0, 10]))
+    2.5
     """
     if bins is None:
-        low, high, count = _check_bins(min_value, max_value, num_bins, min_bins=2)
+        low, high, count = _check_even_bins(min_value, max_value, num_bins, min_bins=2)
         return _expectation(probs, low, (high - low) / (count - 1), count)
     be = resolve(probs, bins)
     (masses,) = _checks.floats(be, probs=probs)
@@ -159,31 +184,40 @@ def _histogram(be: Backend, x: Array, sigma: Array, *, low: float, high: float, 
 def transform_to_hl_gauss(
     scalar: ArrayT, min_value: float, max_value: float, num_bins: int, sigma: ArrayLike = None
 ) -> ArrayT:
-    """Return the histogram of a Gaussian around each value (Farebrother et al. 2024).
+    """Return the histogram of a Gaussian around each value: HL-Gauss (Farebrother et al. 2024).
 
-    Each bin gets the Gaussian's mass between its edges, divided by the mass in all the bins.
+    With `cdf` that of a Gaussian whose mean is the value, clipped to the range of the bins::
+
+        probs[i] = (cdf(edges[i + 1]) - cdf(edges[i])) / (cdf(max_value) - cdf(min_value))
+
+    Within about three `sigma` of either end, the histogram's mean lies further inside than the
+    value. So leave that margin around the values that you expect.
+
+    Gradients: `scalar` and `sigma` carry gradient.
 
     Parameters
     ----------
-    scalar
-        Values of any shape ``(...)``. They carry gradient.
-    min_value, max_value
-        Python numbers: the range that `num_bins` equal bins cover. Values are clipped to it.
-    sigma
-        The Gaussian's standard deviation, a positive scalar. By default 0.75 of a bin's width.
+    scalar : array (...)
+        Values of any shape.
+    min_value, max_value : float
+        The outer edges of the bins, as Python numbers.
+    num_bins : int
+        The number `N` of bins, all of one width.
+    sigma : float, default None
+        The Gaussian's standard deviation, positive. By default 0.75 of a bin's width.
 
     Returns
     -------
-    probs
-        Shape ``(..., num_bins)``.
+    probs : array (..., N)
+        Labels for `categorical_cross_entropy`, in the float dtype of `scalar`.
 
     Examples
     --------
-    >>> rlcore.losses.transform_to_hl_gauss(0.0, -1, 1, 2)
-    array([0.5, 0.5], dtype=float32)
+    >>> rlcore.losses.transform_to_hl_gauss(0.0, min_value=-2, max_value=2, num_bins=4).round(2)
+    array([0.09, 0.41, 0.41, 0.09], dtype=float32)
     """
     be = resolve(scalar, sigma)
-    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=1)
+    low, high, bins = _check_even_bins(min_value, max_value, num_bins, min_bins=1)
     (x,) = _checks.floats(be, scalar=scalar)
     sigma = 0.75 * (high - low) / bins if sigma is None else sigma
     sigma = _checks.setting(be, "sigma", sigma, x.dtype, positive=True)
@@ -195,88 +229,32 @@ def transform_to_hl_gauss(
 def transform_from_hl_gauss(
     probs: ArrayT, min_value: float, max_value: float, num_bins: int
 ) -> ArrayT:
-    """Return the mean of `probs` over the centres of the bins of `transform_to_hl_gauss`.
+    """Return the value that a histogram stands for, which undoes `transform_to_hl_gauss`.
+
+    It is ``sum(probs * centres)``, with the centres of the bins.
+
+    Gradients: `probs` carries gradient.
 
     Parameters
     ----------
-    probs
-        Probabilities, not logits, of shape ``(..., num_bins)``. They carry gradient.
-    min_value, max_value, num_bins
-        As for `transform_to_hl_gauss`.
+    probs : array (..., N)
+        Probabilities, not logits. The leading axes are batch axes.
+    min_value, max_value : float
+        The outer edges of the bins, as Python numbers.
+    num_bins : int
+        The number `N` of bins, all of one width.
 
     Returns
     -------
-    scalar
-        Shape ``(...)``.
+    scalar : array (...)
+        The mean of each histogram.
+
+    Examples
+    --------
+    >>> probs = rlcore.losses.transform_to_hl_gauss(3.3, -10, 10, 20)
+    >>> round(float(rlcore.losses.transform_from_hl_gauss(probs, -10, 10, 20)), 3)
+    3.3
     """
-    low, high, bins = _check_bins(min_value, max_value, num_bins, min_bins=1)
+    low, high, bins = _check_even_bins(min_value, max_value, num_bins, min_bins=1)
     width = (high - low) / bins
     return _expectation(probs, low + width / 2, width, bins)
-
-
-def _signed(be: Backend, size: Array, like: Array) -> Array:
-    """Give `size` the sign of `like`. Multiplying by ``sign(like)`` would have slope 0 at 0."""
-    return be.xp.where(like < 0, -size, size)
-
-
-def signed_logp1(x: ArrayT) -> ArrayT:
-    """Return symlog, ``sign(x) * log(1 + abs(x))`` (Hafner et al. 2023). Its slope at 0 is 1.
-
-    `x` has any shape, which the result keeps, and carries gradient.
-
-    Examples
-    --------
-    >>> rlcore.losses.signed_expm1(rlcore.losses.signed_logp1([-3.0, 0.0]))
-    array([-3.,  0.], dtype=float32)
-    """
-    be = resolve(x)
-    (values,) = _checks.floats(be, x=x)
-    with be.scope():
-        return _signed(be, be.xp.log1p(magnitude(be, values)), values)
-
-
-def signed_expm1(x: ArrayT) -> ArrayT:
-    """Return symexp, ``sign(x) * (exp(abs(x)) - 1)``, the inverse of `signed_logp1`.
-
-    `x` has any shape, which the result keeps, and carries gradient.
-    """
-    be = resolve(x)
-    (values,) = _checks.floats(be, x=x)
-    with be.scope():
-        return _signed(be, be.xp.expm1(magnitude(be, values)), values)
-
-
-def signed_hyperbolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
-    """Return ``sign(x) * (sqrt(abs(x) + 1) - 1) + eps * x`` (Pohlen et al. 2018).
-
-    `x` has any shape, which the result keeps, and carries gradient. `eps` is a Python number of at
-    least 0.
-
-    Examples
-    --------
-    >>> rlcore.losses.signed_hyperbolic([-8.0, 3.0], eps=0)
-    array([-2.,  1.], dtype=float32)
-    """
-    be = resolve(x)
-    eps = _checks.number("eps", eps)
-    (values,) = _checks.floats(be, x=x)
-    # (sqrt(a + 1) - 1) is written as a / (sqrt(a + 1) + 1), which keeps its precision near 0.
-    with be.scope():
-        return values / (be.xp.sqrt(magnitude(be, values) + 1) + 1) + eps * values
-
-
-def signed_parabolic(x: ArrayT, eps: float = 1e-3) -> ArrayT:
-    """Return the inverse of `signed_hyperbolic` with the same `eps`.
-
-    `x` has any shape, which the result keeps, and carries gradient.
-    """
-    be = resolve(x)
-    eps = _checks.number("eps", eps)
-    (values,) = _checks.floats(be, x=x)
-    # s = sqrt(abs(result) + 1) - 1 solves eps * s**2 + b * s = abs(x). This form of the quadratic
-    # formula subtracts nothing, so it keeps its precision for a small `eps`.
-    b = 1 + 2 * eps
-    with be.scope():
-        abs_x = magnitude(be, values)
-        s = 2 * abs_x / (b + be.xp.sqrt(b * b + 4 * eps * abs_x))
-        return _signed(be, s * (s + 2), values)

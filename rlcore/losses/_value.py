@@ -31,7 +31,7 @@ def check_actions(
 def _check_transition(
     be: Backend, q_tm1: Array, a_tm1: ArrayLike, r_t: Array, discount_t: Array, **like_q_tm1: Array
 ) -> tuple[Array, ...]:
-    """Return the arguments after `q_tm1` in the shapes it calls for, with `a_tm1` as indices."""
+    """Return `a_tm1` as indices, `r_t`, `discount_t` and the rest, checked against `q_tm1`."""
     shape = tuple(_checks.classes("q_tm1", q_tm1).shape)
     _, *others = _checks.like_first(be, 1, q_tm1=q_tm1, **like_q_tm1)
     r_t, discount_t = check_reward_and_discount(be, r_t, discount_t, shape[:-1])
@@ -40,7 +40,7 @@ def _check_transition(
 
 @fused
 def _td_target(be: Backend, r_t: Array, discount_t: Array, v_t: Array) -> Array:
-    """A helper of its own, so that it can run outside autograd when it carries no gradient."""
+    """Return the target. As a separate helper, it skips autograd when its gradient is stopped."""
     return r_t + weighted(be, discount_t, v_t)
 
 
@@ -58,25 +58,37 @@ def td_learning(
     v_t: ArrayLike,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``r_t + discount_t * v_t - v_tm1`` (Sutton 1988).
+    """Return the TD errors of state values (Sutton 1988).
+
+    ``r_t + discount_t * v_t - v_tm1``
+
+    Gradients: only `v_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t` and `v_t` do too.
 
     Parameters
     ----------
-    v_tm1, v_t
-        The values at the step's start and end, of any one shape.
-    r_t, discount_t
-        Of that shape, or scalars. A discount of 0 ignores `v_t`, whatever it holds.
-    stop_target_gradients
-        If True only `v_tm1` carries gradient. If False the target does too.
+    v_tm1 : array (...)
+        The value at the step's start, of any shape.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    v_t : array (...)
+        The value at the step's end.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
 
     Returns
     -------
-    td_error
-        Shaped like `v_tm1`. Pass it to `l2_loss` or `huber_loss` for a loss.
+    td_errors : array (...)
+        Target minus prediction. Pass them to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
-    >>> rlcore.losses.td_learning([1.0, 1.0], [1.0, 1.0], [0.5, 0.0], [4.0, np.nan])
+    The second step terminates, so its next value is never used:
+
+    >>> rlcore.losses.td_learning([1.0, 1.0], r_t=1.0, discount_t=[0.5, 0.0], v_t=[4.0, np.nan])
     array([2., 0.], dtype=float32)
     """
     be = resolve(v_tm1, r_t, discount_t, v_t)
@@ -98,28 +110,40 @@ def sarsa(
     a_t: ArrayLike,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``r_t + discount_t * q_t[a_t] - q_tm1[a_tm1]``.
+    """Return the TD errors of SARSA, which bootstraps from the next action that was taken.
+
+    ``r_t + discount_t * q_t[a_t] - q_tm1[a_tm1]``
+
+    Gradients: only `q_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t` and `q_t` do too.
 
     Parameters
     ----------
-    q_tm1, q_t
-        Q values at the step's start and end, of shape ``(..., A)``.
-    a_tm1, a_t
-        The actions taken at the step's start and end, of shape ``(...)``.
-    r_t, discount_t
-        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
-    stop_target_gradients
-        If True only `q_tm1` carries gradient. If False the target does too.
+    q_tm1 : array (..., A)
+        The Q values of the `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_t : array (..., A)
+        The Q values at the step's end, usually from the target network.
+    a_t : int array (...)
+        The action taken at the step's end. It must be in ``[0, A)`` even after a termination.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
 
     Returns
     -------
-    td_error
-        Shape ``(...)``.
+    td_errors : array (...)
+        Target minus prediction. Pass them to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
-    >>> float(rlcore.losses.sarsa([1.0, 2.0], 0, 1.0, 0.5, [2.0, 6.0], 0))
-    1.0
+    >>> rlcore.losses.sarsa([[1, 2]], a_tm1=[0], r_t=1.0, discount_t=0.5, q_t=[[2, 6]], a_t=[0])
+    array([1.], dtype=float32)
     """
     be = resolve(a_tm1, a_t, q_tm1, r_t, discount_t, q_t)
     q_tm1, r_t, discount_t, q_t = _checks.floats(
@@ -141,31 +165,41 @@ def expected_sarsa(
     probs_a_t: ArrayLike,
     stop_target_gradients: bool = True,
 ) -> ArrayT:
-    """Return ``r_t + discount_t * sum(probs_a_t * q_t) - q_tm1[a_tm1]`` (van Seijen et al. 2009).
+    """Return the TD errors of expected SARSA (van Seijen et al. 2009).
+
+    ``r_t + discount_t * sum(probs_a_t * q_t) - q_tm1[a_tm1]``
+
+    Gradients: only `q_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t`, `q_t` and `probs_a_t` do too.
 
     Parameters
     ----------
-    q_tm1, q_t
-        Q values at the step's start and end, of shape ``(..., A)``.
-    a_tm1
-        The action taken, of shape ``(...)``.
-    r_t, discount_t
-        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
-    probs_a_t
-        The policy at the step's end, of shape ``(..., A)``. An action of probability 0 is ignored,
-        whatever its value.
-    stop_target_gradients
-        If True only `q_tm1` carries gradient. If False the target does too.
+    q_tm1 : array (..., A)
+        The Q values of the `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_t : array (..., A)
+        The Q values at the step's end, usually from the target network.
+    probs_a_t : array (..., A)
+        The policy's probabilities at the step's end. An action of probability 0 is ignored,
+        whatever its Q value.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
 
     Returns
     -------
-    td_error
-        Shape ``(...)``.
+    td_errors : array (...)
+        Target minus prediction. Pass them to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
-    >>> float(rlcore.losses.expected_sarsa([1.0, 2.0], 0, 1.0, 0.5, [2.0, 6.0], [0.5, 0.5]))
-    2.0
+    >>> rlcore.losses.expected_sarsa([[1, 2]], [0], 1.0, 0.5, q_t=[[2, 6]], probs_a_t=[[0.5, 0.5]])
+    array([2.], dtype=float32)
     """
     be = resolve(a_tm1, q_tm1, r_t, discount_t, q_t, probs_a_t)
     q_tm1, r_t, discount_t, q_t, probs_a_t = _checks.floats(
@@ -209,30 +243,39 @@ def q_learning(
     *,
     mask: ArrayLike = None,
 ) -> ArrayT:
-    """Return ``r_t + discount_t * max(q_t) - q_tm1[a_tm1]`` (Watkins 1989).
+    """Return the TD errors of Q-learning (Watkins 1989).
+
+    ``r_t + discount_t * max(q_t) - q_tm1[a_tm1]``
+
+    Gradients: only `q_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t` and `q_t` do too.
 
     Parameters
     ----------
-    q_tm1, q_t
-        Q values at the step's start and end, of shape ``(..., A)``.
-    a_tm1
-        The action taken, of shape ``(...)``.
-    r_t, discount_t
-        Shape ``(...)``, or scalars. A discount of 0 ignores `q_t`, whatever it holds.
-    stop_target_gradients
-        If True only `q_tm1` carries gradient. If False the target does too.
-    mask
-        True for the legal actions at the step's end, of shape ``(..., A)`` or ``(A,)``. Where no
-        action is legal, the next value is 0.
+    q_tm1 : array (..., A)
+        The Q values of the `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_t : array (..., A)
+        The Q values at the step's end, usually from the target network.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions at the step's end. Where none is legal, the next value is 0.
 
     Returns
     -------
-    td_error
-        Shape ``(...)``. Pass it to `l2_loss` or `huber_loss` for a loss.
+    td_errors : array (...)
+        Target minus prediction. Pass them to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
-    >>> rlcore.losses.q_learning([[1.0, 2.0]], [0], [1.0], [0.5], [[2.0, 6.0]])
+    >>> rlcore.losses.q_learning([[1, 2]], a_tm1=[0], r_t=1.0, discount_t=0.5, q_t=[[2, 6]])
     array([3.], dtype=float32)
     """
     be = resolve(a_tm1, mask, q_tm1, r_t, discount_t, q_t)
@@ -256,29 +299,45 @@ def double_q_learning(
     *,
     mask: ArrayLike = None,
 ) -> ArrayT:
-    """Return the TD error of double Q-learning (van Hasselt et al. 2016).
+    """Return the TD errors of double Q-learning (van Hasselt et al. 2016).
 
     ``r_t + discount_t * q_t_value[argmax(q_t_selector)] - q_tm1[a_tm1]``
 
+    Gradients: only `q_tm1` carries gradient. With ``stop_target_gradients=False``, `r_t`,
+    `discount_t` and `q_t_value` do too. `q_t_selector` never does.
+
     Parameters
     ----------
-    q_tm1, a_tm1, r_t, discount_t, mask
-        As for `q_learning`.
-    q_t_value
-        Shape ``(..., A)``: values the next action. It usually comes from the target network.
-    q_t_selector
-        Shape ``(..., A)``: selects the next action. It usually comes from the online network.
-    stop_target_gradients
-        If True only `q_tm1` carries gradient. If False the target does too, but never the selector.
+    q_tm1 : array (..., A)
+        The Q values of the `A` actions at the step's start. The leading axes are batch axes.
+    a_tm1 : int array (...)
+        The action taken, in ``[0, A)``.
+    r_t : float or array (...)
+        The step's reward.
+    discount_t : float or array (...)
+        The discount of the next value: `gamma`, or 0 after a termination. Where it is 0, the next
+        values are ignored, even NaN.
+    q_t_value : array (..., A)
+        The Q values at the step's end that value the next action, usually from the target network.
+    q_t_selector : array (..., A)
+        The Q values at the step's end that select the next action, usually from the online network.
+    stop_target_gradients : bool, default True
+        Whether the target is cut off from the gradient.
+    mask : bool array (..., A) or (A,), default None
+        True for the legal actions at the step's end. Where none is legal, the next value is 0.
 
     Returns
     -------
-    td_error
-        Shape ``(...)``.
+    td_errors : array (...)
+        Target minus prediction. Pass them to `l2_loss` or `huber_loss` for a loss.
 
     Examples
     --------
-    >>> rlcore.losses.double_q_learning([[1, 2]], [0], [1], [0.5], [[2, 6]], [[1, 0]])
+    The selector picks the first action, which is worth 2 and not 6:
+
+    >>> rlcore.losses.double_q_learning(
+    ...     [[1, 2]], a_tm1=[0], r_t=1.0, discount_t=0.5, q_t_value=[[2, 6]], q_t_selector=[[1, 0]]
+    ... )
     array([1.], dtype=float32)
     """
     be = resolve(a_tm1, mask, q_tm1, r_t, discount_t, q_t_value, q_t_selector)

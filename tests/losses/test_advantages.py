@@ -17,6 +17,12 @@ def test_constant_advantages_are_exactly_zero(lib):
     assert_equal(losses.normalize_advantages(lib([0.7])), np.zeros(1))
 
 
+def test_advantages_of_an_empty_batch_carry_no_gradient():
+    rewards = torch.zeros(0, 4, requires_grad=True)
+    for function in (losses.group_advantages, losses.normalize_advantages):
+        assert not function(rewards).requires_grad
+
+
 def test_group_advantages_by_each_scale(lib):
     rewards, centred = lib([[1.0, 0], [10, 0]]), np.array([[0.5, -0.5], [5, -5]])
     by_group, by_batch = np.sign(centred) / np.sqrt(2), centred / np.std([1, 0, 10, 0], ddof=1)

@@ -119,6 +119,11 @@ def test_ppo_never_overflows(lib, advantage):
     assert not lib.differentiates or np.isfinite(host(lib.grad(loss)(x))).all()
 
 
+def test_ppo_is_exact_for_advantages_up_to_its_stated_limit(lib):
+    result = losses.ppo_loss(lib([0.0, 0, -5]), [0, 0, 0], [5e34, -5e34, -5e34], reduction="none")
+    assert_close(result / 5e34, np.array([-1, 1, 0.8]))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_ppo_equals_the_loss_of_its_ratios(lib, reduction):
     new, old, advantages = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("f")

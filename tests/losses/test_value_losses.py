@@ -42,15 +42,9 @@ def test_next_states_without_a_legal_action_are_worth_zero(lib):
     )
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: losses.huber_loss([1], -1), "delta must be at least 0"),
-    ],
-)
-def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        call()
+def test_a_negative_huber_delta_is_refused():
+    with pytest.raises(ValueError, match="delta must be at least 0"):
+        losses.huber_loss([1], -1)
 
 
 @pytest.mark.only("torch", "jax")

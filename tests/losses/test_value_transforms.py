@@ -1,5 +1,7 @@
 """Transforms of values, and their inverses."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,12 @@ def test_slopes_at_zero(lib):
     for function, slope in slopes.items():
         assert_close(lib.grad(function)(lib([0.0])), np.array([slope]))
     assert_close(lib.transforms.grad(lib.transforms.grad(losses.huber_loss))(lib(0.0)), 1.0)
+
+
+@pytest.mark.parametrize("name", ["logp1", "expm1", "hyperbolic", "parabolic"])
+def test_released_pickles_find_the_squashing_functions(name):
+    released = f"crlcore.losses._transforms\nsigned_{name}\n.".encode()
+    assert pickle.loads(released) is getattr(losses, f"signed_{name}")
 
 
 def test_transforms_invert(lib):
