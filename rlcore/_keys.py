@@ -1,4 +1,4 @@
-"""Keys, the sources that they come from, and raw draws from them."""
+"""Turning an `rng` argument into keys, raw draws from keys, and the stateful `Generator`."""
 
 import math
 import threading
@@ -19,44 +19,55 @@ from ._threads import after_fork
 BLOCK = 256  # keys that a generator derives at once
 
 
-class _Counting:
-    """The lock under which any generator counts a key. Handlers and forked children may take it."""
+class _PositionLock:
+    """Holds the lock that all generators take to advance their position.
+
+    The lock is reentrant, so that a signal handler may draw. A forked child makes a new one.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
 
 
-_counting = _Counting()
-after_fork(_counting, _Counting.__init__)
+_position = _PositionLock()
+after_fork(_position, _PositionLock.__init__)
 
 
 def check_draw_count(shape: Shape) -> int:
-    """Return the number of values in `shape`, which one key's counters must cover."""
+    """Return the number of values in `shape`, after checking that an int32 can count them."""
     if (count := math.prod(shape)) >= 1 << 31:
         raise ValueError(f"shape must have under 2**31 entries, got {shape}; split the key")
     return count
 
 
 @fused
-def draw(be: Backend, keys: Array, firsts: Array = None, *, shape: Shape, form: int) -> Array:
-    """Return `shape` values of a Threefry `form` for each key, at the counters from `firsts` on."""
+def draw(be: Backend, keys: Array, starts: Array = None, *, shape: Shape, form: int) -> Array:
+    """Return `shape` random values for each key. The axes of a batch of keys come first.
+
+    Value `i` is Threefry's output for the counter ``starts + i``, where `starts` has one entry
+    for each key and is 0 by default. `form` says what a value is: `WORDS` (a last axis of two
+    uint32, which also serves as a new key), `BITS`, `UNIFORM` or `NORMAL`.
+    """
     xp, batch, count = be.xp, keys.shape[:-1], check_draw_count(shape)
     keys = keys[None, :] if keys.ndim == 1 else as_rows(be, keys)
-    firsts = be.full(keys.shape[:1], 0, xp.int32) if firsts is None else xp.reshape(firsts, (-1,))
-    (values,) = threefry(be, keys, firsts, count=count, form=form)
+    starts = be.full(keys.shape[:1], 0, xp.int32) if starts is None else xp.reshape(starts, (-1,))
+    (values,) = threefry(be, keys, starts, count=count, form=form)
     return be.reshape(values, (*batch, *shape, *values.shape[2:]))
 
 
 def gamma_noise(be: Backend, key: Array, shape: Shape, dtype: DType) -> tuple[Array, Array]:
-    """Return the normals of `shape` gamma draws, and their uniforms along a further first axis."""
+    """Return the noise behind `shape` gamma draws: a normal and `GAMMA_BOOST` uniforms for each.
+
+    The uniforms have shape ``(GAMMA_BOOST, *shape)``.
+    """
     normals = draw(be, key, shape=shape, form=NORMAL)
-    # The first of these come from the same counters as the normals.
+    # The first slice is dropped, because it comes from the same counters as the normals.
     uniforms = draw(be, key, shape=(1 + GAMMA_BOOST, *shape), form=UNIFORM)[1:, ...]
     return cast_to(be, normals, dtype), cast_to(be, uniforms, dtype)
 
 
 def below(be: Backend, keys: Array, spans: Array, shape: Shape) -> Array:
-    """Return int32 values below `spans`, which is int32 and broadcasts to the result."""
+    """Return uniform int32 values in ``[0, spans)``. The int32 `spans` broadcast to the result."""
     pairs = draw(be, keys, shape=shape, form=WORDS)
     spans = be.xp.broadcast_to(spans, pairs.shape[:-1])
     (values,) = scale_words(be, as_rows(be, pairs), be.xp.reshape(spans, (-1,)))
@@ -80,20 +91,25 @@ def seed_words(name: str, seed: Any) -> Array:
 
 
 def block_of_keys(be: Backend, root: Array, block: Array) -> Array:
-    """Return the `BLOCK` keys of a generator's stream from number ``block * BLOCK`` on."""
+    """Return the `BLOCK` keys of a generator's stream that start at index ``block * BLOCK``."""
     parent = draw(be, root, be.asarray(block, be.xp.int32), shape=(), form=WORDS)
     return draw(be, parent, shape=(BLOCK,), form=WORDS)
 
 
 class Generator:
-    """A stateful stream of keys, for eager code. Threads may share one.
+    """A stream of keys for eager code: pass it as `rng`, and each call draws new numbers.
 
-    It serves every backend, and gives the same stream on each. It can be pickled and copied.
+    One seed gives the same stream on every backend, and threads may share a generator. A pickle or
+    a copy continues from the same position. So does a forked process, so give each worker its own
+    seed.
+
+    Under a compiler or `vmap` it raises a `TypeError`, because its one draw would be frozen into
+    the program. Pass the result of its `key` method in as an argument instead.
 
     Parameters
     ----------
-    seed
-        An int, or a key.
+    seed : int or key
+        An int in ``[0, 2**64)``, or a single rlcore or JAX key.
 
     Examples
     --------
@@ -102,24 +118,32 @@ class Generator:
     True
     """
 
-    _used: int
-    _cached: tuple[int, Array]  # the number of a block of keys, and its keys
+    _used: int  # how many keys have been handed out
+    _cached: tuple[int, Array]  # the index of the latest block of keys, and its keys
 
     def __init__(self, seed: Any) -> None:
         if isinstance(seed, int | np.integer):
             root = seed_words("seed", seed)
+        elif isinstance(seed, float | str | list | tuple):
+            raise TypeError(f"seed must be an int or a key, got {seed!r:.40}")
         else:
             be = rlcore_backends.resolve(seed)
             root = be.to_host(single_key(be, seed, "seed"))
         self.__setstate__({"root": root.tolist(), "used": 0})
 
     def key(self) -> Any:
-        """Return the next key, on the current backend."""
+        """Return the next key of the stream, such as for a compiled function's argument.
+
+        Returns
+        -------
+        key : uint32 array (2,)
+            On the current backend.
+        """
         _refuse_tracing()
         return rlcore_backends.current().from_host(self._next().copy())
 
     def _at(self, index: int) -> Array:
-        """Return the stream's key of that number, on the host, and leave the stream as it is."""
+        """Return the stream's key at `index`, on the host, without advancing the stream."""
         block, place = divmod(index, BLOCK)
         cached_block, keys = self._cached
         if block != cached_block:
@@ -128,7 +152,7 @@ class Generator:
         return keys[place]
 
     def _next(self) -> Array:
-        with _counting.lock:
+        with _position.lock:
             index = self._used = self._used + 1
         return self._at(index - 1)
 
@@ -149,7 +173,8 @@ def _refuse_tracing() -> None:
         )
 
 
-def _from_source(be: Backend, rng: Any) -> Array:
+def _key_from_generator(be: Backend, rng: Any) -> Array:
+    """Draw a key from a generator, or from the array library's global one if `rng` is None."""
     _refuse_tracing()
     if rng is None:
         return be.global_key()
@@ -162,7 +187,10 @@ def _from_source(be: Backend, rng: Any) -> Array:
 
 
 def as_keys(be: Backend, rng: Any, name: str = "rng", *, stateful: bool = True) -> Array:
-    """Return a key or a batch of keys on `be`, drawing one if `rng` is a source of them."""
+    """Return `rng` as a key or a batch of keys on `be`.
+
+    A generator or None gives a new key, or is refused if `stateful` is False.
+    """
     if isinstance(rng, int | np.integer):
         raise TypeError(
             f"{name} must be a key or a generator, got the int {rng}, which in a loop would repeat "
@@ -172,7 +200,7 @@ def as_keys(be: Backend, rng: Any, name: str = "rng", *, stateful: bool = True) 
     if adapter is None:
         if not stateful:
             raise TypeError(f"{name} must come from rlcore.random.key, got {type(rng).__name__}")
-        return be.asarray(_from_source(be, rng))
+        return be.asarray(_key_from_generator(be, rng))
     keys = be.asarray(adapter.key_words(rng))
     if be.dtype_name(keys.dtype) != "uint32" or tuple(keys.shape[-1:]) != (2,):
         raise TypeError(

@@ -1,7 +1,8 @@
-"""Random numbers that are the same on every backend.
+"""Random numbers from keys, which give the same bits on every backend.
 
-A key is two uint32 words. `bits`, `split`, `fold_in` and float32 `uniform` equal JAX's, and other
-draws agree between backends to rounding. A batch of keys puts its axes before the result's.
+A key is two uint32 words, and the generator is Threefry-2x32 (Salmon et al. 2011). Keys, integers,
+permutations and uniforms are the same on every backend, and other draws agree to rounding. `bits`,
+`split`, `fold_in` and float32 `uniform` in ``[0, 1)`` equal JAX's under its default settings.
 
 Wherever rlcore takes an `rng`, it accepts a key, a JAX key, a `Generator`, a NumPy or Torch
 generator, or None for the library's global generator. Under a compiler or `vmap`, pass a key.
@@ -50,17 +51,21 @@ _INT32 = 1 << 31
 
 
 def key(seed: ArrayLike) -> Any:
-    """Return the key of a seed, on the current backend.
+    """Return the key of a seed.
+
+    A key always gives the same draw. For new draws, derive new keys with `split` or `fold_in`, or
+    use a `Generator`.
 
     Parameters
     ----------
-    seed
-        An int in ``[0, 2**64)``, or an array of them in ``[0, 2**32)``, which may be traced.
+    seed : int or int array (...)
+        An int in ``[0, 2**64)``, or an array of integers in ``[0, 2**32)``, which may be traced.
 
     Returns
     -------
-    key
-        uint32 of shape ``(2,)``, or ``(..., 2)`` for an array of seeds.
+    key : uint32 array (2,) or (..., 2)
+        One key for each seed. It is on the backend of an array of seeds, and otherwise on the
+        current backend. The functions of `rlcore.random` draw on the backend of their key.
 
     Examples
     --------
@@ -88,19 +93,21 @@ def _check_word(be: Backend, name: str, x: Any) -> Array:
 
 
 def split(key: ArrayT, n: int = 2) -> ArrayT:
-    """Return `n` independent keys.
+    """Derive `n` independent keys from a key.
+
+    Use the new keys in place of `key`: a draw from `key` itself is not independent of them.
 
     Parameters
     ----------
-    key
-        Shape ``(..., 2)``: a key, or a batch of them.
-    n
-        How many to derive from each.
+    key : key (..., 2)
+        An rlcore or JAX key, or a batch of them. A generator is refused.
+    n : int, default 2
+        How many keys to derive from each.
 
     Returns
     -------
-    keys
-        Shape ``(..., n, 2)``.
+    keys : uint32 array (..., n, 2)
+        The first keys are the same whatever `n` is.
 
     Examples
     --------
@@ -114,19 +121,29 @@ def split(key: ArrayT, n: int = 2) -> ArrayT:
 
 
 def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
-    """Return the key that an integer derives from `key`, which is ``split(key, n)[data]``.
+    """Derive a key from a key and an integer, such as the number of a step or of a worker.
+
+    The result is ``split(key, n)[data]``, without making the other keys. So do not both split a key
+    and fold integers into it: the two give the same keys.
 
     Parameters
     ----------
-    key
-        Shape ``(..., 2)``: a key, or a batch of them.
-    data
-        An integer in ``[0, 2**32)``, or an array of them, of shape ``(...)`` for a batch of keys.
+    key : key (..., 2)
+        An rlcore or JAX key, or a batch of them. A generator is refused.
+    data : int or int array (...)
+        In ``[0, 2**32)``, and may be traced. With a single key it may have any shape. With a batch
+        of keys it is a scalar, or has the batch's shape.
 
     Returns
     -------
-    key
-        One for each entry of `data`, or for each of the batch of keys.
+    keys : uint32 array (..., 2)
+        One for each entry of `data`, or for each key of the batch.
+
+    Examples
+    --------
+    >>> root = rlcore.random.key(0)
+    >>> [round(float(rlcore.random.uniform(rlcore.random.fold_in(root, i))), 2) for i in range(3)]
+    [0.84, 0.01, 0.9]
     """
     be = resolve(key, data)
     keys = as_keys(be, key, "key", stateful=False)
@@ -139,14 +156,26 @@ def fold_in(key: ArrayT, data: ArrayLike) -> ArrayT:
 
 
 def bits(rng: Any, shape: int | Shape = ()) -> Any:
-    """Return uniform uint32 values.
+    """Return random 32-bit words, uniform in ``[0, 2**32)``.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int, default ()
+        The shape of one key's draw. It must have fewer than ``2**31`` entries.
+
+    Returns
+    -------
+    words : uint32 array (..., *shape)
+        The axes of a batch of keys come first.
+
+    Examples
+    --------
+    >>> rlcore.random.bits(rlcore.random.key(0), 2)  # such as seeds for two environments
+    array([4070199207, 4202968722], dtype=uint32)
     """
     be = resolve(rng)
     shape = _checks.dimensions("shape", shape)
@@ -184,19 +213,33 @@ def uniform(
     *,
     dtype: Any = None,
 ) -> Any:
-    """Return ``low + (high - low) * u``, for `u` uniform in ``[0, 1)``.
+    """Return uniform values in ``[low, high)``: ``low + (high - low) * u``, for `u` in ``[0, 1)``.
+
+    `u` is the same on every backend. A compiler may round the scaling differently.
+
+    Gradients: `low` and `high` carry gradient.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
-    low, high
-        Finite scalars, or arrays that match the last axes of `shape`. They are rounded to the
-        dtype, and carry gradient. No value equals `high`, unless `low` does.
-    dtype
-        A float type. The default is float32, with 23 random bits.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int, default ()
+        The shape of one key's draw. It must have fewer than ``2**31`` entries.
+    low : float or array, default 0.0
+        The lower bound: a finite scalar, or an array that matches the last axes of `shape`.
+    high : float or array, default 1.0
+        The upper bound, likewise, and at least `low`. Both are rounded to `dtype`. Bad bounds
+        raise, or give NaN where values cannot be checked.
+    dtype : float dtype or str, default None
+        None means float32, which has 23 random bits. Half precision rounds the same `u` down.
+        float64 has 52 random bits, and gives other values than float32 for the same key.
+
+    Returns
+    -------
+    values : array (..., *shape)
+        The axes of a batch of keys come first. No value equals `high`, unless `low` does.
 
     Examples
     --------
@@ -212,21 +255,22 @@ def uniform(
     _check_bounds(be, shape, low, high, allow_equal=True)
     u = _unit_interval(be, as_keys(be, rng), shape=shape, dtype_name=be.dtype_name(dtype))
     unit, start, width, largest = _scaling(be, low, high)
-    with be.scope():  # not fused: XLA would join product and sum, and round differently from NumPy
+    with be.scope():  # not `@fused`: XLA's fused multiply-add would round differently from NumPy
         return be.xp.minimum(unit * (start + width * u), largest)
 
 
 @fused
 def _scaling(be: Backend, low: Array, high: Array) -> tuple[Array, ...]:
-    """Return a unit, the start and the width in that unit, and the largest value below `high`.
+    """Return `unit`, `start`, `width` and `largest`, for ``unit * (start + width * u)``.
 
-    The unit is 2 where ``high - low`` would overflow. Bad bounds that were not checked give NaN.
+    `unit` is 2 where ``high - low`` would overflow, and otherwise 1. `largest` is the largest value
+    below `high`. Bad bounds that could not be checked give NaN.
     """
     xp = be.xp
     wide = high / 2 - low / 2 > float(xp.finfo(low.dtype).max) / 2
     # `full_like`, because beside a Python float NumPy widens bfloat16.
     unit = xp.where(wide, xp.full_like(low, 2), xp.ones_like(low))
-    constant_high = be.stop_gradient(high)  # nextafter has no gradient, so that of `high` is added
+    constant_high = be.stop_gradient(high)  # nextafter has no gradient, so add back that of `high`
     below_high = xp.nextafter(constant_high, be.stop_gradient(low)) + (high - constant_high)
     is_good = (low <= high) & xp.isfinite(low) & xp.isfinite(high)
     start = xp.where(is_good, low / unit, xp.full_like(low, math.nan))
@@ -248,16 +292,31 @@ def _check_bounds(be: Backend, shape: Shape, low: Array, high: Array, *, allow_e
 
 
 def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
-    """Return standard normal values. They have float32's resolution whatever the dtype.
+    """Return standard normal values, with mean 0 and standard deviation 1.
+
+    Each is the normal quantile of one float32 uniform, so all lie within 5.5 of 0.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
-    dtype
-        A float type, by default float32.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int, default ()
+        The shape of one key's draw. It must have fewer than ``2**31`` entries.
+    dtype : float dtype or str, default None
+        None means float32. Any other dtype holds the same float32 values, converted.
+
+    Returns
+    -------
+    values : array (..., *shape)
+        The axes of a batch of keys come first.
+
+    Examples
+    --------
+    >>> action = np.float32([0.5, -0.5])
+    >>> (action + 0.1 * rlcore.random.normal(rlcore.random.key(0), action.shape)).round(2)
+    array([ 0.66, -0.3 ], dtype=float32)
     """
     be = resolve(rng)
     shape = _checks.dimensions("shape", shape)
@@ -266,16 +325,32 @@ def normal(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
 
 
 def gumbel(rng: Any, shape: int | Shape = (), *, dtype: Any = None) -> Any:
-    """Return standard Gumbel values, ``-log(-log(u))``: all finite, with float32's resolution.
+    """Return standard Gumbel values, ``-log(-log(u))`` for `u` uniform in ``(0, 1)``.
+
+    The argmax of logits plus this noise is a draw from their softmax.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
-    dtype
-        A float type, by default float32.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int, default ()
+        The shape of one key's draw. It must have fewer than ``2**31`` entries.
+    dtype : float dtype or str, default None
+        None means float32. Any other dtype holds the same float32 values, converted.
+
+    Returns
+    -------
+    values : array (..., *shape)
+        All finite. The axes of a batch of keys come first.
+
+    Examples
+    --------
+    >>> logits = np.log([0.25, 0.75])
+    >>> actions = np.argmax(logits + rlcore.random.gumbel(rlcore.random.key(0), (10_000, 2)), -1)
+    >>> float(actions.mean().round(2))
+    0.75
     """
     be = resolve(rng)
     shape = _checks.dimensions("shape", shape)
@@ -297,19 +372,31 @@ def _dirichlet(be: Backend, key: Array, alpha: Array, *, shape: Shape) -> Array:
 def dirichlet(rng: Any, alpha: ArrayT, shape: int | Shape = ()) -> ArrayT:
     """Return random probability vectors, such as the noise at the root of AlphaZero's search.
 
+    The density of a vector `p` is proportional to ``prod(p**(alpha - 1))``.
+
+    Gradients: `alpha` carries gradient through the draws.
+
     Parameters
     ----------
-    rng
-        A single key, a generator, or None for the array library's global generator.
-    alpha
-        The concentrations, of shape ``(..., A)``. One of 0 masks its action. They carry gradient.
-    shape
-        How many to draw from each distribution. These axes come before those of `alpha`.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy or
+        Torch generator, which advances; or None for the array library's global generator (JAX has
+        none). Under a compiler or `vmap` it must be a key.
+    alpha : array (..., A)
+        The concentrations of `A` actions: finite, and at least 0. A concentration of 0 masks its
+        action, which then has probability exactly 0.
+    shape : int or tuple of int, default ()
+        How many vectors to draw from each distribution.
+
+    Returns
+    -------
+    probs : array (*shape, ..., A)
+        In the dtype of `alpha`. Each vector sums to 1, or is all 0 if every action is masked.
 
     Examples
     --------
-    >>> rlcore.random.dirichlet(rlcore.random.key(0), [0.0, 0.3, 0.0])
-    array([0., 1., 0.], dtype=float32)
+    >>> rlcore.random.dirichlet(rlcore.random.key(0), [0.3, 0.0, 0.3]).round(2)
+    array([0.99, 0.  , 0.01], dtype=float32)
     """
     be = resolve(rng, alpha)
     values = _checks.classes("alpha", *_checks.floats(be, alpha=alpha))
@@ -327,19 +414,26 @@ def _check_integer_bound(be: Backend, name: str, value: Any) -> Array:
 
 
 def randint(rng: Any, shape: int | Shape, low: ArrayLike, high: ArrayLike) -> Any:
-    """Return integers in ``[low, high)``, in the library's default integer type.
+    """Return uniform integers in ``[low, high)``.
 
     Each value uses 64 random bits, so no range has a measurable bias.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
-    low, high
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int
+        The shape of one key's draw. It must have fewer than ``2**31`` entries.
+    low, high : int or int array
         Integers that fit int32, or arrays of them that match the last axes of `shape`. An empty
-        range raises, or gives `low` if it is traced.
+        range raises, or gives `low` where values cannot be checked.
+
+    Returns
+    -------
+    values : int array (..., *shape)
+        In the array library's default integer type. The axes of a batch of keys come first.
 
     Examples
     --------
@@ -350,25 +444,32 @@ def randint(rng: Any, shape: int | Shape, low: ArrayLike, high: ArrayLike) -> An
     shape = _checks.dimensions("shape", shape)
     low, high = _check_integer_bound(be, "low", low), _check_integer_bound(be, "high", high)
     _check_bounds(be, shape, low, high, allow_equal=False)
-    return _between(be, as_keys(be, rng), low, high, shape=shape)
+    return _integers_between(be, as_keys(be, rng), low, high, shape=shape)
 
 
 @fused
-def _between(be: Backend, keys: Array, low: Array, high: Array, *, shape: Shape) -> Array:
+def _integers_between(be: Backend, keys: Array, low: Array, high: Array, *, shape: Shape) -> Array:
     low, high = cast_to(be, low, be.xp.int32), cast_to(be, high, be.xp.int32)
     spans = be.xp.where(high > low, high - low, 0)
     return cast_to(be, low + below(be, keys, spans, shape), be.index)
 
 
 def permutation(rng: Any, shape: int | Shape) -> Any:
-    """Return ``range(shape[-1])`` in random order, independently for each leading index.
+    """Return ``range(n)`` in random order, such as the indices that shuffle a batch.
 
     Parameters
     ----------
-    rng
-        A key, a batch of keys, a generator, or None for the array library's global generator.
-    shape
-        The result's shape, after the axes of a batch of keys.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX; an rlcore, NumPy or Torch generator; or None for the
+        array library's global generator (JAX has none). Under a compiler or `vmap` it must be a
+        key. A batch of keys, of shape ``(..., 2)``, gives one draw for each.
+    shape : int or tuple of int
+        The length `n`, or a shape that ends in `n`. Each row is shuffled independently.
+
+    Returns
+    -------
+    order : int array (..., *shape)
+        In the array library's default integer type. The axes of a batch of keys come first.
 
     Examples
     --------

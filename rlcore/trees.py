@@ -1,8 +1,9 @@
 """Stacking, indexing and shuffling trees of arrays, such as rollouts and batches.
 
 A tree is any nesting of mappings (a TensorDict too), tuples, lists and classes registered with JAX.
-None is a tree without leaves. Mappings are matched by key, and named tuples by name. The leaves of
-a result belong to one library: numbers and NumPy arrays move to the framework beside them.
+Anything else is a leaf, except None, which is a tree without leaves. Mappings are matched by key,
+and named tuples by name. The leaves of a result belong to one library: numbers and NumPy arrays
+move to the framework beside them.
 """
 
 import builtins
@@ -22,11 +23,29 @@ __all__ = ["concatenate", "map", "minibatches", "stack", "take"]
 
 TreeT = TypeVar("TreeT")
 
-_MOST_AXES = 64
+_MAX_AXES = 64
 
 
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Return a tree of `function` of each leaf, and of what `others` hold in its place.
+    """Apply a function to each leaf of a tree, and return a tree of the results.
+
+    Gradients: whatever `function` gives. The leaves are passed to it as they are.
+
+    Parameters
+    ----------
+    function : callable
+        Called as ``function(leaf, *other_leaves)``.
+    tree : tree
+        Any nesting of mappings, tuples, lists and classes registered with JAX. None has no leaves,
+        and stays None.
+    *others : tree
+        Trees that give the further arguments: what each holds in the place of the leaf. Mappings
+        are matched by key, and named tuples by name. A mismatch raises a `ValueError`.
+
+    Returns
+    -------
+    results : tree
+        With the structure of `tree`.
 
     Examples
     --------
@@ -40,17 +59,20 @@ def _leaf_name(argument: str, path: walker.Path) -> str:
     return f"the leaf {'.'.join([str(key) for key in path])!r} of {argument}" if path else argument
 
 
-def _as_array(be: Backend, name: str, x: Any, beside: Sequence[Any]) -> Array:
-    """Return a leaf on `be`. Floats from elsewhere take the precision of the arrays `beside`."""
+def _as_array(be: Backend, name: str, x: Any, peers: Sequence[Any]) -> Array:
+    """Return a leaf as an array of `be`.
+
+    A float64 leaf that has to be converted becomes float32, unless an array in `peers` is float64.
+    """
     holder, array = _checks.array_without_moving(be, name, x)
     if be.owns(x) or (hasattr(x, "dtype") and be.owns(array) and not be.traces_numpy()):
         return array
     is_double = holder.dtype_name(array.dtype) == "float64"
-    return be.asarray(array, _checks.working_dtype(be, *beside) if is_double else None)
+    return be.asarray(array, _checks.working_dtype(be, *peers) if is_double else None)
 
 
 def _is_flat(tree: Any) -> bool:
-    """Say whether `tree` is a dict of leaves of one type, which is too common to walk."""
+    """Say whether `tree` is a dict of leaves of one type: the common case, with a fast path."""
     types = set(builtins.map(type, tree.values())) if type(tree) is dict else ()
     return len(types) == 1 and walker.open_node(next(iter(tree.values()))) is None
 
@@ -88,16 +110,27 @@ def _common_length(tree: Any, leaves: list[Array], axis: int) -> int:
 
 
 def take(tree: TreeT, index: ArrayLike | slice, *, axis: int = 0) -> TreeT:
-    """Index every leaf along one axis.
+    """Index every leaf of a tree along one axis, such as to take one minibatch.
+
+    Gradients: the leaves of `tree` carry gradient.
 
     Parameters
     ----------
-    tree
-        Its leaves have one length `N` along `axis`. They carry gradient.
-    index
-        An int or a slice, as for a list, which gives views where the library has them. Or integers
-        of any shape in ``[0, N)``, which may be traced. If one of those is out of range and cannot
-        be checked, float leaves are NaN there.
+    tree : tree of arrays
+        Any nesting of mappings, tuples and lists. All leaves have one length `N` along `axis`.
+    index : int, slice or int array
+        A Python int or a slice works as for a list, may count from the end, and gives views where
+        the array library has them. Anything else must hold integers in ``[0, N)``, in any shape,
+        and may be traced. One that is out of range raises. Where values cannot be checked, it gives
+        NaN in float leaves and entry 0 in the others.
+    axis : int, default 0
+        The axis to index.
+
+    Returns
+    -------
+    taken : tree of arrays
+        With the structure of `tree`. An int removes `axis`, and an array puts its own axes there. A
+        TensorDict comes back with an empty `batch_size`, which `auto_batch_size_()` sets again.
 
     Examples
     --------
@@ -105,7 +138,7 @@ def take(tree: TreeT, index: ArrayLike | slice, *, axis: int = 0) -> TreeT:
     {'obs': array([[4, 5],
            [0, 1]]), 'done': array([ True,  True])}
     """
-    is_basic, axis = type(index) in (int, slice), _checks.count("axis", axis, -_MOST_AXES)
+    is_basic, axis = type(index) in (int, slice), _checks.count("axis", axis, -_MAX_AXES)
     be, leaves = _arrays(tree, None if is_basic else index)
     length = _common_length(tree, leaves, axis)
     if not is_basic:
@@ -126,6 +159,7 @@ def take(tree: TreeT, index: ArrayLike | slice, *, axis: int = 0) -> TreeT:
 def _gathered(
     be: Backend, leaves: list[Array], index: Array, *, axis: int, is_checked: bool
 ) -> list[Array]:
+    """Index each leaf by an array. Unless `is_checked`, guard against indices out of range."""
     xp, inside, results = be.xp, None, []
     if not is_checked:
         inside = (index >= 0) & (index < leaves[0].shape[axis])
@@ -140,12 +174,13 @@ def _gathered(
 
 
 def _join_column(be: Backend, name: str, leaves: Sequence[Array], axis: int, stacks: bool) -> Array:
+    """Stack or concatenate the leaves that all trees hold at one path."""
     try:
         with be.scope():
             joined = be.stack(leaves, axis) if stacks else be.xp.concat(leaves, axis=axis)
     except (ValueError, TypeError, IndexError, RuntimeError):
-        # Looking for the cause only now keeps a long rollout as fast as the library's own call.
-        resolve(*leaves)
+        # Shapes are checked only after a failure, so that a long rollout pays nothing for it.
+        resolve(*leaves)  # raises if the leaves are on different libraries or devices
         shapes = list(dict.fromkeys(tuple(x.shape) for x in leaves))
         rank = len(shapes[0]) + stacks
         if not -rank <= axis < rank:
@@ -163,24 +198,26 @@ def _joined(trees: Iterable[TreeT], axis: int, stacks: bool) -> TreeT:
         raise TypeError(f"trees must be a list of trees, got a {type(trees).__name__}")
     if not (trees := list(trees)):
         raise ValueError("trees must hold at least one tree, got none")
-    axis, columns = _checks.count("axis", axis, -_MOST_AXES), walker.columns(trees)
-    # One leaf of each type stands for the others, which spares a look at every step of a rollout.
-    examples = [_one_of_each_type(leaves) for _, leaves in columns]
-    all_examples = [x for some in examples for x in some]
+    axis, columns = _checks.count("axis", axis, -_MAX_AXES), walker.columns(trees)
+    # A column holds all trees' leaves at one path. One leaf of each type in it is enough to choose
+    # the backend, which saves looking at every step of a rollout.
+    examples_by_column = [_one_of_each_type(leaves) for _, leaves in columns]
+    all_examples = [x for examples in examples_by_column for x in examples]
     be, results = resolve(*all_examples), []
-    for (path, leaves), some in zip(columns, examples, strict=True):
-        name, owned = _leaf_name("trees", path), [x for x in some if be.owns(x)]
-        if len(owned) == len(some):
+    for (path, leaves), examples in zip(columns, examples_by_column, strict=True):
+        name, owned = _leaf_name("trees", path), [x for x in examples if be.owns(x)]
+        if len(owned) == len(examples):  # all are arrays of the result's library already
             results.append(_join_column(be, name, leaves, axis, stacks))
-        elif owned or be.traces_numpy():
+        elif owned or be.traces_numpy():  # convert each leaf, and then join them
             leaves = [_as_array(be, name, x, owned or all_examples) for x in leaves]
             results.append(_join_column(be, name, leaves, axis, stacks))
-        elif stacks and axis in (0, -1) and not any(getattr(x, "ndim", 0) for x in some):
-            has_doubles = any(HOST.is_double_scalar(x) for x in some)
+        elif stacks and axis in (0, -1) and not any(getattr(x, "ndim", 0) for x in examples):
+            # All are scalars, so the column converts to an array in one call.
+            has_doubles = any(HOST.is_double_scalar(x) for x in examples)
             numbers = _checks.array(HOST, name, leaves) if has_doubles else leaves
             results.append(_as_array(be, name, numbers, all_examples))
         else:  # host data is joined where it is, and then moved once
-            if any(not HOST.owns(x) for x in some):
+            if any(not HOST.owns(x) for x in examples):
                 leaves = [_checks.array(HOST, name, x) for x in leaves]
             results.append(
                 _as_array(be, name, _join_column(HOST, name, leaves, axis, stacks), all_examples)
@@ -198,7 +235,25 @@ def _one_of_each_type(leaves: Sequence[Any]) -> list[Any]:
 def stack(trees: Iterable[TreeT], *, axis: int = 0) -> TreeT:
     """Stack trees of one structure along a new axis, such as the steps of a rollout along time.
 
-    Leaves may be Python numbers, whose floats count as float32. Arrays carry gradient.
+    If any leaf is a Torch, JAX or CuPy array, numbers and NumPy arrays move to that library. Their
+    float64 then becomes float32, unless that library's arrays have float64 too. Python floats count
+    as float32. A leaf whose shapes disagree is named in the error.
+
+    Gradients: the arrays in `trees` carry gradient.
+
+    Parameters
+    ----------
+    trees : iterable of trees
+        At least one nesting of mappings, tuples and lists, whose leaves are arrays or numbers.
+        Mappings are matched by key, and named tuples by name. A list inside a tree is a container,
+        so each of its numbers is a separate leaf.
+    axis : int, default 0
+        Where the new axis goes in each leaf.
+
+    Returns
+    -------
+    stacked : tree of arrays
+        With the structure of the first tree, and a new axis of length ``len(trees)``.
 
     Examples
     --------
@@ -209,7 +264,25 @@ def stack(trees: Iterable[TreeT], *, axis: int = 0) -> TreeT:
 
 
 def concatenate(trees: Iterable[TreeT], *, axis: int = 0) -> TreeT:
-    """Join trees of one structure along an axis that they have. Arrays carry gradient.
+    """Join trees of one structure along an existing axis, such as two batches into one.
+
+    If any leaf is a Torch, JAX or CuPy array, NumPy arrays move to that library. Their float64 then
+    becomes float32, unless that library's arrays have float64 too.
+
+    Gradients: the arrays in `trees` carry gradient.
+
+    Parameters
+    ----------
+    trees : iterable of trees
+        At least one nesting of mappings, tuples and lists of arrays. Mappings are matched by key,
+        and named tuples by name. Matching leaves must have one shape, apart from `axis`.
+    axis : int, default 0
+        The axis to join along.
+
+    Returns
+    -------
+    joined : tree of arrays
+        With the structure of the first tree.
 
     Examples
     --------
@@ -220,21 +293,33 @@ def concatenate(trees: Iterable[TreeT], *, axis: int = 0) -> TreeT:
 
 
 def minibatches(tree: TreeT, size: int, rng: Any, *, axes: int = 1) -> TreeT:
-    """Shuffle the samples of a tree into minibatches, and drop those that do not fill one.
+    """Shuffle the samples of a tree into minibatches, for one epoch.
+
+    All leaves are shuffled in the same order, and no sample is used twice. If `size` does not
+    divide the number of samples, a random remainder is dropped. The result is a copy, so it takes
+    as much memory again as `tree`.
+
+    Gradients: the leaves of `tree` carry gradient.
 
     Parameters
     ----------
-    tree
-        Its leaves agree in their first `axes` axes. They carry gradient.
-    rng
-        A key, a generator, or None for the array library's global generator.
-    axes
-        How many axes count samples: 2 for a rollout of shape ``(T, N, ...)``.
+    tree : tree of arrays
+        Any nesting of mappings, tuples and lists. All leaves agree in their first `axes` axes.
+    size : int
+        The number of samples in a minibatch, at most the number in `tree`.
+    rng : key, generator or None
+        A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy or
+        Torch generator, which advances; or None for the array library's global generator (JAX has
+        none). Under a compiler or `vmap` it must be a key.
+    axes : int, default 1
+        How many leading axes count samples: 2 for a rollout of shape ``(T, N, ...)``, with `T`
+        steps of `N` environments.
 
     Returns
     -------
-    minibatches
-        A tree of shape ``(count, size, ...)``, to `take` from or to scan over.
+    minibatches : tree of arrays (count, size, ...)
+        `count` is the number of samples ``// size``. Get one minibatch with `take`, or run
+        `jax.lax.scan` over them all.
 
     Examples
     --------

@@ -143,6 +143,7 @@ def test_stateful_sources_refuse_to_be_frozen(lib, rng):
         (lambda key: random.key(-1), "seed must be at least 0"),
         (lambda key: random.key(2**64), "seed must be below"),
         (lambda key: random.key(1.5), "seed must hold integers"),
+        (lambda key: random.Generator(1.5), "seed must be an int or a key"),
         (lambda key: random.fold_in(key, -1), "data must be in"),
         (lambda key: random.bits(key, (2, -1)), "shape must be at least 0"),
         (lambda key: random.bits(key, (2**16, 2**16)), "split the key"),

@@ -1,4 +1,4 @@
-"""Other libraries' signatures, as thin wrappers."""
+"""rlcore's functions under the signatures of rlax and torchaudio, for code that calls those."""
 
 from . import rlax, torchaudio
 

@@ -1,9 +1,7 @@
 """The bundles of distribution functions that rlax has deprecated or removed, on any backend.
 
-Examples
---------
->>> rlcore.compat.rlax.epsilon_greedy(0.5).probs([0.0, 1.0])
-array([0.25, 0.75], dtype=float32)
+Each is a thin wrapper of a class in `rlcore.distributions`, which new code should use directly. A
+logit of ``-inf`` masks its action. One key does not give the actions that it gives in rlax.
 """
 
 from collections.abc import Callable
@@ -23,17 +21,30 @@ __all__ = [
 
 
 class DiscreteDistribution(NamedTuple):
-    """A distribution as functions of its logits, which have shape ``(..., A)``.
+    """A distribution as functions of its logits, which have shape ``(..., A)`` for `A` actions.
+
+    `softmax` and the other functions of this module return one. It holds closures, so it cannot be
+    pickled: call that function again instead.
 
     Attributes
     ----------
-    sample
-        ``sample(key, logits)`` gives actions of shape ``(...)``.
-    probs
-        ``probs(logits)``, of shape ``(..., A)``.
-    logprob, entropy, kl
-        ``logprob(sample, logits)``, ``entropy(logits)`` and ``kl(p_logits, q_logits)``, each of
-        shape ``(...)``.
+    sample : callable
+        ``sample(key, logits)`` gives integer actions of shape ``(...)``.
+    probs : callable
+        ``probs(logits)`` gives probabilities of shape ``(..., A)``.
+    logprob : callable
+        ``logprob(sample, logits)`` gives the actions' log-probabilities, of shape ``(...)``.
+    entropy : callable
+        ``entropy(logits)`` gives entropies of shape ``(...)``.
+    kl : callable
+        ``kl(p_logits, q_logits)`` gives ``KL(p || q)``, of shape ``(...)``.
+
+    Examples
+    --------
+    >>> policy = rlcore.compat.rlax.softmax()
+    >>> action = policy.sample(rlcore.random.key(0), [0.0, 0.0])
+    >>> float(policy.logprob(action, [0.0, 0.0]))
+    -0.693...
     """
 
     sample: Callable[..., Any]
@@ -54,14 +65,57 @@ def _bundle(make: Callable[[Any], Any], clip: ArrayLike = None) -> DiscreteDistr
 
 
 def softmax(temperature: ArrayLike = 1.0) -> DiscreteDistribution:
-    """Return the functions of `Categorical`."""
+    """Return the functions of ``softmax(logits / temperature)``, which is a `Categorical`.
+
+    Gradients: the logits and `temperature` carry gradient into everything but actions.
+
+    Parameters
+    ----------
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
+
+    Returns
+    -------
+    functions : DiscreteDistribution
+        `sample`, `probs`, `logprob`, `entropy` and `kl`, as functions of logits ``(..., A)``.
+
+    Examples
+    --------
+    >>> rlcore.compat.rlax.softmax(temperature=0.5).probs(np.log([1.0, 3.0]))
+    array([0.1, 0.9])
+    """
     return _bundle(lambda logits: Categorical(logits, temperature=temperature))
 
 
 def clipped_entropy_softmax(
     temperature: ArrayLike = 1.0, entropy_clip: ArrayLike = 1.0
 ) -> DiscreteDistribution:
-    """Like `softmax`, with a clipped entropy. Each function ignores a trailing `action_spec`."""
+    """Return the functions of `softmax`, with a limit on the entropy.
+
+    `entropy` gives ``min(entropy, entropy_clip * log(number of legal actions))``. As in rlax, each
+    function accepts a trailing `action_spec`, and ignores it.
+
+    Gradients: the logits and `temperature` carry gradient into everything but actions and a clipped
+    entropy, whose gradient goes to `entropy_clip`.
+
+    Parameters
+    ----------
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
+    entropy_clip : float or array (...), default 1.0
+        The limit, as a share of the largest possible entropy.
+
+    Returns
+    -------
+    functions : DiscreteDistribution
+        `sample`, `probs`, `logprob`, `entropy` and `kl`, as functions of logits ``(..., A)``.
+
+    Examples
+    --------
+    >>> policy = rlcore.compat.rlax.clipped_entropy_softmax(entropy_clip=0.5)
+    >>> float(policy.entropy([0.0, 0.0]))  # half of log(2)
+    0.346...
+    """
     bundle = _bundle(lambda logits: Categorical(logits, temperature=temperature), entropy_clip)
     return DiscreteDistribution(
         sample=lambda key, logits, action_spec=None: bundle.sample(key, logits),
@@ -73,17 +127,77 @@ def clipped_entropy_softmax(
 
 
 def epsilon_softmax(epsilon: ArrayLike, temperature: ArrayLike) -> DiscreteDistribution:
-    """Return the functions of `EpsilonSoftmax`."""
+    """Return the functions of `EpsilonSoftmax`: a softmax mixed with a uniform distribution.
+
+    Over the legal actions::
+
+        probs = (1 - epsilon) * softmax(logits / temperature) + epsilon / number of legal actions
+
+    Gradients: the logits, `epsilon` and `temperature` carry gradient into everything but actions.
+
+    Parameters
+    ----------
+    epsilon : float or array (...)
+        The probability of a uniformly random action, in ``[0, 1]``.
+    temperature : float or array (...)
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
+
+    Returns
+    -------
+    functions : DiscreteDistribution
+        `sample`, `probs`, `logprob`, `entropy` and `kl`, as functions of logits ``(..., A)``.
+
+    Examples
+    --------
+    >>> rlcore.compat.rlax.epsilon_softmax(0.2, 1.0).probs([0.0, 50.0]).round(3)
+    array([0.1, 0.9], dtype=float32)
+    """
     return _bundle(lambda logits: EpsilonSoftmax(logits, epsilon, temperature=temperature))
 
 
 def greedy() -> DiscreteDistribution:
-    """Return the functions of `Greedy`."""
+    """Return the functions of `Greedy`: the action with the highest logit, with ties split evenly.
+
+    Gradients: nothing carries gradient.
+
+    Returns
+    -------
+    functions : DiscreteDistribution
+        `sample`, `probs`, `logprob`, `entropy` and `kl`, as functions of logits ``(..., A)``.
+
+    Examples
+    --------
+    >>> rlcore.compat.rlax.greedy().probs([2.0, 1.0, 2.0])
+    array([0.5, 0. , 0.5], dtype=float32)
+    """
     return _bundle(Greedy)
 
 
 def epsilon_greedy(epsilon: ArrayLike = None) -> DiscreteDistribution:
-    """Return the functions of `EpsilonGreedy`. As in rlax, each also takes a trailing `epsilon`."""
+    """Return the functions of `EpsilonGreedy`: greedy, but random with probability `epsilon`.
+
+    As in rlax, each function also takes a trailing `epsilon`, which overrides this one.
+
+    Gradients: `epsilon` carries gradient into everything but actions. The logits do not.
+
+    Parameters
+    ----------
+    epsilon : float or array (...), default None
+        The probability of a uniformly random legal action, in ``[0, 1]``. If it is None, every call
+        must give its own, as when epsilon is annealed.
+
+    Returns
+    -------
+    functions : DiscreteDistribution
+        `sample`, `probs`, `logprob`, `entropy` and `kl`, as functions of logits ``(..., A)``.
+
+    Examples
+    --------
+    >>> rlcore.compat.rlax.epsilon_greedy(0.5).probs([0.0, 1.0])
+    array([0.25, 0.75], dtype=float32)
+    >>> rlcore.compat.rlax.epsilon_greedy().probs([0.0, 1.0], 1.0)
+    array([0.5, 0.5], dtype=float32)
+    """
 
     def at(value: ArrayLike) -> DiscreteDistribution:
         return _bundle(lambda logits: EpsilonGreedy(logits, value))

@@ -1,12 +1,12 @@
-"""Action distributions.
+"""Action distributions: draw actions, score them, and take entropies and KL divergences.
+
+Each object is a batch of distributions, with `sample`, `log_prob`, `sample_and_log_prob`,
+`entropy`, `kl` and `mode`. It passes through `jax.jit`, `scan` and `vmap` as an argument or a
+result, and so does an instance of your own subclass.
 
 A `mask` is True for legal actions, and a logit of ``-inf`` masks too. A masked action has
 probability exactly 0, is never drawn, and gets gradient 0, whatever its logit holds. A row with no
 legal action is padding: its probabilities, entropy, KL and gradient are 0.
-
-Distributions are trees of arrays, so they pass through `jax.jit`, `scan` and `vmap`. So do your
-subclasses: attributes that hold arrays are traced, and all others are constants. To register a
-subclass as a pytree yourself, do so before making its first instance.
 """
 
 from ._base import Distribution

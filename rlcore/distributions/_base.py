@@ -12,7 +12,7 @@ from .._array_ops import ArrayLike, ArrayT
 
 
 def _is_array(x: Any) -> bool:
-    """A NumPy scalar, such as the `n` of a Gymnasium space, counts as a number instead."""
+    """Say whether `x` is an array. A NumPy scalar, such as a Gymnasium space's `n`, is not one."""
     return adapter_of(x) is not None and not isinstance(x, np.generic)
 
 
@@ -32,15 +32,17 @@ def _snapshot(constant: Any) -> Any:
     return constant
 
 
-class Readable:
-    """Like a `property`, but a subclass may have its own attribute of that name.
+class OverridableProperty:
+    """Like a `property`, except that a subclass may assign its own attribute of the same name.
 
-    One with a `__getattr__`, such as an `nn.Module`, may keep that attribute anywhere. So it is
-    left to answer for every name but `batch_shape`.
+    A class with a `__getattr__`, such as an `nn.Module`, may store attributes outside its
+    `__dict__`, where this property would hide them. So on such a class, every name but
+    `batch_shape` is passed on to `__getattr__`.
     """
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
         self.read, self.name = read, read.__name__
+        self.__doc__ = read.__doc__  # for `help`
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
@@ -53,9 +55,16 @@ class Readable:
 class Distribution(Generic[ArrayT]):
     """A batch of distributions, and the base class for your own.
 
-    Define `sample` and `log_prob`, and any other methods that you need. Instances then pass through
-    `jax.jit`, `vmap` and `scan` and through Torch's transforms, and may be parts of a `Joint`.
-    Attributes that hold arrays or distributions are traced, and all others are constants.
+    Define `sample` and `log_prob`, and any other methods that you need. You then get
+    `sample_and_log_prob`, `batch_shape` and a repr, and instances may be parts of a `Joint`. A
+    method that you leave out raises `NotImplementedError`.
+
+    Instances of any subclass pass through `jax.jit`, `vmap` and `scan` and through Torch's
+    transforms. Attributes that hold arrays or distributions are traced, and all others are
+    constants. To register a subclass as a pytree yourself, do so before making its first instance.
+
+    A subclass with a `__getattr__`, such as an `nn.Module`, inherits no `logits`, `mean` or other
+    parameter from a built-in distribution, so that none hides its own.
 
     Examples
     --------
@@ -73,23 +82,24 @@ class Distribution(Generic[ArrayT]):
     Exponential(rate.shape=(3,))
     """
 
-    _dtype: str  # of the parameters as they were given
-    # The attributes that `_flatten` need not inspect. `_unflatten` records all children on the
-    # instance, since frameworks put placeholders, such as None or an axis, in place of the arrays.
+    _dtype: str  # the name of the parameters' dtype as given, before half precision was widened
+    # Attributes known to be constants, or pytree children, so that `_flatten` need not inspect
+    # them. `_unflatten` lists all children on the instance, because a framework may put
+    # placeholders, such as None or a `vmap` axis, in place of their arrays.
     _constant_names: ClassVar[tuple[str, ...]] = ("_dtype",)
     _child_names: tuple[str, ...] = ()
-    _calls_set_up: ClassVar[bool] = False
+    _calls_set_up: ClassVar[bool] = False  # True if `__init__` registers the class, by `_set_up`
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # A class can be registered as a pytree only once. Doing so when it is defined, and not with
-        # its first instance, would break a user's own `register_pytree_node_class`.
+        # A class can be registered as a pytree only once. Waiting for its first instance lets a
+        # user register it first, as with `register_pytree_node_class`.
         if not cls._calls_set_up:
             tree_node(cls)
             imported()
         return super().__new__(cls)
 
     def _set_up(self, be: Backend, *parameters: Any) -> None:
-        """Register the class, and record the parameters' dtype."""
+        """Register the class as a pytree, and record the parameters' dtype."""
         tree_node(type(self))
         if be.enters_compilers:  # a framework learns of tree nodes only when its adapter loads
             imported()
@@ -104,7 +114,7 @@ class Distribution(Generic[ArrayT]):
         for name, value in slots.items():
             setattr(self, name, value)
 
-    @Readable
+    @OverridableProperty
     def batch_shape(self) -> Shape:
         """The shape of the batch, which is that of one sample's `log_prob`.
 
@@ -130,30 +140,96 @@ class Distribution(Generic[ArrayT]):
         return {f"{name}.shape": tuple(x.shape) for name, x in vars(self).items() if _is_array(x)}
 
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
-        """Draw actions. `shape` says how many from each distribution, and its axes come first."""
+        """Draw actions. A subclass defines this.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+
+        Returns
+        -------
+        actions : array (*shape, *batch_shape, ...)
+            The last axes are those of one action.
+        """
         raise self._undefined("sample")
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
-        """Return the log-probability or log-density of `x`, which may have extra leading axes."""
+        """Return the log-probability or log-density of actions. A subclass defines this.
+
+        Parameters
+        ----------
+        x : array
+            Actions shaped like a sample, with any extra leading axes.
+
+        Returns
+        -------
+        log_probs : array (..., *batch_shape)
+            One for each action.
+        """
         raise self._undefined("log_prob")
 
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions, and return their `log_prob` too."""
+        """Draw actions with `sample`, and score them with `log_prob`.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+
+        Returns
+        -------
+        actions : array (*shape, *batch_shape, ...)
+            The last axes are those of one action.
+        log_probs : array (*shape, *batch_shape)
+            One for each action.
+        """
         x = self.sample(rng, _checks.dimensions("shape", shape))
         return x, self.log_prob(x)
 
     def entropy(self) -> ArrayT:
-        """Return the entropy, of shape `batch_shape`."""
+        """Return the entropy, ``-E[log_prob(x)]``. A subclass may define this.
+
+        Returns
+        -------
+        entropy : array (*batch_shape)
+            In nats.
+        """
         raise self._undefined("entropy", "; minus the log_prob of samples estimates it")
 
     def kl(self, other: Any) -> ArrayT:
-        """Return ``KL(self || other)``."""
+        """Return ``KL(self || other)``. A subclass may define this.
+
+        Parameters
+        ----------
+        other : Distribution
+            A distribution over the same actions.
+
+        Returns
+        -------
+        kl : array (*batch_shape)
+            The mean of ``self.log_prob(x) - other.log_prob(x)`` over this distribution's actions.
+        """
         raise self._undefined("kl", "; the difference of log_prob over samples estimates it")
 
     def mode(self) -> ArrayT:
-        """Return the likeliest action."""
+        """Return the likeliest action. A subclass may define this.
+
+        Returns
+        -------
+        actions : array (*batch_shape, ...)
+            The last axes are those of one action.
+        """
         raise self._undefined("mode")
 
     def _undefined(self, method: str, advice: str = "") -> NotImplementedError:
@@ -163,6 +239,7 @@ class Distribution(Generic[ArrayT]):
         return be.asarray(x, be.dtype(self._dtype))
 
     def _flatten(self) -> tuple[list[Any], Any]:
+        """Split the attributes into a pytree's children, which are traced, and its static data."""
         attributes = self.__dict__
         names, children, constants = [], [], []
         for name in sorted(attributes):

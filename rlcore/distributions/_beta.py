@@ -9,11 +9,12 @@ from .._array_ops import ArrayLike, ArrayT, broadcast_all, cast_to
 from .._compile import fused
 from .._keys import gamma_noise, single_key
 from .._primitives.beta import beta_entropy, beta_kl, beta_log_density, beta_sample
-from ._base import Readable
+from ._base import OverridableProperty
 from ._continuous import Bounded, rounded_inside
 
-#: How near a draw may come to a bound of 0, by dtype, so that its log-density's slope is finite.
-_NEAREST = {"float16": 2.0**-24, "bfloat16": 1e-30, "float32": 1e-30, "float64": 1e-300}
+#: By dtype, the least distance of a draw from a bound of 0. It keeps the gradient of the draw's
+#: log-density finite.
+_MIN_DISTANCE = {"float16": 2.0**-24, "bfloat16": 1e-30, "float32": 1e-30, "float64": 1e-300}
 
 
 @fused
@@ -21,7 +22,7 @@ def _sample(be: Backend, key: Array, *parameters: Array, shape: Shape, dtype_nam
     shape, dtype = (*shape, *parameters[0].shape), parameters[0].dtype
     noise = gamma_noise(be, key, (2, *shape), dtype)
     epsilon = be.full((), float(be.xp.finfo(be.dtype(dtype_name)).eps), dtype)
-    margins = epsilon, be.full((), _NEAREST[dtype_name], dtype)
+    margins = epsilon, be.full((), _MIN_DISTANCE[dtype_name], dtype)
     (x,) = beta_sample(be, *broadcast_all(be, shape, *parameters), *noise, *margins)
     return cast_to(be, x, be.dtype(dtype_name))
 
@@ -42,7 +43,11 @@ def _kl(be: Backend, *parameters: Array) -> Array:
     return be.sum_last(beta_kl(be, *parameters)[0])
 
 
-def _between(be: Backend, share: Array, low: Array, high: Array, dtype_name: str) -> Array:
+def _interpolate(be: Backend, share: Array, low: Array, high: Array, dtype_name: str) -> Array:
+    """Return the action that lies `share` of the way from `low` to `high`.
+
+    It is measured from the nearer bound, so that shares of 0 and 1 give the bounds exactly.
+    """
     x = be.xp.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
     return rounded_inside(be, x, low, high, dtype_name)
 
@@ -51,7 +56,7 @@ def _between(be: Backend, share: Array, low: Array, high: Array, dtype_name: str
 def _mean(
     be: Backend, alpha: Array, beta: Array, low: Array, high: Array, *, dtype_name: str
 ) -> Array:
-    return _between(be, alpha / (alpha + beta), low, high, dtype_name)
+    return _interpolate(be, alpha / (alpha + beta), low, high, dtype_name)
 
 
 @fused
@@ -62,25 +67,40 @@ def _mode(
     on_bound = (alpha <= 1) | (beta <= 1)
     inside = (alpha - 1) / xp.where(on_bound, 1.0, (alpha - 1) + (beta - 1))
     share = xp.where(on_bound, xp.astype(alpha > beta, alpha.dtype) + 0 * (alpha + beta), inside)
-    return _between(be, xp.where(is_flat, 0.5, share), low, high, dtype_name)
+    return _interpolate(be, xp.where(is_flat, 0.5, share), low, high, dtype_name)
 
 
 @tree_node
 class Beta(Bounded[ArrayT]):
     """Independent Beta distributions on ``[low, high]`` (Chou et al. 2017).
 
-    With ``y = (x - low) / (high - low)``, the density is proportional to
-    ``y**(alpha - 1) * (1 - y)**(beta - 1)``. Log-densities, entropy and KL sum over the last axis.
-    Draws never lie on a bound, so their log-densities are finite.
+    With ``y = (x - low) / (high - low)`` and `B` the beta function, each dimension has the
+    density::
+
+        p(x) = y**(alpha - 1) * (1 - y)**(beta - 1) / (B(alpha, beta) * (high - low))
+
+    Log-densities, entropy and KL sum over the last axis. No draw is rejected: each comes from a
+    fitted gamma quantile, whose distribution function is right to 1e-6. Draws never lie on a bound,
+    so their log-densities are finite.
+
+    With a concentration far below 1, much of the mass is nearer to a bound than the dtype can
+    resolve. Those draws pile up beside the bound, and their log-densities no longer estimate the
+    entropy.
+
+    Gradients: `alpha`, `beta`, `low` and `high` carry gradient, through draws too unless
+    ``reparameterize=False``. The actions `x` of `log_prob` carry gradient as well.
 
     Parameters
     ----------
-    alpha
-        Positive, of shape ``(..., D)``. It carries gradient, through draws too.
-    beta
-        Positive: a scalar, or of shape ``(D,)`` or ``(..., D)``. It carries gradient too.
-    low, high
-        Finite: scalars, or of shape ``(D,)`` or ``(..., D)``.
+    alpha : array (..., D)
+        The positive concentration that pulls actions towards `high`, in each of the action's `D`
+        dimensions. Policies usually take ``1 + softplus(output)``, which gives a single peak.
+    beta : float, or array (D,) or (..., D)
+        The positive concentration that pulls actions towards `low`.
+    low : float, or array (D,) or (..., D), default 0.0
+        The lower bounds, which must be finite.
+    high : float, or array (D,) or (..., D), default 1.0
+        The upper bounds, which must be finite and above `low`.
 
     Examples
     --------
@@ -103,19 +123,19 @@ class Beta(Bounded[ArrayT]):
         self._beta = self._per_dimension(be, "beta", beta)
         self._set_bounds(be, low, high, finite_width=True)
 
-    @Readable
+    @OverridableProperty
     def alpha(self) -> ArrayT:
-        """The concentration that draws actions towards `high`, of shape ``(..., D)``."""
+        """The concentration that pulls actions towards `high`, of shape ``(..., D)``."""
         return self._alpha
 
-    @Readable
+    @OverridableProperty
     def beta(self) -> ArrayT:
-        """The concentration that draws actions towards `low`, of shape ``(..., D)``."""
+        """The concentration that pulls actions towards `low`, of shape ``(..., D)``."""
         return self._beta
 
-    @Readable
+    @OverridableProperty
     def mean(self) -> ArrayT:
-        """The mean action, of shape ``(..., D)``."""
+        """The mean action, ``low + (high - low) * alpha / (alpha + beta)``: shape ``(..., D)``."""
         be = resolve(self._alpha)
         return _mean(be, *self._parameters(be), dtype_name=self._dtype)
 
@@ -127,30 +147,92 @@ class Beta(Bounded[ArrayT]):
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions as `sample` does, and return their log-densities too."""
+        """Draw actions as `sample` does, and return their `log_prob` too.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True the actions carry gradient to the parameters, as SAC needs. If False they are
+            constants, so that the gradient of their log-probability is the one that REINFORCE
+            needs.
+
+        Returns
+        -------
+        actions : array (*shape, *batch_shape, D)
+            Vectors of `D` dimensions, in the dtype of the parameters.
+        log_probs : array (*shape, *batch_shape)
+            Their log-densities, summed over the dimensions.
+        """
         x = self.sample(rng, shape, reparameterize=reparameterize)
         return x, self.log_prob(x)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
-        """Return the log-density at `x`: its limit on a bound, and ``-inf`` outside the bounds."""
+        """Return the log-density of actions.
+
+        On a bound it is the limit from inside, which may be infinite. Outside it is ``-inf``.
+
+        Parameters
+        ----------
+        x : array (..., *batch_shape, D)
+            Actions of `D` dimensions, with any extra leading axes.
+
+        Returns
+        -------
+        log_probs : array (..., *batch_shape)
+            Summed over the dimensions.
+        """
         be = resolve(self._alpha, x)
         return _log_prob(be, self._check_actions(be, x), *self._parameters(be))
 
     def entropy(self) -> ArrayT:
-        """Return the differential entropy."""
+        """Return the differential entropy on ``[low, high]``, which includes ``log(high - low)``.
+
+        Returns
+        -------
+        entropy : array (*batch_shape)
+            In nats, summed over the action's dimensions.
+        """
         be = resolve(self._alpha)
         return _entropy(be, *self._parameters(be))
 
     def kl(self, other: "Beta[Any]") -> ArrayT:
-        """Return ``KL(self || other)``, for equal bounds."""
+        """Return ``KL(self || other)``.
+
+        The bounds must be equal. Other bounds raise, or give NaN where values cannot be checked.
+
+        Gradients: the concentrations of both distributions carry gradient.
+
+        Parameters
+        ----------
+        other : Beta
+            Its batch must have as many axes as this one's. An axis of length 1 on either side
+            broadcasts.
+
+        Returns
+        -------
+        kl : array (*batch_shape)
+            In nats, summed over the action's dimensions.
+        """
         be, parameters = self._both_parameters(other, Beta)
         return self._within_same_bounds(be, other, _kl(be, *parameters))
 
     def mode(self) -> ArrayT:
         """Return the likeliest action.
 
-        Unless both parameters exceed 1, that is `high` if `alpha` is the larger, and otherwise
-        `low`. For the uniform distribution it is the middle.
+        If both concentrations exceed 1, it lies ``(alpha - 1) / (alpha + beta - 2)`` of the way
+        from `low` to `high`. If both equal 1, it is the middle. In any other case it is `high` if
+        `alpha` is the larger, and otherwise `low`.
+
+        Returns
+        -------
+        actions : array (*batch_shape, D)
+            One vector of `D` dimensions for each distribution.
         """
         be = resolve(self._alpha)
         return _mode(be, *self._parameters(be), dtype_name=self._dtype)

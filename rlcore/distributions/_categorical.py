@@ -14,30 +14,42 @@ from ._discrete import Discrete, check_logits_or_probs, check_mask
 
 @tree_node
 class Categorical(Discrete[ArrayT]):
-    """``softmax(logits / temperature)`` over the legal actions.
+    """A choice of one action, with probabilities ``softmax(logits / temperature)``.
+
+    The softmax is over the legal actions. A row with none is padding: its probabilities, entropy,
+    KL and gradient are 0, and drawing from it raises.
+
+    Gradients: `logits`, `probs` and `temperature` carry gradient into probabilities,
+    log-probabilities, entropy and KL, unless the temperature is 0. `top_p` does not, and actions
+    carry none.
 
     Parameters
     ----------
-    logits
-        Shape ``(..., A)``. A logit of ``-inf`` masks its action; a logit of 0 masks nothing.
-    probs
-        Instead of `logits`. They are normalised, and a probability of 0 masks its action.
-    mask
-        True for legal actions, of shape ``(..., A)`` or ``(A,)``.
-    temperature
-        A scalar, or one per row. 0 is greedy.
-    top_k
-        If given, only this many of the likeliest legal actions are kept.
-    top_p
-        In ``(0, 1]``: a scalar, or one per row. If given, only the fewest actions whose
-        probabilities reach it are kept, after `temperature` and `top_k`. In both, ties go to the
-        lower index, and the other actions are masked.
+    logits : array (..., A), default None
+        Unnormalised log-probabilities of `A` actions, after any batch axes. A logit of ``-inf``
+        masks its action; a logit of 0 masks nothing. NaN or ``+inf`` for a legal action raises.
+    probs : array (..., A), default None
+        Instead of `logits`: give exactly one of the two. They must be at least 0 and need not sum
+        to 1. A probability of 0 masks its action.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
+    top_k : int, default None
+        If given, exactly this many of the likeliest legal actions are kept, if there are as many.
+        Ties go to the lower index, and the other actions are masked.
+    top_p : float or array (...), default None
+        In ``(0, 1]``. If given, only the fewest actions whose probabilities add up to it are kept,
+        after `temperature` and `top_k`. Ties again go to the lower index.
 
     Examples
     --------
     >>> policy = rlcore.distributions.Categorical([0.0, 5.0, 0.0], mask=[True, False, True])
     >>> policy.probs
     array([0.5, 0. , 0.5], dtype=float32)
+    >>> policy.sample(rlcore.random.key(0), 4)
+    array([2, 2, 0, 0])
     """
 
     def __init__(
@@ -63,12 +75,12 @@ class Categorical(Discrete[ArrayT]):
             values = _tables.logits_of(be, values, mask)
             mask = None  # masked actions now have logits of -inf
         if top_k is not None or top_p is not None:
-            values, mask = _truncated(be, values, mask, temperature, top_k, top_p)
+            values, mask = _mask_unlikely(be, values, mask, temperature, top_k, top_p)
         self._set_up(be, logits, probs)
         self._set_table(be, name, values, mask, temperature)
 
 
-def _truncated(
+def _mask_unlikely(
     be: Backend, logits: Array, mask: Array, temperature: ArrayLike, top_k: Any, top_p: ArrayLike
 ) -> tuple[Array, Array]:
     """Return the logits, and a mask that also rules out what `top_k` and `top_p` drop."""
@@ -80,7 +92,7 @@ def _truncated(
         if type(temperature) is not float or temperature != 1:
             divisor = _checks.setting(be, "temperature", temperature, dtype, shape=batch)
             divisor = be.stop_gradient(divisor)
-        if be.known(top_p) is None:  # a bad value has become NaN, and must spoil its row
+        if be.known(top_p) is None:  # an invalid top_p is now NaN: make its row NaN too
             with be.scope():
                 logits = logits + 0 * top_p[..., None]
     return logits, _tables.most_likely(
@@ -90,19 +102,32 @@ def _truncated(
 
 @tree_node
 class EpsilonSoftmax(Discrete[ArrayT]):
-    """``(1 - epsilon) * softmax(logits / temperature) + epsilon * uniform``, over legal actions.
+    """A softmax policy that takes a uniformly random legal action with probability `epsilon`.
+
+    Over the legal actions::
+
+        probs = (1 - epsilon) * softmax(logits / temperature) + epsilon / number of legal actions
+
+    Gradients: `logits`, `epsilon` and `temperature` carry gradient into probabilities,
+    log-probabilities, entropy and KL. Actions carry none.
 
     Parameters
     ----------
-    logits, mask, temperature
-        As for `Categorical`.
-    epsilon
-        In ``[0, 1]``: a scalar, or one per row. It carries gradient, as `logits` do.
+    logits : array (..., A)
+        Unnormalised log-probabilities of `A` actions, after any batch axes. A logit of ``-inf``
+        masks its action; a logit of 0 masks nothing. NaN or ``+inf`` for a legal action raises.
+    epsilon : float or array (...)
+        The probability of a random action, in ``[0, 1]``.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
 
     Examples
     --------
-    >>> rlcore.distributions.EpsilonSoftmax([0.0, 0.0, -np.inf], 0.3).probs
-    array([0.5, 0.5, 0. ], dtype=float32)
+    >>> rlcore.distributions.EpsilonSoftmax([0.0, 50.0, -np.inf], 0.2).probs.round(3)
+    array([0.1, 0.9, 0. ], dtype=float32)
     """
 
     def __init__(
@@ -120,14 +145,23 @@ class EpsilonSoftmax(Discrete[ArrayT]):
 class EpsilonGreedy(Discrete[ArrayT]):
     """The best legal action with probability ``1 - epsilon``, and otherwise any legal one.
 
+    Over the legal actions, where several may tie for the best::
+
+        probs = (1 - epsilon) * is_best / number of best + epsilon / number of legal actions
+
+    Gradients: `epsilon` carries gradient into probabilities, log-probabilities, entropy and KL.
+    `preferences` do not.
+
     Parameters
     ----------
-    preferences
-        Shape ``(..., A)``, such as Q values. Ties share evenly. No gradient reaches them.
-    epsilon
-        In ``[0, 1]``: a scalar, or one per row. It carries gradient.
-    mask
-        True for legal actions, of shape ``(..., A)`` or ``(A,)``.
+    preferences : array (..., A)
+        A score for each of `A` actions, such as its Q value, after any batch axes. A score of
+        ``-inf`` masks its action. ``+inf`` is allowed, but NaN for a legal action raises.
+    epsilon : float or array (...)
+        The probability of a random action, in ``[0, 1]``. An array gives each row its own.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
 
     Examples
     --------
@@ -141,14 +175,25 @@ class EpsilonGreedy(Discrete[ArrayT]):
 
 @tree_node
 class Greedy(Discrete[ArrayT]):
-    """The best legal action.
+    """The best legal action. Actions that tie for the best are equally likely.
+
+    So `sample` breaks ties at random, and `mode` takes the first of them.
+
+    Gradients: nothing carries gradient, not even `preferences`.
 
     Parameters
     ----------
-    preferences
-        Shape ``(..., A)``, such as Q values. Ties share evenly. No gradient reaches them.
-    mask
-        True for legal actions, of shape ``(..., A)`` or ``(A,)``.
+    preferences : array (..., A)
+        A score for each of `A` actions, such as its Q value, after any batch axes. A score of
+        ``-inf`` masks its action. ``+inf`` is allowed, but NaN for a legal action raises.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
+
+    Examples
+    --------
+    >>> rlcore.distributions.Greedy([3.0, 9.0, 3.0, 1.0], mask=[1, 0, 1, 1]).probs
+    array([0.5, 0. , 0.5, 0. ], dtype=float32)
     """
 
     def __init__(self, preferences: ArrayT, *, mask: ArrayLike = None) -> None:
@@ -174,19 +219,26 @@ def _init_with_epsilon(
 def categorical_kl_divergence(
     p_logits: ArrayT, q_logits: ArrayLike, temperature: ArrayLike = 1.0
 ) -> ArrayT:
-    """Return the KL divergence from the softmax of `p_logits` to that of `q_logits`.
+    """Return the KL divergence between two softmax distributions, given their logits.
+
+    With ``p = softmax(p_logits / temperature)``, and `q` likewise::
+
+        KL(p || q) = sum(p * (log(p) - log(q)))
+
+    Gradients: `p_logits`, `q_logits` and `temperature` all carry gradient.
 
     Parameters
     ----------
-    p_logits, q_logits
-        Shape ``(..., A)``. Both carry gradient.
-    temperature
-        Divides both: a scalar, or one per row.
+    p_logits, q_logits : array (..., A)
+        Logits of `A` actions, of the same rank. A batch axis of length 1 on either side broadcasts.
+        A logit of ``-inf`` masks its action.
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
 
     Returns
     -------
-    kl
-        ``sum(p * (log(p) - log(q)))``, of shape ``(...)``.
+    kl : array (...)
+        In nats. It is infinite where `q` masks an action that `p` can take.
 
     Examples
     --------

@@ -9,7 +9,7 @@ from rlcore_backends import Array, Backend, Shape, resolve
 
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
-from ._base import Distribution, Readable
+from ._base import Distribution, OverridableProperty
 
 
 def rounded_inside(be: Backend, x: Array, low: Array, high: Array, dtype_name: str) -> Array:
@@ -25,31 +25,31 @@ def rounded_inside(be: Backend, x: Array, low: Array, high: Array, dtype_name: s
 
 
 class Continuous(Distribution[ArrayT]):
-    """Its parameters all have shape ``(..., D)``, and log-densities sum over the last axis."""
+    """The base of distributions over real vectors, whose parameters all have shape ``(..., D)``."""
 
     _calls_set_up = True
     #: The names of the parameters, each of which is stored with an underscore before it.
     _parameter_names: ClassVar[tuple[str, ...]]
 
     @property
-    def _leading(self) -> Array:
-        """The first parameter, which has set the shape, the dtype and the device."""
+    def _first_parameter(self) -> Array:
+        """The first parameter, which sets the shape, the dtype and the device of the others."""
         return getattr(self, "_" + self._parameter_names[0])
 
     def _parameters(self, be: Backend) -> list[Array]:
         return [be.asarray(getattr(self, "_" + name)) for name in self._parameter_names]
 
-    @Readable
+    @OverridableProperty
     def batch_shape(self) -> Shape:
         """The shape of the batch, which is that of one sample's `log_prob`."""
-        return tuple(self._leading.shape[:-1])
+        return tuple(self._first_parameter.shape[:-1])
 
     def _sizes_shown(self) -> dict[str, Any]:
-        return {"batch_shape": self.batch_shape, "dimensions": self._leading.shape[-1]}
+        return {"batch_shape": self.batch_shape, "dimensions": self._first_parameter.shape[-1]}
 
     def _per_dimension(self, be: Backend, name: str, x: Array) -> Array:
-        """Broadcast a parameter that is a scalar, one row for all, or of the first one's rank."""
-        shape = self._leading.shape
+        """Broadcast a scalar, a single row, or an array of the same rank to the action's shape."""
+        shape = self._first_parameter.shape
         if x.shape == shape:
             return x
         reason = f" like {self._parameter_names[0]}"
@@ -63,11 +63,11 @@ class Continuous(Distribution[ArrayT]):
             return be.xp.broadcast_to(x, shape)
 
     def _check_actions(self, be: Backend, x: ArrayLike, name: str = "x") -> Array:
-        leading, reason = be.asarray(self._leading), f"like {self._parameter_names[0]}"
-        x = _checks.array(be, name, x, leading.dtype)
-        if x.ndim == leading.ndim:
-            return _checks.broadcast(be, name, x, leading.shape, " " + reason, exact=1)
-        return _checks.ends_with(name, x, leading.shape, reason)
+        first, reason = be.asarray(self._first_parameter), f"like {self._parameter_names[0]}"
+        x = _checks.array(be, name, x, first.dtype)
+        if x.ndim == first.ndim:
+            return _checks.broadcast(be, name, x, first.shape, " " + reason, exact=1)
+        return _checks.ends_with(name, x, first.shape, reason)
 
     def sample(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
@@ -76,13 +76,21 @@ class Continuous(Distribution[ArrayT]):
 
         Parameters
         ----------
-        rng
-            A key, a generator, or None for the array library's global generator.
-        shape
-            How many to draw from each distribution. These axes come before the batch axes.
-        reparameterize
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
             If True the actions carry gradient to the parameters, as SAC needs. If False they are
-            constants, so that the gradient of their `log_prob` is REINFORCE's score function.
+            constants, so that the gradient of their log-probability is the one that REINFORCE
+            needs.
+
+        Returns
+        -------
+        actions : array (*shape, *batch_shape, D)
+            Vectors of `D` dimensions, in the dtype of the parameters.
         """
         stop = not _checks.switch("reparameterize", reparameterize)
         x = self._draw(rng, shape)
@@ -94,13 +102,13 @@ class Continuous(Distribution[ArrayT]):
     def _both_parameters(
         self, other: Any, family: "type[Continuous[Any]]"
     ) -> tuple[Backend, list[Array]]:
-        """Return the first two parameters of this and of `other`, all in one shape, for a KL."""
+        """Return both distributions' first two parameters (not their bounds) in one shape."""
         if not isinstance(other, family):
             raise TypeError(
                 f"other must be a {family.__name__} for a closed form, got "
                 f"{type(other).__name__}; average the difference of log_prob over samples instead"
             )
-        be, (name, *_) = resolve(self._leading, other._leading), self._parameter_names
+        be, name = resolve(self._first_parameter, other._first_parameter), self._parameter_names[0]
         own, others = (
             [getattr(x, "_" + n) for n in self._parameter_names[:2]] for x in (self, other)
         )
@@ -110,17 +118,17 @@ class Continuous(Distribution[ArrayT]):
 
 
 class Bounded(Continuous[ArrayT]):
-    """Its actions lie in ``[low, high]``."""
+    """The base of continuous distributions whose actions lie in ``[low, high]``."""
 
     _low: Array
     _high: Array
 
-    @Readable
+    @OverridableProperty
     def low(self) -> ArrayT:
         """The lower bounds, of shape ``(..., D)``."""
         return self._low
 
-    @Readable
+    @OverridableProperty
     def high(self) -> ArrayT:
         """The upper bounds, of shape ``(..., D)``."""
         return self._high
@@ -128,9 +136,9 @@ class Bounded(Continuous[ArrayT]):
     def _set_bounds(
         self, be: Backend, low: ArrayLike, high: ArrayLike, *, finite_width: bool = False
     ) -> None:
-        xp, shape, dtype = be.xp, self._leading.shape, self._leading.dtype
+        xp, shape, dtype = be.xp, self._first_parameter.shape, self._first_parameter.dtype
         if type(low) is type(high) is float and -1e30 < low <= 0 and 1e-30 < high < 1e30:
-            # The usual bounds, which are finite and apart in float32 too.
+            # A fast path for the usual bounds, which stay finite and distinct in float32.
             self._low, self._high = be.full(shape, low, dtype), be.full(shape, high, dtype)
             return
         low, high = _checks.array(be, "low", low, dtype), _checks.array(be, "high", high, dtype)

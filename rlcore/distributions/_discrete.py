@@ -13,7 +13,7 @@ from .._compile import eager, fused
 from .._keys import single_key
 from .._reduce import count_valid
 from . import _tables
-from ._base import Distribution, Readable
+from ._base import Distribution, OverridableProperty
 
 _pick = fused(pick)
 _select = fused(select)
@@ -48,7 +48,10 @@ def _checked_table(
     name: str,
     choice_axes: int,
 ) -> tuple[Array, Array]:
-    """Return `_tables.from_logits`, after checking its settings and the logits called `name`."""
+    """Return log-probabilities and legal flags, after checking the settings and the logits.
+
+    `name` is the argument that the logits came in, for error messages.
+    """
     batch = tuple(logits.shape[: logits.ndim - 1 - choice_axes])
     _checks.refuse_bool("temperature", temperature)
     greedy = False
@@ -72,6 +75,7 @@ def _checked_table(
 
 
 def _check_chosen(be: Backend, actions: Array, sample_axes: int) -> Array:
+    """Raise for an action of -1, which marks a row with no legal action, if it can be checked."""
     if (values := be.known(actions)) is not None and np.count_nonzero(values < 0):
         row = np.argwhere(values < 0)[0].tolist()[sample_axes:]
         raise ValueError(
@@ -87,15 +91,25 @@ def _checked_sample(be: Backend, key: Array, table: Array, *, shape: Shape) -> A
 
 
 class Discrete(Distribution[ArrayT]):
-    """A distribution over `A` actions, and the base class for your own.
+    """The base class of distributions over a finite set of actions, and of your own.
 
     A subclass passes its logits to this constructor, and so gets every method, with a `kl` to and
-    from any other discrete distribution.
+    from any other discrete distribution. The probabilities are ``softmax(logits / temperature)``
+    over the legal actions.
+
+    Gradients: `logits` and `temperature` carry gradient into probabilities, log-probabilities,
+    entropy and KL. Actions carry none.
 
     Parameters
     ----------
-    logits, mask, temperature
-        As for `Categorical`.
+    logits : array (..., A)
+        Unnormalised log-probabilities of `A` actions, after any batch axes. A logit of ``-inf``
+        masks its action; a logit of 0 masks nothing. NaN or ``+inf`` for a legal action raises.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
+    temperature : float or array (...), default 1.0
+        At least 0. A temperature of 0 is greedy, and splits ties evenly.
 
     Examples
     --------
@@ -106,11 +120,11 @@ class Discrete(Distribution[ArrayT]):
     array([0.1, 0.9])
     """
 
-    # The table holds log-probabilities, of shape (..., A). If an action consists of independent
-    # choices, it is (..., choices, A), and log-probabilities, entropy and KL sum over the choices.
     _calls_set_up = True
     _child_names = ("_table",)
     _choice_axes = 0  # 1 if the table has an axis of choices
+    # Every action's log-probability, of shape (..., A). If an action consists of independent
+    # choices, it is (..., choices, A), and log-probabilities, entropy and KL sum over the choices.
     _table: Array
     _legal: Array  # flags shaped like the table, or None if its finite entries are the legal ones
 
@@ -135,7 +149,7 @@ class Discrete(Distribution[ArrayT]):
             be, logits, mask, temperature, epsilon, name=name, choice_axes=self._choice_axes
         )
 
-    @Readable
+    @OverridableProperty
     def batch_shape(self) -> Shape:
         """The shape of the batch, which is that of one sample's `log_prob`."""
         return tuple(self._table.shape[: self._table.ndim - 1 - self._choice_axes])
@@ -143,19 +157,19 @@ class Discrete(Distribution[ArrayT]):
     def _sizes_shown(self) -> dict[str, Any]:
         return {"batch_shape": self.batch_shape, "num_actions": self._num_actions()}
 
-    @Readable
+    @OverridableProperty
     def logits(self) -> ArrayT:
-        """Logits that give this distribution with no other option: its `log_probs`."""
+        """Normalised logits, equal to `log_probs`. Mask, temperature and epsilon are included."""
         return self.log_probs
 
     @property
     def log_probs(self) -> ArrayT:
-        """The log-probability of every action."""
+        """The log-probability of each action, of shape ``(..., A)``: ``-inf`` if it is masked."""
         return self._table
 
     @property
     def probs(self) -> ArrayT:
-        """The probability of every action."""
+        """The probabilities, ``exp(log_probs)``, in the shape and dtype of the given logits."""
         be = resolve(self._table)
         with be.scope():
             return self._in_given_dtype(be, be.xp.exp(self.log_probs))
@@ -163,31 +177,62 @@ class Discrete(Distribution[ArrayT]):
     def sample(self, rng: Any = None, shape: int | Shape = ()) -> ArrayT:
         """Draw actions.
 
+        A draw inverts the cumulative distribution at one float32 uniform, so it resolves
+        probabilities to about 1e-7. A row with no legal action raises, or gives -1 where values
+        cannot be checked (under a compiler, or on a GPU).
+
         Parameters
         ----------
-        rng
-            A key, a generator, or None for the array library's global generator.
-        shape
-            How many to draw from each distribution. These axes come before the batch axes.
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
 
         Returns
         -------
-        actions
-            Integers. A row with no legal action raises, or gives -1 where values cannot be checked.
+        actions : int array (*shape, *batch_shape)
+            They carry no gradient. A `MultiCategorical` adds a last axis, of its choices.
         """
         be = resolve(self._table, rng)
         shape = _checks.dimensions("shape", shape)
         return _checked_sample(be, single_key(be, rng), be.asarray(self._table), shape=shape)
 
     def mode(self) -> ArrayT:
-        """Return the likeliest action, and the first of several."""
+        """Return the likeliest action. Among equally likely actions, that is the first.
+
+        A row with no legal action raises, or gives -1 where values cannot be checked.
+
+        Returns
+        -------
+        actions : int array (*batch_shape)
+            A `MultiCategorical` adds a last axis, of its choices.
+        """
         be = resolve(self._table)
         return _check_chosen(be, _tables.mode(be, self._table), sample_axes=0)
 
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = ()
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw actions, and return their log-probabilities too."""
+        """Draw actions as `sample` does, and return their log-probabilities too.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+
+        Returns
+        -------
+        actions : int array (*shape, *batch_shape)
+            They carry no gradient. A `MultiCategorical` adds a last axis, of its choices.
+        log_probs : array (*shape, *batch_shape)
+            The same as ``log_prob(actions)``, gradient included.
+        """
         actions = self.sample(rng, shape)
         return actions, self._log_probs_of_draws(actions)
 
@@ -196,7 +241,20 @@ class Discrete(Distribution[ArrayT]):
         return self._sum_choices(be, _pick(be, be.asarray(self._table), be.asarray(actions)))
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
-        """Return the log-probability of the actions `x`, which may have extra leading axes."""
+        """Return the log-probability of actions.
+
+        Parameters
+        ----------
+        x : int array (..., *batch_shape)
+            Actions shaped like a sample, with any extra leading axes. So a `MultiCategorical` takes
+            a last axis of choices, and a `OneHotCategorical` takes one-hot vectors. An action that
+            is out of range raises, or gives NaN where values cannot be checked.
+
+        Returns
+        -------
+        log_probs : array (..., *batch_shape)
+            ``-inf`` for a masked action.
+        """
         be = resolve(self._table, x)
         x = self._check_actions(be, x)
         shape = self._table.shape[:-1]
@@ -204,7 +262,7 @@ class Discrete(Distribution[ArrayT]):
             x = _checks.broadcast(be, "x", x, shape, " like a sample", exact=self._choice_axes)
         else:
             _checks.ends_with("x", x, shape, "like a sample")
-        # Known actions have been checked. Others may be out of range, for which `pick` gives NaN.
+        # Actions that could not be checked may be out of range, for which `pick` gives NaN.
         look_up = _pick if be.known(x) is None else _select
         return self._sum_choices(be, look_up(be, be.asarray(self._table), x))
 
@@ -218,7 +276,19 @@ class Discrete(Distribution[ArrayT]):
             return be.sum_last(x)
 
     def entropy(self, clip: ArrayLike = None) -> ArrayT:
-        """Return the entropy, or ``min(entropy, clip * log(number of legal actions))``."""
+        """Return the entropy, ``-sum(p * log(p))`` over the legal actions.
+
+        Parameters
+        ----------
+        clip : float or array (*batch_shape), default None
+            If given, the result is ``min(entropy, clip * log(number of legal actions))``. An
+            entropy bonus then stops pushing once the entropy reaches that share of its maximum.
+
+        Returns
+        -------
+        entropy : array (*batch_shape)
+            In nats. It is 0 for a row with no legal action.
+        """
         be = resolve(self._table, clip)
         table = be.asarray(self._table)
         entropy = self._sum_choices(be, _entropy(be, table))
@@ -231,9 +301,21 @@ class Discrete(Distribution[ArrayT]):
         return _clip_entropy(be, entropy, clip, max_entropy)
 
     def kl(self, other: "Discrete[Any]") -> ArrayT:
-        """Return ``KL(self || other)``, for any discrete `other` over the same actions.
+        """Return ``KL(self || other) = sum(p * (log(p) - log(q)))``, where `q` is of `other`.
 
-        It is infinite where `other` rules out an action that this distribution can take.
+        Gradients: the parameters of both distributions carry gradient.
+
+        Parameters
+        ----------
+        other : Discrete
+            Any discrete distribution over the same actions. Its batch must have as many axes as
+            this one's. An axis of length 1 on either side broadcasts.
+
+        Returns
+        -------
+        kl : array (*batch_shape)
+            In nats. It is infinite where `other` rules out an action that this distribution can
+            take, and 0 where either has no legal action.
         """
         if not isinstance(other, Discrete):
             raise TypeError(f"other must be a discrete distribution, got {type(other).__name__}")

@@ -11,13 +11,13 @@ from .. import _checks
 from .._array_ops import ArrayLike, ArrayT, masked
 from .._compile import fused
 from . import _tables
-from ._base import Readable
+from ._base import OverridableProperty
 from ._discrete import Discrete, check_logits_or_probs, check_mask
 
 
 @fused
 def _padded(be: Backend, logits: Array, mask: Array, *, sizes: tuple[int, ...]) -> Array:
-    """Lay the choices out as the rows of a rectangle, filled up with illegal actions."""
+    """Return logits as ``(..., choices, max(sizes))``, with ``-inf`` after shorter choices."""
     xp = be.xp
     batch = logits.shape[:-1]
     width = max(sizes)
@@ -33,19 +33,25 @@ def _padded(be: Backend, logits: Array, mask: Array, *, sizes: tuple[int, ...]) 
 
 @tree_node
 class MultiCategorical(Discrete[ArrayT]):
-    """Independent categorical choices, as for Gymnasium's `MultiDiscrete`.
+    """Several independent categorical choices, as for Gymnasium's `MultiDiscrete`.
 
-    Actions have shape ``(..., len(sizes))``, and `log_prob`, entropy and KL are summed over the
+    Actions have shape ``(..., len(sizes))``. Log-probabilities, entropy and KL are summed over the
     choices. `probs` and `log_probs` are laid out like `logits`.
+
+    Every choice is padded to the size of the largest. If one is far larger than the others, a
+    `Joint` of `Categorical` parts takes less memory.
+
+    Gradients: `logits` carry gradient into probabilities, log-probabilities, entropy and KL.
+    Actions carry none.
 
     Parameters
     ----------
-    logits
-        Shape ``(..., sum(sizes))``: those of each choice, one after another. They carry gradient.
-    sizes
-        The number of options in each choice.
-    mask
-        True for legal options, shaped like `logits` or like its last axis.
+    logits : array (..., sum(sizes))
+        The logits of each choice, one after another. A logit of ``-inf`` masks its option.
+    sizes : sequence of int
+        The number of options in each choice, such as a space's `nvec`.
+    mask : bool array (..., sum(sizes)) or (sum(sizes),), default None
+        True for legal options. To draw an action, every choice needs one.
 
     Examples
     --------
@@ -69,7 +75,7 @@ class MultiCategorical(Discrete[ArrayT]):
 
     @property
     def log_probs(self) -> ArrayT:
-        """The log-probability of every option of every choice."""
+        """The log-probability of every option of every choice, of shape ``(..., sum(sizes))``."""
         pieces = [self._table[..., i, :size] for i, size in enumerate(self._sizes)]
         be = resolve(self._table)
         with be.scope():
@@ -79,12 +85,11 @@ class MultiCategorical(Discrete[ArrayT]):
         x = _checks.integers(be, "x", x)
         _checks.ends_with("x", x, (len(self._sizes),), "one for each of sizes")
         if (known := be.known(x)) is not None:
-            _checks.require(
-                "x", known, (known >= 0) & (known < self._sizes), f"below {self._sizes}"
-            )
+            in_range = (known >= 0) & (known < self._sizes)
+            _checks.require("x", known, in_range, f"at least 0 and below {self._sizes}")
         x = be.asarray(x, be.index)
         with be.scope():  # an unchecked action beyond its own choice's size must not read padding
-            # Made on the device, since a CUDA graph cannot capture a copy from the host.
+            # `sizes` is filled on the device, since a CUDA graph cannot capture a host copy.
             runs = [(size, len(list(run))) for size, run in itertools.groupby(self._sizes)]
             sizes = be.xp.concat([be.full((count,), size, be.index) for size, count in runs])
             return be.xp.where(x < sizes, x, -1)
@@ -104,16 +109,21 @@ def _logits_of_0_and_1(be: Backend, x: Array, *, are_probs: bool) -> Array:
 
 @tree_node
 class Bernoulli(Discrete[ArrayT]):
-    """An independent choice between 0 and 1 for every entry.
+    """An independent choice between 0 and 1 for every entry, with ``P(1) = sigmoid(logits)``.
 
-    Nothing is summed: results have the shape of the parameters.
+    Nothing is summed: actions, log-probabilities, entropy and KL have the shape of the parameters.
+    For Gymnasium's `MultiBinary`, sum over the last axis, or put this in a `Joint`. `log_prob`
+    takes booleans, or zeros and ones of any dtype.
+
+    Gradients: `logits` or `probs` carry gradient into probabilities, log-probabilities, entropy and
+    KL. Actions carry none.
 
     Parameters
     ----------
-    logits
-        The log-odds of 1, of any shape. They may be infinite, and carry gradient.
-    probs
-        Instead of `logits`: the probabilities of 1.
+    logits : array (...), default None
+        The log-odds of 1, of any shape. They may be infinite.
+    probs : array (...), default None
+        Instead of `logits`: the probabilities of 1, in ``[0, 1]``. Give exactly one of the two.
 
     Examples
     --------
@@ -132,12 +142,12 @@ class Bernoulli(Discrete[ArrayT]):
 
     @property
     def log_probs(self) -> ArrayT:
-        """The log-probability of 1."""
+        """The log-probability of 1, of shape `batch_shape`."""
         return self._table[..., 1]
 
-    @Readable
+    @OverridableProperty
     def logits(self) -> ArrayT:
-        """The log-odds of 1."""
+        """The log-odds of 1, of shape `batch_shape`."""
         with resolve(self._table).scope():
             return self._table[..., 1] - self._table[..., 0]
 

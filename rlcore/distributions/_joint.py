@@ -11,7 +11,7 @@ from rlcore_kernels.shared import WORDS
 from .. import _checks
 from .._array_ops import ArrayLike, ArrayT
 from .._keys import draw, single_key
-from ._base import Distribution, Readable
+from ._base import Distribution, OverridableProperty
 from ._continuous import Continuous
 from ._discrete import Discrete
 from ._factored import Bernoulli
@@ -23,7 +23,7 @@ def _is_part(node: Any) -> bool:
 
 
 def _knows_its_batch(part: Any) -> bool:
-    """Another class may have to draw a sample to find its `batch_shape`."""
+    """Say whether `batch_shape` is free to read. A user's class may draw a sample to find it."""
     return isinstance(part, Discrete | Continuous | Joint)
 
 
@@ -34,16 +34,17 @@ def _without_gradient(tree: Any) -> Any:
 def _each_with_a_key(
     rng: Any, paths: Sequence[Any], function: Callable[[int, Any], Any]
 ) -> list[Any]:
-    """Return ``function(i, key)`` for each part. A generator serves as every part's key.
+    """Return ``function(i, key)`` for each part. A key is split, and a generator is shared.
 
-    Parts take their turns in the order of their paths, since JAX sorts the keys of a dict.
+    Parts draw in the order of their sorted paths. So they draw the same after passing through JAX,
+    which sorts the keys of a dict.
     """
     keys: Sequence[Any] = [rng] * len(paths)
     if adapter_of(rng) is not None:
         be = resolve(rng)
         keys = be.unstack(draw(be, single_key(be, rng), shape=(len(paths),), form=WORDS))
-    turns = sorted([([str(key) for key in path], i) for i, path in enumerate(paths)])
-    results = {i: function(i, key) for (_, i), key in zip(turns, keys, strict=True)}
+    order = sorted([([str(key) for key in path], i) for i, path in enumerate(paths)])
+    results = {i: function(i, key) for (_, i), key in zip(order, keys, strict=True)}
     return [results[i] for i in range(len(paths))]
 
 
@@ -51,16 +52,20 @@ def _each_with_a_key(
 class Joint(Distribution[ArrayT]):
     """Independent distributions for the parts of an action, as for Gymnasium's `Dict` and `Tuple`.
 
-    Actions are trees like `parts`. Log-probabilities, entropy and KL are the sums of the parts'.
+    Actions are trees with the structure of `parts`. Log-probabilities, entropy and KL add up::
+
+        log_prob(x) = sum(part.log_prob(x[name]) for name, part in parts.items())
+
+    Gradients: whatever carries gradient in the `parts` does so here.
 
     Parameters
     ----------
-    parts
-        Any nesting of dicts and tuples of distributions, with one `batch_shape`. Only a `Bernoulli`
-        may have further axes, as for `MultiBinary`, which are summed.
-    batch_ndim
-        The number of batch axes. It is needed only if all parts are `Bernoulli`, and all have
-        further axes.
+    parts : tree of Distribution
+        Any nesting of dicts, tuples and lists of distributions with one `batch_shape`. Only a
+        `Bernoulli` may have further axes, as for `MultiBinary`, and those are summed.
+    batch_ndim : int, default None
+        The number of batch axes. It is needed only if all parts are `Bernoulli` and all have
+        further axes, since no part then shows where the batch ends.
 
     Examples
     --------
@@ -95,7 +100,7 @@ class Joint(Distribution[ArrayT]):
                     "a Joint of Bernoulli parts alone needs batch_ndim to sum their last axes"
                 )
 
-    @Readable
+    @OverridableProperty
     def batch_shape(self) -> Shape:
         """The shape of the batch, which is that of one sample's `log_prob`."""
         parts = trees.leaves(self.parts, _is_part)
@@ -112,6 +117,7 @@ class Joint(Distribution[ArrayT]):
         return f"{type(self).__name__}({self.parts!r})"
 
     def _sum(self, parts: Sequence[Any], terms: Sequence[Array]) -> ArrayT:
+        """Add up one term for each part, after summing a `Bernoulli`'s axes beyond the batch."""
         be = resolve(*terms)
         dtype = _checks.working_dtype(be, *terms)
         with be.scope():
@@ -130,7 +136,25 @@ class Joint(Distribution[ArrayT]):
     def sample(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> Any:
-        """Draw a tree of actions. With ``reparameterize=False``, none of them carries gradient."""
+        """Draw a tree of actions. Each part gets its own random numbers.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True, continuous and one-hot actions carry gradient to their parameters. If False,
+            all actions are constants, as REINFORCE needs.
+
+        Returns
+        -------
+        actions : tree of arrays
+            The structure of `parts`, with each part's sample in its place.
+        """
         paths, parts, rebuild = trees.flatten(self.parts, _is_part)
         shape = _checks.dimensions("shape", shape)
         x = rebuild(_each_with_a_key(rng, paths, lambda i, key: parts[i].sample(key, shape)))
@@ -139,7 +163,27 @@ class Joint(Distribution[ArrayT]):
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> tuple[Any, ArrayT]:
-        """Draw a tree of actions as `sample` does, and return its log-probability too."""
+        """Draw a tree of actions as `sample` does, and return its log-probability too.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True, continuous and one-hot actions carry gradient to their parameters. If False,
+            all actions are constants, as REINFORCE needs.
+
+        Returns
+        -------
+        actions : tree of arrays
+            The structure of `parts`, with each part's sample in its place.
+        log_probs : array (*shape, *batch_shape)
+            The sum over the parts.
+        """
         paths, parts, rebuild = trees.flatten(self.parts, _is_part)
         shape = _checks.dimensions("shape", shape)
         reparameterize = _checks.switch("reparameterize", reparameterize)
@@ -147,7 +191,7 @@ class Joint(Distribution[ArrayT]):
         def draw_part(i: int, key: Any) -> tuple[Any, Array]:
             if reparameterize:
                 return parts[i].sample_and_log_prob(key, shape)
-            # Scoring a squashed action afresh would be inexact at a bound.
+            # `log_prob` of a squashed action would be inexact at a bound.
             if isinstance(parts[i], SquashedGaussian | Joint):
                 return parts[i].sample_and_log_prob(key, shape, reparameterize=False)
             x = _without_gradient(parts[i].sample(key, shape))
@@ -157,28 +201,63 @@ class Joint(Distribution[ArrayT]):
         return rebuild(actions), self._sum(parts, log_probs)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
-        """Return the log-probability of a tree of actions, which may have extra leading axes."""
-        parts, actions = self._beside("x", x)
+        """Return the log-probability of a tree of actions.
+
+        Parameters
+        ----------
+        x : tree of arrays
+            The structure of `parts`, with each part's actions in its place. All may have the same
+            extra leading axes.
+
+        Returns
+        -------
+        log_probs : array (..., *batch_shape)
+            The sum over the parts.
+        """
+        parts, actions = self._pair_with_parts("x", x)
         return self._sum(parts, [p.log_prob(a) for p, a in zip(parts, actions, strict=True)])
 
     def entropy(self) -> ArrayT:
-        """Return the sum of the parts' entropies."""
+        """Return the sum of the parts' entropies. It raises if one is a `SquashedGaussian`.
+
+        Returns
+        -------
+        entropy : array (*batch_shape)
+            In nats.
+        """
         parts = trees.leaves(self.parts, _is_part)
         return self._sum(parts, [part.entropy() for part in parts])
 
     def kl(self, other: "Joint[Any]") -> ArrayT:
-        """Return ``KL(self || other)``, for a `Joint` with matching parts."""
+        """Return ``KL(self || other)``, which is the sum of the parts' divergences.
+
+        Parameters
+        ----------
+        other : Joint
+            Its parts must have the same structure, and each must suit its counterpart's `kl`.
+
+        Returns
+        -------
+        kl : array (*batch_shape)
+            In nats.
+        """
         if not isinstance(other, Joint):
             raise TypeError(f"other must be a Joint, got {type(other).__name__}")
-        parts, others = self._beside("other's parts", other.parts)
+        parts, others = self._pair_with_parts("other's parts", other.parts)
         return self._sum(parts, [p.kl(q) for p, q in zip(parts, others, strict=True)])
 
     def mode(self) -> Any:
-        """Return the tree of the parts' modes."""
+        """Return each part's `mode`.
+
+        Returns
+        -------
+        actions : tree of arrays
+            The structure of `parts`, with each part's mode in its place.
+        """
         _, parts, rebuild = trees.flatten(self.parts, _is_part)
         return rebuild([part.mode() for part in parts])
 
-    def _beside(self, name: str, tree: Any) -> tuple[list[Any], list[Any]]:
+    def _pair_with_parts(self, name: str, tree: Any) -> tuple[list[Any], list[Any]]:
         """Return the parts, and what `tree` holds in the place of each."""
         _, parts, rebuild = trees.flatten(self.parts, _is_part)
         columns = _checks.side_by_side(name, "the parts", rebuild([0] * len(parts)), tree)

@@ -11,7 +11,8 @@ from .._array_ops import ArrayLike, ArrayT, cast_to, frozen
 from .._compile import fused
 from ._discrete import Discrete, check_mask
 
-#: Other libraries' straight-through samples are off by a rounding error, in any precision.
+#: How far a vector may be from one-hot. Other libraries' straight-through samples are off by a
+#: rounding error, which in bfloat16 is large.
 _TOLERANCE = 0.01
 
 
@@ -26,7 +27,7 @@ def _one_hot(be: Backend, actions: Array, log_probs: Array, *, dtype_name: str) 
 
 @fused
 def _index_of_the_one(be: Backend, x: Array) -> Array:
-    """Return -1 for a vector that is not one-hot."""
+    """Return the action that each one-hot vector stands for, or -1 if it is not one-hot."""
     xp, actions = be.xp, be.xp.argmax(x, axis=-1)
     one_hot = xp.astype(actions[..., None] == be.arange(x.shape[-1]), x.dtype)
     return xp.where(be.sum_last(xp.abs(x - one_hot)) < _TOLERANCE, actions, -1)
@@ -34,19 +35,30 @@ def _index_of_the_one(be: Backend, x: Array) -> Array:
 
 @tree_node
 class OneHotCategorical(Discrete[ArrayT]):
-    """A `Categorical` whose actions are one-hot vectors, such as Dreamer's latents.
+    """A categorical distribution whose actions are one-hot vectors, such as Dreamer's latents.
 
-    A vector is exactly 0 and 1, and has the gradient of `probs`: the straight-through estimator
-    (Bengio et al. 2013). For several latents, give logits of shape ``(..., latents, A)``, and sum
-    `log_prob`, entropy and KL over their last axis.
+    Over the legal actions, with the straight-through estimator (Bengio et al. 2013)::
+
+        probs = (1 - unimix) * softmax(logits) + unimix / number of legal actions
+        vector = one_hot(action) + (probs - stop_gradient(probs))
+
+    So a vector holds exactly 0 and 1. For several latents, give logits of shape
+    ``(..., latents, A)``, and sum `log_prob`, entropy and KL over their last axis.
+
+    Gradients: `logits` and `unimix` carry gradient into every result, the vectors of `sample` and
+    `mode` included. The vectors that are passed to `log_prob` get none.
 
     Parameters
     ----------
-    logits, mask
-        As for `Categorical`.
-    unimix
-        In ``[0, 1]``: the share of a uniform distribution over the legal actions that is mixed in,
-        which bounds log-probabilities and KL (Hafner et al. 2023). A scalar, or one per row.
+    logits : array (..., A)
+        Unnormalised log-probabilities of `A` actions, after any batch axes. A logit of ``-inf``
+        masks its action; a logit of 0 masks nothing. NaN or ``+inf`` for a legal action raises.
+    mask : bool array (..., A) or (A,), default None
+        True for legal actions. The others have probability exactly 0 and get gradient 0, whatever
+        their entries hold.
+    unimix : float or array (...), default 0.0
+        In ``[0, 1]``: the share of the uniform distribution that is mixed in, which bounds
+        log-probabilities and KL (Hafner et al. 2023).
 
     Examples
     --------
@@ -72,26 +84,66 @@ class OneHotCategorical(Discrete[ArrayT]):
     def sample(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> ArrayT:
-        """Draw one-hot vectors, of shape ``(*shape, ..., A)``.
+        """Draw one-hot vectors.
 
-        `rng` and `shape` are as for `Categorical`. With ``reparameterize=False`` the vectors carry
-        no gradient. A row with no legal action raises, or gives zeros if it cannot be checked.
+        A row with no legal action raises, or gives zeros where values cannot be checked.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True the vectors have the gradient of `probs`. If False they are constants.
+
+        Returns
+        -------
+        vectors : array (*shape, *batch_shape, A)
+            One-hot over `A` actions, in the dtype of the logits.
         """
         return self._vectors(super().sample(rng, shape), reparameterize)
 
     def sample_and_log_prob(
         self, rng: Any = None, shape: int | Shape = (), *, reparameterize: bool = True
     ) -> tuple[ArrayT, ArrayT]:
-        """Draw vectors as `sample` does, and return their log-probabilities too."""
+        """Draw vectors as `sample` does, and return their log-probabilities too.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True the vectors have the gradient of `probs`. If False they are constants.
+
+        Returns
+        -------
+        vectors : array (*shape, *batch_shape, A)
+            One-hot over `A` actions, in the dtype of the logits.
+        log_probs : array (*shape, *batch_shape)
+            The same as ``log_prob(vectors)``. Their gradient does not depend on `reparameterize`.
+        """
         actions = super().sample(rng, shape)
         return self._vectors(actions, reparameterize), self._log_probs_of_draws(actions)
 
     def mode(self) -> ArrayT:
-        """Return the likeliest action as a one-hot vector, with the gradient of `probs`."""
+        """Return the likeliest action as a one-hot vector. Among equals, that is the first.
+
+        Returns
+        -------
+        vectors : array (*batch_shape, A)
+            One-hot over `A` actions, with the gradient of `probs`.
+        """
         return self._vectors(super().mode())
 
     def _check_actions(self, be: Backend, x: ArrayLike) -> Array:
-        """No gradient reaches the vectors, so that of `log_prob` is always the score function."""
+        """Return the indices of one-hot vectors, through which no gradient reaches the vectors."""
         (x,) = _checks.floats(be, x=x)
         _checks.ends_with("x", x, self._table.shape[-1:], "as a one-hot vector")
         if x.ndim < self._table.ndim:

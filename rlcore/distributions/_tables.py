@@ -1,4 +1,4 @@
-"""Arithmetic on tables of log-probabilities, with actions on the last axis."""
+"""Arithmetic on tables: arrays ``(..., A)`` that hold the log-probability of every action."""
 
 import math
 
@@ -14,7 +14,7 @@ from .._primitives.policy import epsilon_greedy, greedy_logits, with_epsilon
 # A logit's distance below the row's largest is limited to this. Otherwise a logit that was masked
 # with `finfo.min` would overflow the temperature's gradient.
 _WIDEST_GAP = -1e20
-_SLACK = 8  # in units of rounding
+_TOP_P_SLACK = 8  # how far a total may fall short of `top_p`, in units of the dtype's epsilon
 
 
 def entropy(be: Backend, log_probs: Array) -> Array:
@@ -41,7 +41,7 @@ def from_logits(
 ) -> tuple[Array, Array]:
     """Return log-probabilities, and flags for the legal actions.
 
-    For a plain softmax the flags are None, since exactly the illegal actions have -inf.
+    For a plain softmax the flags are None, since an action then has -inf only if it is illegal.
     """
     if greedy and epsilon is not None:
         log_probs, legal = epsilon_greedy(
@@ -76,7 +76,8 @@ def most_likely(
         # These weights are not normalised, so that those of tied actions add up exactly.
         totals = be.cumsum(xp.exp(tempered - tempered[..., :1]), -1)
         # A total that would be exactly `top_p`, but for rounding, has reached it.
-        enough = xp.where(top_p >= 1, math.inf, top_p * (1 - _SLACK * xp.finfo(totals.dtype).eps))
+        slack = _TOP_P_SLACK * xp.finfo(totals.dtype).eps
+        enough = xp.where(top_p >= 1, math.inf, top_p * (1 - slack))
         falls_short = totals[..., :-1] < enough[..., None] * totals[..., -1:]
         count = 1 + be.sum_last(xp.astype(falls_short, be.index), keepdims=True)
     last = be.take_along(ordered, count - 1, -1)
@@ -84,17 +85,19 @@ def most_likely(
     places_left = count - be.sum_last(xp.astype(is_above, be.index), keepdims=True)
     wins_tie = is_tied & (be.cumsum(xp.astype(is_tied, be.index), -1) <= places_left)
     is_kept = (is_above | wins_tie) & (logits > -math.inf)
-    return is_kept | xp.isnan(logits)  # NaN is reported later
+    return is_kept | xp.isnan(logits)  # keep NaN, so that the check of the logits sees it
 
 
 @fused
 def logits_of(be: Backend, probs: Array, mask: Array) -> Array:
+    """Return ``log(probs)``. Masked actions and zeros give ``-inf``, with gradient 0."""
     zero = probs == 0 if mask is None else (probs == 0) | ~mask
     return be.xp.where(zero, -math.inf, be.xp.log(be.xp.where(zero, 1.0, probs)))
 
 
 @fused
 def sample(be: Backend, key: Array, log_probs: Array, *, shape: Shape) -> Array:
+    """Draw `shape` actions from each row. A row with no legal action gives -1."""
     rows, draws = as_rows(be, log_probs), math.prod(shape)
     check_draw_count((rows.shape[0], draws))
     (actions,) = softmax.sample_rows(be, rows, key, draws=draws)

@@ -54,16 +54,28 @@ def _mode(be: Backend, mean: Array, low: Array, high: Array, *, dtype_name: str)
 class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
     """Independent Gaussians, each conditioned on lying in ``[low, high]``.
 
-    Unlike clipping, that puts no mass on the bounds. The mean may lie any number of deviations
-    outside them. Log-densities, entropy and KL sum over the last axis.
+    Unlike clipping, that puts no mass on the bounds. With `pdf` and `cdf` those of the Gaussian,
+    each dimension has the density::
+
+        p(x) = pdf(x) / (cdf(high) - cdf(low))
+
+    Log-densities, entropy and KL sum over the last axis. The density is integrated outwards from
+    its mode, so the mean may lie any number of standard deviations outside the bounds. No draw is
+    rejected: each is a smooth function of the parameters and of one uniform number.
+
+    Gradients: `mean`, `std`, `low` and `high` carry gradient, through draws too unless
+    ``reparameterize=False``. The actions `x` of `log_prob` carry gradient as well.
 
     Parameters
     ----------
-    mean, std
-        Those of the Gaussian before truncation, as for `DiagonalGaussian`. Both carry gradient,
-        through draws too.
-    low, high
-        Finite: scalars, or of shape ``(D,)`` or ``(..., D)``.
+    mean : array (..., D)
+        The Gaussian's mean before truncation, in each of the action's `D` dimensions.
+    std : float, or array (D,) or (..., D)
+        Its standard deviation, which must be positive. This is not the logarithm.
+    low : float, or array (D,) or (..., D), default -1.0
+        The lower bounds, which must be finite.
+    high : float, or array (D,) or (..., D), default 1.0
+        The upper bounds, which must be finite and above `low`.
 
     Examples
     --------
@@ -88,8 +100,28 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
     ) -> tuple[ArrayT, ArrayT]:
         """Draw actions as `sample` does, and return their log-densities too.
 
-        With `reparameterize`, those are of the draws before rounding, so that they estimate the
-        entropy even if all draws round to a bound. Without, they are exactly `log_prob`'s.
+        With `reparameterize`, the log-densities are of the draws before rounding, so they estimate
+        the entropy even if all draws round to a bound. Without it, they equal `log_prob` exactly.
+
+        Parameters
+        ----------
+        rng : key, generator or None, default None
+            A key from `rlcore.random.key` or JAX, which always repeats its draw; an rlcore, NumPy
+            or Torch generator, which advances; or None for the array library's global generator
+            (JAX has none). Under a compiler or `vmap` it must be a key.
+        shape : int or tuple of int, default ()
+            How many actions to draw from each distribution. These axes come before the batch axes.
+        reparameterize : bool, default True
+            If True the actions carry gradient to the parameters, as SAC needs. If False they are
+            constants, so that the gradient of their log-probability is the one that REINFORCE
+            needs.
+
+        Returns
+        -------
+        actions : array (*shape, *batch_shape, D)
+            Vectors of `D` dimensions, in the dtype of the parameters.
+        log_probs : array (*shape, *batch_shape)
+            Their log-densities, summed over the dimensions.
         """
         be, shape = resolve(self._mean, rng), _checks.dimensions("shape", shape)
         reparameterize = _checks.switch("reparameterize", reparameterize)
@@ -101,23 +133,63 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
         return x, self.log_prob(x)
 
     def log_prob(self, x: ArrayLike) -> ArrayT:
-        """Return the log-density at `x`, which is ``-inf`` outside the bounds."""
+        """Return the log-density of actions, which is ``-inf`` outside the bounds.
+
+        Parameters
+        ----------
+        x : array (..., *batch_shape, D)
+            Actions of `D` dimensions, with any extra leading axes.
+
+        Returns
+        -------
+        log_probs : array (..., *batch_shape)
+            Summed over the dimensions.
+        """
         be = resolve(self._mean, x)
         return _log_prob(be, self._check_actions(be, x), *self._parameters(be))
 
     def entropy(self) -> ArrayT:
-        """Return the differential entropy."""
+        """Return the differential entropy of the truncated distribution.
+
+        Returns
+        -------
+        entropy : array (*batch_shape)
+            In nats, summed over the action's dimensions.
+        """
         be = resolve(self._mean)
         return _entropy(be, *self._parameters(be))
 
     def kl(self, other: "TruncatedGaussian[Any]") -> ArrayT:
-        """Return ``KL(self || other)``, for equal bounds."""
+        """Return ``KL(self || other)``.
+
+        The bounds must be equal. Other bounds raise, or give NaN where values cannot be checked.
+
+        Gradients: the means and standard deviations of both distributions carry gradient. That of
+        the shared bounds goes to this distribution's.
+
+        Parameters
+        ----------
+        other : TruncatedGaussian
+            Its batch must have as many axes as this one's. An axis of length 1 on either side
+            broadcasts.
+
+        Returns
+        -------
+        kl : array (*batch_shape)
+            In nats, summed over the action's dimensions.
+        """
         be, parameters = self._both_parameters(other, TruncatedGaussian)
         bounds = [be.asarray(x, parameters[0].dtype) for x in (self._low, self._high)]
         return self._within_same_bounds(be, other, _kl(be, *parameters, *bounds))
 
     def mode(self) -> ArrayT:
-        """Return the mean, clipped to the bounds."""
+        """Return the likeliest action, which is the mean clipped to the bounds.
+
+        Returns
+        -------
+        actions : array (*batch_shape, D)
+            One vector of `D` dimensions for each distribution.
+        """
         be = resolve(self._mean)
         mean, _, low, high = self._parameters(be)
         return _mode(be, mean, low, high, dtype_name=self._dtype)

@@ -1,6 +1,7 @@
 """Reading a distribution back, printing it, and building on the public base classes."""
 
 import dataclasses
+import pydoc
 
 import jax
 import numpy as np
@@ -37,6 +38,10 @@ def test_parameters_are_read_back_in_full_shape(lib):
         )
     given = D.Beta(lib(ones), 3)
     assert_equal((given.alpha, given.beta, given.mean), (ones, 3 * ones, ones / 4))
+
+
+def test_help_shows_a_parameters_own_docstring():
+    assert "The lower bounds" in pydoc.render_doc(D.Beta)
 
 
 def test_batch_shapes_and_reprs(lib):

@@ -44,3 +44,8 @@ def test_factored_entropy_clip_and_kl_to_other_kinds(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_negative_action_is_told_both_limits():
+    with pytest.raises(ValueError, match=r"x must be at least 0 and below \(1, 2\), got -1"):
+        D.MultiCategorical([0.0, 1, 2], (1, 2)).log_prob([-1, 0])
