@@ -29,12 +29,9 @@ def physics(obs, action):
     """Advance the cart and pole of Barto et al. (1983) by 20 ms, and say whether they failed."""
     _, speed, angle, spin = obs.T
     push = (20.0 * action - 10 + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
-    angular_acc = (9.8 * jnp.sin(angle) - push * jnp.cos(angle)) / (
-        2 / 3 - jnp.cos(angle) ** 2 / 22
-    )
-    obs += 0.02 * jnp.stack(
-        [speed, push - angular_acc * jnp.cos(angle) / 22, spin, angular_acc], axis=1
-    )
+    pole_acc = (9.8 * jnp.sin(angle) - push * jnp.cos(angle)) / (2 / 3 - jnp.cos(angle) ** 2 / 22)
+    cart_acc = push - pole_acc * jnp.cos(angle) / 22
+    obs += 0.02 * jnp.stack([speed, cart_acc, spin, pole_acc], axis=1)
     return obs, (jnp.abs(obs[:, 0]) > 2.4) | (jnp.abs(obs[:, 2]) > jnp.radians(12))
 
 
@@ -100,7 +97,7 @@ def evaluate(network, key):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=40, help="give up next_q this many")
+    parser.add_argument("--rounds", type=int, default=40, help="give up after this many")
     parser.add_argument("--plot", metavar="FILE", help="save the learning curve")
     args = parser.parse_args()
 
