@@ -54,6 +54,7 @@ def dpo_loss(
         loss = -log(sigmoid(beta * margin))
 
     Gradients: `chosen` and `rejected` carry gradient. The reference's log-probabilities do not.
+    `beta` and `label_smoothing` do, if they are arrays.
 
     Parameters
     ----------

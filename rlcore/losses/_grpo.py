@@ -41,30 +41,45 @@ def kl_estimate(
     valid: ArrayLike = None,
     reduction: str | None = "mean",
 ) -> ArrayT:
-    """Estimate the KL divergence to a reference, from samples of the policy (Schulman 2020).
+    """Estimate the KL divergence from a policy to a reference, from its samples (Schulman 2020).
 
-    With ``x = ref_log_probs - log_probs``, "k1" is ``-x``, "k2" is ``x**2 / 2`` and "k3" is
-    ``exp(x) - 1 - x``. Both arguments carry gradient. So that `exp` is finite, "k3" caps `x` at 80,
-    or at 700 in float64; beyond the cap its gradient is 0.
+    For each sample, with ``x = ref_log_probs - log_probs``::
+
+        k1 = -x
+        k2 = x**2 / 2
+        k3 = exp(x) - 1 - x
+
+    So that `exp` is finite, "k3" caps `x` at 80, or at 700 in float64.
+
+    Gradients: `log_probs` and `ref_log_probs` both carry gradient, so compute the reference's
+    without one. Beyond the cap the gradient is 0. In float16, that of "k3" can overflow once `x` is
+    about 11.
 
     Parameters
     ----------
-    log_probs, ref_log_probs
-        The log-probabilities of the samples under the policy and the reference, of any one shape.
-    estimator
-        "k1", "k2" or "k3".
-    valid, reduction
-        As for `policy_gradient_loss`.
+    log_probs, ref_log_probs : array (...)
+        The log-probabilities under the policy and under the reference, of samples from the policy.
+    estimator : str, default "k3"
+        "k1" is unbiased, but noisy and often negative. "k2" is biased, and never negative. "k3" is
+        unbiased, and never negative.
+    valid : bool array (...), default None
+        The samples that count, or None for all. The others may hold anything.
+    reduction : str, default "mean"
+        "mean" or "sum" over the valid samples, or "none" or None to keep each one's estimate.
 
     Returns
     -------
-    kl
-        A scalar, or shaped like `log_probs` without a reduction.
+    kl : array () or (...)
+        A scalar, which is 0 if no sample is valid. Without a reduction, it is 0 where not valid.
 
     Examples
     --------
-    >>> float(rlcore.losses.kl_estimate([-1.0, -1.0], [-3.0, 99.0], "k2", valid=[1, 0]))
-    2.0
+    The samples are in the policy's own proportions, so the estimate is the exact KL:
+
+    >>> policy, reference, samples = np.array([0.75, 0.25]), np.array([0.5, 0.5]), [0, 0, 0, 1]
+    >>> kl = rlcore.losses.kl_estimate(np.log(policy[samples]), np.log(reference[samples]))
+    >>> round(float(kl), 4), round(float(policy @ np.log(policy / reference)), 4)
+    (0.1308, 0.1308)
     """
     be = resolve(log_probs, ref_log_probs, valid)
     reduction = check_reduction(reduction)
@@ -78,7 +93,7 @@ def kl_estimate(
 
 
 def _divisor(be: Backend, like: Array, valid: Array, denominator: Array, normalize: str) -> Array:
-    """Return the number of terms that the loss is a mean of: tokens, or sequences."""
+    """Return the number of tokens or sequences to average over. A `denominator` of 0 gives inf."""
     if denominator is not None:
         return be.xp.where(denominator == 0, math.inf, denominator)
     if normalize == "fixed":
@@ -107,7 +122,8 @@ def _grpo_loss(
     def for_each_token(x: Array) -> Array:
         return xp.broadcast_to(along(be, x, log_probs), log_probs.shape)
 
-    # Torch saves a kernel's inputs. These copies let the caller change its own in place.
+    # Adding 0 makes a copy. Torch saves the inputs of `token_losses` for a backward pass with
+    # `create_graph=True`, which would raise if the caller had since changed them in place.
     log_probs, ref_log_probs, advantages = log_probs + 0, ref_log_probs + 0, advantages + 0
     log_ratios = log_probs - be.stop_gradient(old_log_probs)
     if "sequence" in (ratio, normalize):
@@ -125,7 +141,9 @@ def _grpo_loss(
 
 
 def _check_per_token_or_sequence(be: Backend, name: str, x: Array, shape: Shape) -> Array:
-    return _checks.broadcast(be, name, x, shape if x.ndim == len(shape) else shape[:-1])
+    if x.ndim == len(shape):
+        return _checks.broadcast(be, name, x, shape, ", or have one entry for each sequence")
+    return _checks.broadcast(be, name, x, shape[:-1], ", or have one entry for each token")
 
 
 def grpo_loss(
@@ -144,50 +162,77 @@ def grpo_loss(
     dual_clip: ArrayLike = None,
     weights: ArrayLike = None,
 ) -> ArrayT:
-    """Return a clipped policy loss over tokens, plus `kl_coef` times the k3 estimate of the KL.
+    """Return the loss of group-relative policy optimisation (Shao et al. 2024), or of a variant.
 
-    Only `log_probs` carries gradient, so it may stand in for `old_log_probs` on fresh samples.
-    The log-ratios to the old and the reference policy are capped as in `kl_estimate`, so that no
-    ratio overflows.
+    For each valid token, with the default `ratio` and `objective`::
+
+        r = exp(log_probs - old_log_probs)
+        policy_loss = -min(r * advantages, clip(r, 1 - lower, 1 + upper) * advantages)
+        x = ref_log_probs - log_probs
+        loss = weights * policy_loss + kl_coef * (exp(x) - 1 - x)
+
+    `normalize` says how these are averaged. So that `exp` is finite, both log-ratios are capped at
+    80, or at 700 in float64. Options that are numbers may be traced.
+
+    Gradients: `log_probs` carries gradient. `old_log_probs`, `ref_log_probs`, `advantages` and
+    `weights` do not, so on fresh samples `log_probs` may be passed as `old_log_probs` too. Options
+    such as `kl_coef` and `clip` do, if they are arrays. Beyond the cap the gradient is 0. In
+    float16 it can overflow once a log-ratio is about 11.
 
     Parameters
     ----------
-    log_probs, old_log_probs, valid, ref_log_probs
-        Shape ``(..., T)``.
-    advantages
-        One per sequence, ``(...)`` or ``(..., 1)``, or one per token.
-    normalize
+    log_probs : array (..., T)
+        The policy's log-probabilities of the `T` tokens of each sequence.
+    old_log_probs : array (..., T)
+        The same under the policy that sampled the tokens.
+    advantages : array (...), (..., 1) or (..., T)
+        One for each sequence, as from `group_advantages`, or one for each token. They are not
+        checked: an infinite or NaN advantage of a valid token makes the loss infinite or NaN.
+    valid : bool array (..., T)
+        The tokens that the policy chose. Prompts, tool output and padding may hold anything.
+    normalize : str
         "sequence" averages within each sequence and then over those with a valid token, as GRPO
         does. "token" averages over all valid tokens, as DAPO does. "fixed" divides their sum by the
         size of `log_probs`, padding included, as Dr. GRPO does. "none" returns each token's loss.
-    denominator
+    denominator : float, default None
         Replaces the number of sequences, of valid tokens, or the size. When accumulating gradients,
         pass the whole batch's. With "fixed", pass sequences times the generation limit, unless
-        every batch is padded to that limit.
-    clip
-        A scalar or a ``(lower, upper)`` pair. Ratios are clipped to ``[1 - lower, 1 + upper]``.
-    ratio
-        "token" gives each token its own ratio to the old policy. "sequence" gives all of them the
-        exponential of their sequence's mean log-ratio, as GSPO does (Zheng et al. 2025).
-    objective
-        "clip" is PPO's. "cispo" is ``-clipped_ratio * advantage * log_prob``, with no gradient
-        through the ratio, so that clipped tokens still learn (Chen et al. 2025).
-    dual_clip
-        Caps the ratios of negative advantages (Ye et al. 2020). At least 1, and only with "clip".
-    weights
-        Multiply the policy term, but not the KL. At least 0, and one per sequence or one per token.
-        See `rollout_weights`.
+        every batch is padded to that limit. 0 gives a loss of 0. It must be None with "none".
+    clip : float or pair of floats, default 0.2
+        ``(lower, upper)``, or one number for both. Each is at least 0.
+    ref_log_probs : array (..., T), default None
+        The log-probabilities under the reference model. Needed unless `kl_coef` is the number 0.
+    kl_coef : float, default 0.0
+        The weight of the KL penalty, which is the "k3" of `kl_estimate`. At least 0.
+    ratio : str, default "token"
+        "token" gives each token its own ratio `r`. "sequence" gives all of them the exponential of
+        their sequence's mean log-ratio, as GSPO does (Zheng et al. 2025).
+    objective : str, default "clip"
+        "clip" is PPO's, as above. "cispo" is ``-clipped_r * advantages * log_probs``, with no
+        gradient through the ratio, so that clipped tokens still learn (Chen et al. 2025).
+    dual_clip : float, default None
+        Caps `r` where the advantage is negative (Ye et al. 2020). At least 1, and only with "clip".
+    weights : array (...), (..., 1) or (..., T), default None
+        Importance weights of at least 0, as from `rollout_weights`. None means 1.
 
     Returns
     -------
-    loss
-        A scalar, or with "none" shaped like `log_probs`, and 0 where not valid.
+    loss : array () or (..., T)
+        A scalar to minimise. With "none" it is each token's loss, and 0 where not valid.
 
     Examples
     --------
-    >>> log_probs, valid = np.zeros((2, 3)), [[1, 1, 1], [1, 0, 0]]
-    >>> float(rlcore.losses.grpo_loss(log_probs, log_probs, [1, -1], valid, normalize="token"))
-    -0.5
+    A good completion of three tokens and a bad one of one token. The first token has become 1.5
+    times as likely, which is clipped to 1.2:
+
+    >>> old_log_probs = np.log(np.full((2, 3), 0.4))
+    >>> log_probs = np.log([[0.6, 0.4, 0.4], [0.4, 0.4, 0.4]])
+    >>> batch = log_probs, old_log_probs, [1.0, -1.0], [[1, 1, 1], [1, 0, 0]]
+    >>> rlcore.losses.grpo_loss(*batch, normalize="none")
+    array([[-1.2, -1. , -1. ],
+           [ 1. ,  0. ,  0. ]])
+    >>> round(float(rlcore.losses.grpo_loss(*batch, normalize="token")), 2)
+    -0.55
     """
     _checks.choice("normalize", normalize, ("sequence", "token", "fixed", "none"))
     _checks.choice("ratio", ratio, ("token", "sequence"))
@@ -236,8 +281,8 @@ def grpo_loss(
         weights = _checks.array(be, "weights", weights, dtype)
         weights = _check_per_token_or_sequence(be, "weights", weights, shape)
         with be.scope():
-            counted = valid if weights.ndim == valid.ndim else be.xp.any(valid, axis=-1)
-        weights = _checks.in_range(be, "weights", weights, 0, math.inf, valid=counted)
+            is_used = valid if weights.ndim == valid.ndim else be.xp.any(valid, axis=-1)
+        weights = _checks.in_range(be, "weights", weights, 0, math.inf, valid=is_used)
     dual_clip = math.inf if dual_clip is None else dual_clip
     dual_clip = _checks.setting(be, "dual_clip", dual_clip, dtype, 1, allow_bool=False)
     kl_coef = _checks.setting(be, "kl_coef", kl_coef, dtype)

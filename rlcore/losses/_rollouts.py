@@ -29,12 +29,14 @@ def _weights(
     log_ratios = zero_invalid(be, is_reported, old_log_probs - rollout_log_probs)
     if level == "sequence":
         log_ratios = be.sum_last(log_ratios, keepdims=True)
-    # `capped` and `clamp` take care over gradients. There are none here, and this is faster.
+    # No gradient passes here, so `minimum` and `maximum` serve. They are faster than `clamp`.
     cap = be.full((), MAX_LOG_RATIO[be.dtype_name(low.dtype)], low.dtype)
-    ratios, high = xp.exp(xp.minimum(log_ratios, cap)), xp.where(low <= high, high, math.nan)
+    ratios = xp.exp(xp.minimum(log_ratios, cap))
+    high = xp.where(low <= high, high, math.nan)  # traced bounds have not been checked
     weights = xp.minimum(xp.maximum(ratios, low), high)
     if mode == "mask":
-        valid = valid & ~((ratios < low) | (ratios > high))
+        # Bad bounds make both comparisons false, so that they give NaN instead of a silent 0.
+        valid = valid & ~((ratios < xp.minimum(low, high)) | (ratios > high))
     return xp.where(valid, weights, 0.0)
 
 
@@ -56,35 +58,47 @@ def rollout_weights(
     mode: str = "truncate",
     bounds: tuple[ArrayLike, ArrayLike] = (0, 2),
 ) -> ArrayT:
-    """Return importance weights ``exp(old_log_probs - rollout_log_probs)``, without gradient.
+    """Return importance weights that correct for the gap between a sampler and the learner.
 
     An inference engine and the learner give different probabilities even with the same parameters
-    (Yao et al. 2025). Pass the result to `grpo_loss` as `weights`.
+    (Yao et al. 2025). Pass the result to `grpo_loss` as `weights`. By default::
+
+        weight = clip(exp(old_log_probs - rollout_log_probs), *bounds)
+
+    So that no ratio overflows, a log-ratio is capped at 80, or at 700 in float64.
+
+    Gradients: nothing carries gradient.
 
     Parameters
     ----------
-    old_log_probs
-        Shape ``(..., T)``: the learner's, before its update.
-    rollout_log_probs
-        Of the same shape: the sampler's. NaN says that it reported none, and counts as no gap.
-    valid
-        Of the same shape. The other tokens may hold anything, and give 0.
-    level
-        "token" gives each token its own ratio, and "sequence" the product of its sequence's.
-    mode
-        A ratio outside the bounds is clipped to them with "truncate", and 0 with "mask".
-    bounds
-        The lowest and the highest ratio. Either may be None.
+    old_log_probs : array (..., T)
+        The learner's log-probabilities of the `T` tokens of each sequence, before its update.
+    rollout_log_probs : array (..., T)
+        The sampler's. NaN marks a token for which it reported none, and counts as a ratio of 1.
+    valid : bool array (..., T)
+        The tokens that the policy chose. The others may hold anything.
+    level : str, default "token"
+        "token" gives each token its own ratio. "sequence" gives it the product of the ratios of all
+        valid tokens in its sequence.
+    mode : str, default "truncate"
+        "truncate" clips a ratio to the bounds. "mask" gives 0 for a ratio outside them.
+    bounds : pair of floats, default (0, 2)
+        The lowest and the highest ratio. Either may be traced, or None for no bound.
 
     Returns
     -------
-    weights
-        Shape ``(..., T)``.
+    weights : array (..., T)
+        0 where not valid.
 
     Examples
     --------
-    >>> rlcore.losses.rollout_weights([-1.0, -1, -1], [-1.0, -5, 99], [1, 1, 0])
-    array([1., 2., 0.], dtype=float32)
+    To the learner, the second token is 1.5 times as likely as to the sampler, the third 4 times:
+
+    >>> learner, sampler = np.log([0.5, 0.3, 0.4]), np.log([0.5, 0.2, 0.1])
+    >>> rlcore.losses.rollout_weights(learner, sampler, [True] * 3)
+    array([1. , 1.5, 2. ])
+    >>> rlcore.losses.rollout_weights(learner, sampler, [True] * 3, mode="mask")
+    array([1. , 1.5, 0. ])
     """
     _checks.choice("level", level, ("token", "sequence"))
     _checks.choice("mode", mode, ("truncate", "mask"))

@@ -1,4 +1,4 @@
-"""Statistics of a language model's logits, with no temporary of their size."""
+"""Log-probabilities and entropies from a language model's logits, without copying the logits."""
 
 import math
 from typing import Any
@@ -23,18 +23,22 @@ from .._primitives.softmax import logit_entropy
 from .._primitives.tokens import token_gradient, token_statistics
 from .._reduce import check_valid, zero_invalid
 
-_HOTTEST = 2.0**100  # a temperature that is as good as infinite
+_MAX_TEMPERATURE = 2.0**100  # any softmax is uniform by then, and the reciprocal is still above 0
 
 
 def rule_outputs(be: Backend, statistics: Any, save: bool, entropy: bool) -> Any:
-    """Return a forward pass's outputs. With `entropy`, its one result holds both kinds."""
+    """Return what the forward pass of a `FirstOrder` rule must, given the `token_statistics`.
+
+    A rule has a single result, so with `entropy` the log-probabilities and entropies are stacked.
+    With `save`, the statistics that the backward pass needs follow the result.
+    """
     log_probs, *saved = statistics
     result = be.xp.stack([log_probs, saved[0]]) if entropy else log_probs
     return (result, *saved) if save else (result,)
 
 
 def both_cotangents(be: Backend, cotangent: Array, entropy: bool) -> tuple[Array, ...]:
-    """Return the cotangents of the log-probabilities and the entropies."""
+    """Split the cotangent of a rule's result into those of log-probabilities and entropies."""
     return be.unstack(cotangent) if entropy else (cotangent, be.xp.zeros_like(cotangent))
 
 
@@ -70,8 +74,8 @@ def check_temperature(be: Backend, temperature: ArrayLike, dtype: DType) -> Arra
         be, "temperature", temperature, dtype, positive=True, allow_bool=False
     )
     with be.scope():  # a scale of inf times a difference of 0 would be NaN, as would 0 times -inf
-        coldest = float(be.xp.finfo(temperature.dtype).smallest_normal)
-        return 1 / clamp(be, be.stop_gradient(temperature), coldest, _HOTTEST)
+        lowest = float(be.xp.finfo(temperature.dtype).smallest_normal)
+        return 1 / clamp(be, be.stop_gradient(temperature), lowest, _MAX_TEMPERATURE)
 
 
 def _check_logits(
@@ -104,14 +108,17 @@ def check_tokens(
 
 
 class Scoring:
-    """Which tokens get scored, and how their flat scores become the results.
+    """Flattens the tokens for the kernels, and gives the kernels' results the tokens' shape again.
 
     Attributes
     ----------
+    is_scored
+        True for the tokens that are valid and in the vocabulary.
     classes
-        The flattened tokens as int32, and `SKIP_ROW` for those that are not scored.
-    candidates
-        With a support, the classes whose logits are needed, of shape ``(..., K)`` and in range.
+        The flattened tokens as int32, with `SKIP_ROW` for those that are not scored.
+    candidates, is_candidate
+        Only with a support, and of its shape ``(..., K)``: the sorted classes whose logits are
+        needed, and flags that are False for padding and duplicates, whose class is set to 0.
     """
 
     def __init__(
@@ -121,7 +128,7 @@ class Scoring:
         in_range = (tokens >= 0) & (tokens < vocabulary)
         if support is not None:
             in_range = in_range & xp.all(support < vocabulary, axis=-1)
-            # Samplers often list the chosen token twice. Once sorted, a repeat follows its first.
+            # Samplers often list the chosen token twice. Sorting puts duplicates side by side.
             support = xp.sort(support, axis=-1)
             before = xp.concat([xp.full_like(support[..., :1], -1), support[..., :-1]], axis=-1)
             self.is_candidate = (support >= 0) & (support < vocabulary) & (support != before)
@@ -130,9 +137,9 @@ class Scoring:
         self.in_range_or_ignored = in_range if valid is None else in_range | ~valid
         self.classes = self._as_classes(tokens)
 
-    def _as_classes(self, places: Array) -> Array:
+    def _as_classes(self, columns: Array) -> Array:
         xp = self.be.xp
-        return xp.reshape(xp.astype(xp.where(self.is_scored, places, SKIP_ROW), xp.int32), (-1,))
+        return xp.reshape(xp.astype(xp.where(self.is_scored, columns, SKIP_ROW), xp.int32), (-1,))
 
     def results(self, scores: Array, entropy: bool) -> tuple[Array, ...]:
         """Return the log-probabilities, and with `entropy` the entropies, in the tokens' shape."""
@@ -144,11 +151,11 @@ class Scoring:
     def among_candidates(self, logits: Array, scale: Array, entropy: bool) -> tuple[Array, ...]:
         """Return the `results`, given the logits of the `candidates`."""
         be, xp = self.be, self.be.xp
-        is_own = self.is_candidate & (self.candidates == self.tokens[..., None])
-        is_listed = xp.any(is_own, axis=-1)
-        places = xp.where(is_listed, xp.argmax(xp.astype(is_own, xp.int8), axis=-1), NO_CLASS)
+        is_token = self.is_candidate & (self.candidates == self.tokens[..., None])
+        is_listed = xp.any(is_token, axis=-1)
+        columns = xp.where(is_listed, xp.argmax(xp.astype(is_token, xp.int8), axis=-1), NO_CLASS)
         logits = xp.where(self.is_candidate, cast_to(be, logits, scale.dtype), -math.inf)
-        scores = _scores(be, logits, self._as_classes(places), scale, entropy=entropy)
+        scores = _scores(be, logits, self._as_classes(columns), scale, entropy=entropy)
         log_probs, *entropies = self.results(scores, entropy)
         return xp.where(self.is_scored & ~is_listed, -math.inf, log_probs), *entropies
 
@@ -173,34 +180,50 @@ def token_log_probs(
     temperature: ArrayLike = 1.0,
     support: ArrayLike = None,
 ) -> ArrayT:
-    """Return ``log_softmax(logits / temperature)[tokens]``, and 0 for tokens that are not valid.
+    """Return the log-probability of each token, from a language model's logits.
 
-    Nothing is shifted: ``logits[b, t]`` scores ``tokens[b, t]``. In eager NumPy, CuPy and Torch,
-    a slice such as ``logits[:, :-1]`` is not copied. Only `logits` carries gradient, and only a
-    first derivative in reverse mode.
+    For each position::
+
+        log_prob = log_softmax(logits / temperature)[token]
+
+    Nothing is shifted: ``logits[b, t]`` scores ``tokens[b, t]``. For a causal model, pass
+    ``logits[:, :-1]`` and ``tokens[:, 1:]``. Eager NumPy, CuPy and Torch do not copy such a slice.
+    The only new array of the logits' size is their gradient. To do without the logits as well, use
+    `linear_token_log_probs`.
+
+    Gradients: only `logits` carries gradient, not `temperature`. Forward mode and second
+    derivatives raise an error.
 
     Parameters
     ----------
-    logits
-        Shape ``(..., V)``, in any float precision.
-    tokens, valid
-        Shape ``(...)``. Where `valid` is False, the token and its logits may be anything.
-    temperature
-        A positive scalar, which may be traced.
-    support
-        Shape ``(..., K)``: the classes that a top-k or top-p sampler could choose from, in any
-        order, padded with -1. The softmax is over those alone, and a repeated one counts once. A
-        token that is not among them gives -inf.
+    logits : array (..., V)
+        In any float precision. `V` is the size of the vocabulary.
+    tokens : int array (...)
+        A valid token must lie in ``[0, V)``. One that does not raises a ValueError, or gives NaN if
+        it is traced or on a GPU. So a label such as -100 must be left out with `valid`.
+    valid : bool array (...), default None
+        The tokens to score, or None for all. Elsewhere the token and its logits may be anything.
+    temperature : float, default 1.0
+        The one that the tokens were sampled at. It is positive, and may be traced.
+    support : int array (..., K), default None
+        The `K` classes that a top-k or top-p sampler could choose from, in any order, padded with
+        -1. The softmax is over those alone, and a repeated one counts once. A token that is not
+        among them gives -inf, so leave it out with `valid`.
 
     Returns
     -------
-    log_probs
-        Shape ``(...)``, in float32 unless the logits are float64.
+    log_probs : array (...)
+        0 where not valid. In float32, unless the logits are float64.
 
     Examples
     --------
-    >>> rlcore.losses.token_log_probs(np.zeros((2, 4)), [3, -100], valid=[True, False]).round(3)
-    array([-1.386,  0.   ])
+    Each position predicts the next token, and the last token is padding:
+
+    >>> logits = np.log([[[0.2, 0.8], [0.6, 0.4], [0.5, 0.5], [0.5, 0.5]]])
+    >>> tokens = np.array([[0, 1, 0, -100]])
+    >>> valid = tokens[:, 1:] != -100
+    >>> rlcore.losses.token_log_probs(logits[:, :-1], tokens[:, 1:], valid=valid).round(3)
+    array([[-0.223, -0.511,  0.   ]])
     """
     be = resolve(logits, tokens, valid, temperature, support)
     scores, valid, scale = _check_logits(be, logits, valid, temperature)
@@ -223,26 +246,37 @@ def _entropy(be: Backend, logits: Array, valid: Array, scale: Array) -> Array:
 def token_entropy(
     logits: ArrayT, *, valid: ArrayLike = None, temperature: ArrayLike = 1.0
 ) -> ArrayT:
-    """Return the entropy of ``softmax(logits / temperature)``, and 0 where not valid.
+    """Return the entropy of each position's distribution, from a language model's logits.
+
+    For each position::
+
+        p = softmax(logits / temperature)
+        entropy = -sum(p * log(p))
+
+    Gradients: only `logits` carries gradient, not `temperature`. A slice such as ``logits[:, :-1]``
+    is copied if it needs a gradient. Under JAX, `torch.func` or `torch.compile`, the backward pass
+    makes temporary arrays of the logits' size, so that it can be differentiated again.
+    `linear_token_log_probs` with ``entropy=True`` makes none.
 
     Parameters
     ----------
-    logits
-        Shape ``(..., V)``, in any float precision. Only they carry gradient.
-    valid
-        Shape ``(...)``. Where it is False, the logits may be anything.
-    temperature
-        A positive scalar, which may be traced.
+    logits : array (..., V)
+        In any float precision. `V` is the size of the vocabulary. -inf rules a class out.
+    valid : bool array (...), default None
+        The positions that count, or None for all. Elsewhere the logits may be anything.
+    temperature : float, default 1.0
+        Positive. It may be traced.
 
     Returns
     -------
-    entropy
-        Shape ``(...)``, in nats.
+    entropy : array (...)
+        In nats, and 0 where not valid. In float32, unless the logits are float64.
 
     Examples
     --------
-    >>> rlcore.losses.token_entropy(np.zeros((2, 4)), valid=[True, False]).round(3)
-    array([1.386, 0.   ])
+    >>> logits = np.array([[0.0, 0.0, 0.0], [5.0, 0.0, -np.inf], [np.nan] * 3])
+    >>> rlcore.losses.token_entropy(logits, valid=[True, True, False]).round(3)
+    array([1.099, 0.04 , 0.   ])
     """
     be = resolve(logits, valid, temperature)
     logits, valid, scale = _check_logits(be, logits, valid, temperature)

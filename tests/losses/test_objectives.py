@@ -113,6 +113,14 @@ def test_rollout_weights_at_their_extremes(lib):
     assert_equal(by_sequence, np.array([[1, 1, 1, 0]]))
 
 
+@pytest.mark.parametrize("mode", ["truncate", "mask"])
+def test_traced_bounds_in_the_wrong_order_give_nan(mode):
+    def weights(log_probs, low):
+        return losses.rollout_weights(log_probs, np.zeros(3), [1] * 3, bounds=(low, 1), mode=mode)
+
+    assert np.isnan(jax.jit(weights)(np.float32([-1, 0.5, 1]), 2.0)).all()
+
+
 def test_token_gae_steps_over_tool_output(lib):
     rng = np.random.default_rng(0)
     valid = rng.random(3000) < 0.5
@@ -151,7 +159,8 @@ ONES = np.ones((2, 3))
     [
         ({"normalize": "none", "denominator": 3}, "denominator must be None"),
         ({"objective": "cispo", "dual_clip": 3.0}, "dual_clip must be None"),
-        ({"weights": np.ones(3)}, r"weights must have shape \(2,\)"),
+        ({"weights": np.ones(3)}, r"weights must have shape \(2,\), or have one entry for each"),
+        ({"weights": np.ones((1, 2))}, r"\(2, 3\), or have one entry for each sequence"),
     ],
 )
 def test_options_that_do_not_go_together(options, message):
