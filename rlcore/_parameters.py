@@ -56,7 +56,7 @@ class Parameters:
         return f"{self.name}'s leaf {self.paths[i]!r}" if self.paths[i] else self.name
 
     def stacked_indices(self) -> list[int]:
-        """Return the leaves that have a member axis. A population's members share the others."""
+        """Return the indices of the arrays with a member axis. All members share the scalars."""
         return [i for i in self.array_indices if self.leaves[i].ndim]
 
     def population_size(self) -> int:
@@ -101,10 +101,11 @@ class Parameters:
         return [i for _, i in sorted((path, i) for i, path in enumerate(self.paths))]
 
     def random_streams(self, skip: Skip, member_axes: int) -> dict[int, int]:
-        """Map each leaf that evolution may change to the number of its own random stream.
+        """Map the index of each leaf that may evolve to the number of its random stream.
 
-        Those are the float leaves that are neither skipped nor empty. They are numbered in the
-        order of their paths, because frameworks disagree on the order of a dict.
+        Those are the float leaves that are neither skipped nor empty. All float leaves are
+        numbered, so skipping one does not change the others' draws. They are numbered in the order
+        of their paths, because frameworks disagree on the order of a dict.
         """
         is_skipped = self._skip_predicate(skip)
         floats = [
@@ -123,7 +124,7 @@ class Parameters:
             return lambda path: any(word in path for word in _SKIPPED_BY_DEFAULT)
         if callable(skip):
             return skip
-        prefixes = check_prefixes(skip)
+        prefixes = _check_prefixes(skip)
         for prefix in prefixes:
             if not any(is_under(path, prefix) for path in self.paths):
                 raise ValueError(
@@ -133,7 +134,7 @@ class Parameters:
         return lambda path: any(is_under(path, prefix) for prefix in prefixes)
 
     def warn_of_tied_weights(self, indices: Iterable[int], stacklevel: int = 3) -> None:
-        """Warn if two of these leaves are one float tensor, about to become two that differ."""
+        """Warn if two of these float leaves share memory, since the result will untie them."""
         first_by_storage: dict[int, int] = {}
         for i in indices:
             be = adapter_of(self.leaves[i])
@@ -174,10 +175,10 @@ def _is_float_array(leaf: Any) -> bool:
     return be is not None and _checks.kind(be, leaf) == "float"
 
 
-def check_prefixes(skip: Any) -> tuple[str, ...]:
+def _check_prefixes(skip: Any) -> tuple[str, ...]:
     """Return a `skip` that is not a predicate as a tuple of path prefixes."""
     prefixes = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
-    # A dict gives its keys. One such as {"bias": False} would skip just what it means to keep.
+    # Iterating over a dict gives its keys, so {"bias": False} would wrongly skip the bias.
     values = skip.values() if isinstance(skip, Mapping) else ()
     switched_off = any(isinstance(x, int | np.bool_) and not x for x in values)
     if switched_off or not all(isinstance(prefix, str) for prefix in prefixes):
@@ -185,6 +186,11 @@ def check_prefixes(skip: Any) -> tuple[str, ...]:
     return prefixes
 
 
+def check_skip(skip: Skip) -> Skip:
+    """Return a `skip` that is safe to store: an iterator of prefixes becomes a tuple."""
+    return skip if skip is None or callable(skip) else _check_prefixes(skip)
+
+
 def is_under(path: str, prefix: str) -> bool:
-    """Match whole names only, so that layer 1 does not stand for layer 10."""
+    """Say whether `path` starts with `prefix` in whole names: layer 1 does not match layer 10."""
     return f"{path}.".startswith(prefix.removesuffix(".") + ".")

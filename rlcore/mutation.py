@@ -25,7 +25,7 @@ from . import _checks
 from ._array_ops import ArrayLike, cast_to, widened
 from ._compile import fused
 from ._keys import draw
-from ._parameters import Parameters, Skip, TreeT, check_prefixes, is_under
+from ._parameters import Parameters, Skip, TreeT, check_skip, is_under
 from ._primitives.perturb import MAX_SIZE, SETTINGS, perturb
 
 __all__ = ["ERLMutation", "erl_mutate", "gaussian_mutate", "skip_normalization"]
@@ -97,7 +97,7 @@ def _mutate(
         [be.asarray(tree.leaves[i]) for i in settings],
         list(settings.values()),
         streams=tuple(streams[i] for i in settings),
-        # Counts are compiled in, not the fraction, so annealing it seldom recompiles.
+        # The counts are static instead of the fraction, so that annealing it seldom recompiles.
         counts=tuple(_num_mutated(fraction, size) for size in sizes.values()),
         dense=dense,
     )
@@ -106,9 +106,10 @@ def _mutate(
 
 @fused
 def _stack_settings(be: Backend, named: dict[str, Array]) -> Array:
-    """Return the vector of `SETTINGS`, with 0 for those not named.
+    """Return the vector of `SETTINGS` that `perturb` takes, with 0 for those not named.
 
-    Bad values that could not be checked give settings that always mutate, and write NaN.
+    A traced option cannot raise an error. If one is out of range, "gate" (the probability that a
+    leaf is mutated) becomes 1 and all other settings NaN, so that the result shows NaN.
     """
     xp = be.xp
     zero = xp.zeros_like(named["gate"])
@@ -126,12 +127,48 @@ _MAGNITUDES = ("weight_max_magnitude", "mut_strength", "super_mut_strength")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ERLMutation:
-    """`erl_mutate` for populations, with the same options. Call it as ``(population, rng)``.
+    """The mutation of evolutionary RL (Khadka and Tumer 2018) with fixed options, for populations.
 
-    Member `i` of `P` gets ``erl_mutate(member, split(key, P)[i])``. `rng` may also be those keys.
+    Call it as ``mutation(population, rng)``, or pass it to `evolution.next_generation`. Each member
+    is mutated as by `erl_mutate`. With `z` standard normal, a chosen entry `w` becomes::
+
+        w + z * abs(w) * super_mut_strength    with probability super_mut_prob
+        z                                      with probability reset_prob
+        w + z * abs(w) * mut_strength          otherwise
+
+    All options but `num_mutation_frac` and `skip` may be traced.
+
+    Gradients: mutated leaves carry none. Leaves that cannot be mutated are shared with the input.
+
+    Parameters
+    ----------
+    weight_max_magnitude : float, default 1e6
+        Every leaf that could be mutated is clipped to plus or minus this.
+    mut_strength : float, default 0.1
+        The standard deviation of an ordinary change, relative to the weight's magnitude.
+    num_mutation_frac : float, default 0.1
+        In a mutated leaf, ``round(num_mutation_frac * size)`` distinct entries change, and at least
+        one if the fraction is positive.
+    super_mut_strength : float, default 10.0
+        Like `mut_strength`, for the rare large changes.
+    super_mut_prob : float, default 0.05
+        The probability that a change is a large one.
+    reset_prob : float, default 0.05
+        The probability that a change draws the weight afresh. At most ``1 - super_mut_prob``.
+    vec_relative_prob : float, default 0.0
+        The probability that a leaf with fewer than two axes, such as a bias, is mutated.
+    matrix_prob : float, default 0.75
+        The probability that a leaf with two or more axes is mutated.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Examples
     --------
+    A tenth of the weights of each of three members change:
+
     >>> population = {"w": np.ones((3, 10, 10), np.float32)}
     >>> mutation = rlcore.mutation.ERLMutation(matrix_prob=1.0)
     >>> (mutation(population, rlcore.random.key(0))["w"] != 1).sum(axis=(1, 2))
@@ -152,15 +189,28 @@ class ERLMutation:
         _checks.number("num_mutation_frac", self.num_mutation_frac, 0, 1)
         _checks.refuse_bool("weight_max_magnitude", self.weight_max_magnitude)
         for name in _PROBABILITIES + _MAGNITUDES:
-            if adapter_of(value := getattr(self, name)) is None:  # a call checks arrays
+            if adapter_of(value := getattr(self, name)) is None:  # arrays are checked when used
                 _checks.number(name, value, 0, 1 if name in _PROBABILITIES else math.inf)
         super_mut_prob, reset_prob = self.super_mut_prob, self.reset_prob
         if isinstance(super_mut_prob, int | float) and isinstance(reset_prob, int | float):
             _check_total_prob(super_mut_prob + reset_prob)
-        if self.skip is not None and not callable(self.skip):
-            object.__setattr__(self, "skip", check_prefixes(self.skip))
+        object.__setattr__(self, "skip", check_skip(self.skip))
 
     def __call__(self, population: TreeT, rng: Any) -> TreeT:
+        """Mutate each member of a population.
+
+        Parameters
+        ----------
+        population : tree of arrays (P, ...)
+            The parameters of `P` members, as from `evolution.stack`.
+        rng : key or generator
+            Member `i` is mutated with ``random.split(key, P)[i]``. It may also be those `P` keys.
+
+        Returns
+        -------
+        children : tree of arrays (P, ...)
+            A tree like `population`, with its dtypes.
+        """
         return self._apply(Parameters("population", population), rng, population=True)
 
     def _apply(self, tree: Parameters, rng: Any, population: bool) -> Any:
@@ -184,7 +234,7 @@ class ERLMutation:
             "rare_scale": values["super_mut_strength"],
             "scale": values["mut_strength"],
         }
-        # Vectors and matrices differ only in their gate: the probability that a leaf is mutated.
+        # Vectors and matrices differ only in "gate", the probability that a leaf is mutated.
         settings_by_gate = {
             gate: _stack_settings(be, {"gate": values[gate], **shared})
             for gate in ("vec_relative_prob", "matrix_prob")
@@ -223,40 +273,60 @@ def erl_mutate(
     matrix_prob: ArrayLike = 0.75,
     skip: Skip = None,
 ) -> TreeT:
-    """Mutate a tree as evolutionary RL does (Khadka and Tumer 2018).
+    """Mutate a network's parameters as evolutionary RL does (Khadka and Tumer 2018).
 
-    A float leaf of rank 2 or more is mutated with probability `matrix_prob`, and one of lower rank
-    with `vec_relative_prob`. In a mutated leaf, ``round(num_mutation_frac * size)`` distinct
-    entries change, and at least one if the fraction is positive. With `z` standard normal, `w`
-    becomes::
+    Each float leaf is mutated with some probability, and then a share of its entries is chosen.
+    With `z` standard normal, a chosen entry `w` becomes::
 
         w + z * abs(w) * super_mut_strength    with probability super_mut_prob
         z                                      with probability reset_prob
         w + z * abs(w) * mut_strength          otherwise
 
-    Every leaf that could be mutated is then clipped to ``±weight_max_magnitude``. All options but
-    `num_mutation_frac` and `skip` may be traced.
+    Integer leaves and non-arrays pass through. A leaf may have up to ``2**30`` entries for each
+    member. All options but `num_mutation_frac` and `skip` may be traced.
+
+    Gradients: mutated leaves carry none. Leaves that cannot be mutated are shared with `x`.
 
     Parameters
     ----------
-    x
-        A tree of parameters, or a population.
-    rng
-        A key or a generator. For a population, a batch of keys with one per member.
-    weight_max_magnitude, mut_strength, super_mut_strength
-        Scalars, at least 0.
-    num_mutation_frac, super_mut_prob, reset_prob, vec_relative_prob, matrix_prob
-        Scalars in ``[0, 1]``. `super_mut_prob` and `reset_prob` add up to at most 1.
-    skip
-        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+    x : tree of arrays
+        One network's parameters, such as an array, a Torch `state_dict` or Flax parameters. It may
+        be a population, whose arrays have a leading member axis.
+    rng : key or generator
+        For a population, pass a batch of keys with one for each member: ``random.split(key, P)``.
+        With a single key, `x` is taken for one network.
+    weight_max_magnitude : float, default 1e6
+        Every leaf that could be mutated is clipped to plus or minus this.
+    mut_strength : float, default 0.1
+        The standard deviation of an ordinary change, relative to the weight's magnitude.
+    num_mutation_frac : float, default 0.1
+        In a mutated leaf, ``round(num_mutation_frac * size)`` distinct entries change, and at least
+        one if the fraction is positive.
+    super_mut_strength : float, default 10.0
+        Like `mut_strength`, for the rare large changes.
+    super_mut_prob : float, default 0.05
+        The probability that a change is a large one.
+    reset_prob : float, default 0.05
+        The probability that a change draws the weight afresh. At most ``1 - super_mut_prob``.
+    vec_relative_prob : float, default 0.0
+        The probability that a leaf with fewer than two axes, such as a bias, is mutated.
+    matrix_prob : float, default 0.75
+        The probability that a leaf with two or more axes is mutated.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Returns
     -------
-    child
-        A tree like `x`. Its mutated leaves keep their dtype, and carry no gradient.
+    child : tree of arrays
+        A tree like `x`, with its dtypes.
 
     Examples
     --------
+    A tenth of the matrix changes, and by default no bias does:
+
     >>> layer = {"weight": np.ones((4, 5)), "bias": np.ones(4)}
     >>> child = rlcore.mutation.erl_mutate(layer, rlcore.random.key(0), matrix_prob=1.0)
     >>> int((child["weight"] != 1).sum()), int((child["bias"] != 1).sum())
@@ -279,33 +349,49 @@ def erl_mutate(
 def gaussian_mutate(
     x: TreeT, rng: Any, *, std: ArrayLike = 0.1, num_mutation_frac: float = 1.0, skip: Skip = None
 ) -> TreeT:
-    """Add normal noise to every float leaf: ``w + std * z``, with `z` standard normal.
+    """Add normal noise to a network's parameters.
+
+    With `z` standard normal, a chosen entry `w` of any float leaf becomes::
+
+        w + std * z
+
+    Integer leaves and non-arrays pass through. A leaf may have up to ``2**30`` entries for each
+    member.
+
+    Gradients: mutated leaves carry none, to `x` or to `std`. Skipped leaves are shared with `x`.
 
     Parameters
     ----------
-    x
-        A tree of parameters, or a population.
-    rng
-        A key or a generator. For a population, a batch of keys with one per member.
-    std
-        A scalar, which may be traced.
-    num_mutation_frac
-        In each leaf ``round(num_mutation_frac * size)`` distinct entries change, and at least one
-        if the fraction is positive.
-    skip
-        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+    x : tree of arrays
+        One network's parameters, such as an array, a Torch `state_dict` or Flax parameters. It may
+        be a population, whose arrays have a leading member axis.
+    rng : key or generator
+        For a population, pass a batch of keys with one for each member: ``random.split(key, P)``.
+        With a single key, `x` is taken for one network.
+    std : float, default 0.1
+        At least 0. It may be traced.
+    num_mutation_frac : float, default 1.0
+        In each leaf, ``round(num_mutation_frac * size)`` distinct entries change, and at least one
+        if the fraction is positive. It cannot be traced.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Returns
     -------
-    child
-        A tree like `x`. Its mutated leaves keep their dtype, and carry no gradient.
+    child : tree of arrays
+        A tree like `x`, with its dtypes.
 
     Examples
     --------
-    >>> key = rlcore.random.key(0)
-    >>> child = rlcore.mutation.gaussian_mutate(np.zeros(8), key, num_mutation_frac=0.5)
-    >>> int((child != 0).sum())
-    4
+    Half of the weights of each of three members change:
+
+    >>> population, keys = {"w": np.zeros((3, 8))}, rlcore.random.split(rlcore.random.key(0), 3)
+    >>> children = rlcore.mutation.gaussian_mutate(population, keys, num_mutation_frac=0.5)
+    >>> (children["w"] != 0).sum(axis=1)
+    array([4, 4, 4])
     """
     tree = Parameters("x", x)
     fraction = _checks.number("num_mutation_frac", num_mutation_frac, 0, 1)
@@ -337,14 +423,23 @@ def skip_normalization(module: Any) -> Callable[[str], bool]:
 
     Parameters
     ----------
-    module
-        A `torch.nn.Module`. Its normalisation layers are the submodules with "Norm" in the name of
-        their class or of one of its bases, and no submodules of their own.
+    module : torch.nn.Module
+        Its normalisation layers are the submodules with "Norm" in the name of their class or of one
+        of its bases, and no submodules of their own.
 
     Returns
     -------
-    skip
-        A predicate on dotted paths, which can be pickled.
+    skip : callable
+        True for the dotted paths to leave unchanged. Pass it as the `skip` of a mutation, a
+        crossover or an evolution strategy. It can be pickled.
+
+    Examples
+    --------
+    >>> import torch
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
+    >>> skip = rlcore.mutation.skip_normalization(model)
+    >>> [path for path in model.state_dict() if skip(path)]
+    ['1.weight', '1.bias']
     """
     if not hasattr(module, "named_modules"):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")

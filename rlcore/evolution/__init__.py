@@ -1,7 +1,7 @@
 """Evolution strategies, and the crossover and selection of evolutionary RL.
 
-Trees, populations and `skip` are as in `rlcore.mutation`. Higher fitness is better, and NaN ranks
-last. Everything works under `jax.jit`.
+Parameters are trees of arrays, such as dicts. A population is a tree whose arrays have a leading
+member axis. Higher fitness is better, and NaN ranks last. Everything works under `jax.jit`.
 """
 
 from ._cma_es import CMAES

@@ -24,16 +24,16 @@ from ._noise import draws_of, noise, noise_sums, perturbed
 from ._parts import Generation, StateParts
 from ._ranks import weights_by_rank
 from ._states import CMAESState
-from ._steps import Leaf, moved
-from ._strategy import Strategy, check_population_size, first_stds
+from ._steps import Leaf, add_step
+from ._strategy import Strategy, check_population_size, initial_stds
 
-_MOST_WEIGHTS = 1 << 14  # for a full covariance, whose root then takes 1 GiB in float32
-_HEADROOM = 1e8  # between the step size and the limits of its dtype
-_SMALLEST_CHANGE = 1e-6  # of a variance in one generation, which rounding could make negative
+_MAX_WEIGHTS = 1 << 14  # for a full covariance, whose root then takes 1 GiB in float32
+_HEADROOM = 1e8  # the step size stays this factor away from underflow and overflow
+_MIN_VARIANCE_FACTOR = 1e-6  # for one generation; rounding could otherwise make a variance negative
 
 
-class _Spread(NamedTuple):
-    """The fields of `CMAESState` that describe the distribution around its mean."""
+class _Covariance(NamedTuple):
+    """The fields of `CMAESState` that hold the covariance and adapt it."""
 
     std: Array
     root: Array
@@ -42,7 +42,11 @@ class _Spread(NamedTuple):
 
 
 class _Rates(NamedTuple):
-    """The tutorial's constants, under its names. The two scales normalise the ranks' weights."""
+    """The constants of Hansen's tutorial, under its names.
+
+    The ranks' positive weights times `positive_scale` sum to 1. Their negative weights times
+    `negative_scale` sum to ``-negative_total``.
+    """
 
     c_sigma: float
     d_sigma: float
@@ -55,6 +59,7 @@ class _Rates(NamedTuple):
 
 
 def _effective_size(weights: list[float]) -> float:
+    """Return the effective number of members that these weights select: Hansen's `mu_eff`."""
     return sum(weights) ** 2 / sum([w * w for w in weights])
 
 
@@ -111,7 +116,7 @@ def _members(
             generation.keyed_leaves(be), _split_weights(generation, std * root), strict=True
         )
         return [perturbed(be, key, draws, leaf.mean, stds) for (leaf, key), stds in pairs]
-    # All members are multiplied out, because one row alone might be rounded differently.
+    # Compute all members even for one index: a product of fewer rows might round differently.
     offsets = std * be.matmul(_flat_noise(be, generation, size, root.dtype), root.T)
     if index is not None:
         rows = be.take(offsets, cast_to(be, clamp(be, draws.numbers, 0, size - 1), be.index))
@@ -124,31 +129,33 @@ def _members(
 
 
 def _adapt_paths(
-    be: Backend, spread: _Spread, unit_step: Array, number: Array, rates: _Rates
-) -> tuple[_Spread, Array]:
+    be: Backend, cov: _Covariance, unit_step: Array, number: Array, rates: _Rates
+) -> tuple[_Covariance, Array]:
     """Update the paths and the step size. Also return the share of `C` that stays as it is.
 
     `unit_step` is the mean's step in units of the noise: standard normal if selection is random.
     """
     xp, n, (c_sigma, d_sigma, c_c, c_1, c_mu, *_) = be.xp, unit_step.shape[0], rates
-    std_path = (1 - c_sigma) * spread.std_path + math.sqrt(c_sigma * (2 - c_sigma)) * unit_step
+    std_path = (1 - c_sigma) * cov.std_path + math.sqrt(c_sigma * (2 - c_sigma)) * unit_step
     expected_length = math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2))
     length = xp.sqrt(xp.sum(std_path * std_path)) / expected_length
-    std = spread.std * xp.exp(c_sigma / d_sigma * (length - 1))
+    std = cov.std * xp.exp(c_sigma / d_sigma * (length - 1))
 
-    # While the step size is far too small, the covariance's path waits for it (Hansen's h_sigma).
+    # Hansen's h_sigma: while the step size is far too small, the covariance's path takes no step.
     warm_up = -xp.expm1(2 * math.log1p(-c_sigma) * (xp.astype(number, length.dtype) + 1))
-    waits = xp.astype(length >= (1.4 + 2 / (n + 1)) * xp.sqrt(warm_up), length.dtype)
-    path = (1 - c_c) * spread.covariance_path + (1 - waits) * math.sqrt(c_c * (2 - c_c)) * unit_step
-    kept = max(0, 1 - c_1 - c_mu * (1 - rates.negative_total)) + waits * (c_1 * c_c * (2 - c_c))
-    return _Spread(std, spread.root, std_path, path), kept
+    stall = xp.astype(length >= (1.4 + 2 / (n + 1)) * xp.sqrt(warm_up), length.dtype)
+    path = (1 - c_c) * cov.covariance_path + (1 - stall) * math.sqrt(c_c * (2 - c_c)) * unit_step
+    kept = max(0, 1 - c_1 - c_mu * (1 - rates.negative_total)) + stall * (c_1 * c_c * (2 - c_c))
+    return _Covariance(std, cov.root, std_path, path), kept
 
 
-def _adapt_root(be: Backend, spread: _Spread, kept: Array, rows: Array, weights: Array) -> _Spread:
+def _adapt_root(
+    be: Backend, cov: _Covariance, kept: Array, rows: Array, weights: Array
+) -> _Covariance:
     """Multiply the root by the square root of ``kept * identity + rows.T @ diag(weights) @ rows``.
 
     `kept` is the share of the old covariance that stays. The covariance's path must be among the
-    `rows`. It is converted to the new units.
+    `rows`. It is rescaled so that ``root @ covariance_path`` keeps its value.
     """
     xp = be.xp
     if rows.shape[0] >= rows.shape[1]:
@@ -157,32 +164,33 @@ def _adapt_root(be: Backend, spread: _Spread, kept: Array, rows: Array, weights:
         basis, coordinates = xp.linalg.qr(rows.T)
         values, vectors = xp.linalg.eigh(be.matmul(coordinates * weights, coordinates.T))
         axes = be.matmul(basis, vectors)
-    along_axes, across_axes = xp.sqrt(clamp(be, kept + values, _SMALLEST_CHANGE)), xp.sqrt(kept)
-    correction = be.matmul(be.matmul(spread.root, axes) * (along_axes - across_axes), axes.T)
-    path = be.matmul(axes, be.matmul(spread.covariance_path, axes) / along_axes)
-    return _Spread(spread.std, across_axes * spread.root + correction, spread.std_path, path)
+    along_axes, across_axes = xp.sqrt(clamp(be, kept + values, _MIN_VARIANCE_FACTOR)), xp.sqrt(kept)
+    correction = be.matmul(be.matmul(cov.root, axes) * (along_axes - across_axes), axes.T)
+    path = be.matmul(axes, be.matmul(cov.covariance_path, axes) / along_axes)
+    return _Covariance(cov.std, across_axes * cov.root + correction, cov.std_path, path)
 
 
-def _normalized(be: Backend, spread: _Spread) -> _Spread:
+def _normalized(be: Backend, cov: _Covariance) -> _Covariance:
     """Move the scale of the root into `std`. Left alone, they drift apart until one overflows."""
-    xp, root, limits = be.xp, spread.root, be.xp.finfo(spread.root.dtype)
+    xp, root, limits = be.xp, cov.root, be.xp.finfo(cov.root.dtype)
     scale = xp.sqrt(xp.sum(root * root) / root.shape[0])
     lowest, highest = float(limits.smallest_normal) * _HEADROOM, float(limits.max) / _HEADROOM
-    std = clamp(be, spread.std * scale, lowest, highest)
-    return _Spread(std, root / scale, spread.std_path, spread.covariance_path)
+    std = clamp(be, cov.std * scale, lowest, highest)
+    return _Covariance(std, root / scale, cov.std_path, cov.covariance_path)
 
 
 @fused
-def _adapted(
-    be: Backend, generation: Generation, old: _Spread, fitness: Array, *, rates: _Rates
-) -> tuple[list[Leaf], _Spread]:
+def _update(
+    be: Backend, generation: Generation, old: _Covariance, fitness: Array, *, rates: _Rates
+) -> tuple[list[Leaf], _Covariance]:
     xp, size, n, dtype = be.xp, fitness.shape[0], old.root.shape[0], old.root.dtype
-    merits = xp.log((size + 1) / (2 + 2 * be.arange(size, dtype)))
-    good = rates.positive_scale * clamp(be, merits, low=0.0)
-    bad = rates.negative_scale * clamp(be, merits, high=0.0)
+    raw_weights = xp.log((size + 1) / (2 + 2 * be.arange(size, dtype)))
+    good = rates.positive_scale * clamp(be, raw_weights, low=0.0)
+    bad = rates.negative_scale * clamp(be, raw_weights, high=0.0)
     shares = weights_by_rank(be, fitness, be.stack([good, bad], 0).T)
     positive, negative = shares[:, 0], shares[:, 1]
-    # The tutorial's 1 / sqrt(mu_eff), but right for ties too, so that a plateau keeps its `std`.
+    # This is the tutorial's 1 / sqrt(mu_eff), computed after ties have shared their weights.
+    # Otherwise `std` would shrink on a plateau.
     step_std = xp.sqrt(xp.sum(positive * positive))
 
     if old.root.ndim == 1:
@@ -195,19 +203,20 @@ def _adapted(
         new, kept = _adapt_paths(be, old, mean_noise / step_std, generation.number, rates)
         path = new.covariance_path
         stretch = xp.sqrt(kept + rates.c_1 * path * path + rates.c_mu * mean_square)
-        new = _Spread(new.std, new.root * stretch, new.std_path, path / stretch)
+        new = _Covariance(new.std, new.root * stretch, new.std_path, path / stretch)
     else:
         z = _flat_noise(be, generation, size, dtype)
         mean_noise = be.matmul(positive, z)
         step = old.std * be.matmul(old.root, mean_noise)
         new, kept = _adapt_paths(be, old, mean_noise / step_std, generation.number, rates)
-        # A bad member shrinks the variance by the same share, however far out it lies.
+        # Negative weights are divided by the squared length of the noise, so that a distant member
+        # cannot make a variance negative.
         weights = rates.c_mu * (positive + negative * n / xp.sum(z * z, axis=1))
         weights = xp.concat([be.full((1,), rates.c_1, dtype), weights])
         new = _adapt_root(be, new, kept, xp.concat([new.covariance_path[None, :], z]), weights)
 
     pairs = zip(generation.leaves, _split_weights(generation, step), strict=True)
-    return [moved(be, leaf, piece) for leaf, piece in pairs], _normalized(be, new)
+    return [add_step(be, leaf, piece) for leaf, piece in pairs], _normalized(be, new)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,23 +229,33 @@ class CMAES(Strategy[CMAESState]):
 
     The mean moves to a weighted mean of the better half. The covariance ``root @ root.T`` grows
     along their steps and shrinks along those of the worse half, and `std` grows while successive
-    steps point the same way. All rates are the defaults of Hansen's tutorial.
+    steps point the same way. All rates are the defaults of Hansen's tutorial. If all members tie,
+    the mean takes a random step.
+
+    Gradients: nothing carries gradient.
 
     Parameters
     ----------
-    population_size
-        At least 2. The default is ``4 + floor(3 * log(n))``, which `num_members` gives.
-    std
-        The first standard deviations: a scalar, or a tree like the parameters. It may be traced.
-        The optimum should lie within about three times this of the first mean.
-    diagonal
+    population_size : int, default None
+        At least 2. None means ``4 + floor(3 * log(n))``, which `num_members` gives.
+    std : float or tree, default 1.0
+        The first standard deviations: one number, or a tree like the parameters that has a number
+        or an array for each leaf. They are positive, and may be traced. The optimum should lie
+        within about three times this of the first mean.
+    diagonal : bool, default False
         Whether to learn only each weight's variance (Ros and Hansen 2008). Time and memory then
-        grow with `n` instead of its square. Without it, `n` may be at most 16,384.
-    skip
-        The leaves that `init` keeps from evolving, as in `rlcore.mutation`.
+        grow with `n` instead of its square. Without it, `n` may be at most 16,384, and a CUDA
+        graph cannot capture `tell`.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Examples
     --------
+    Rosenbrock's function has its optimum at the end of a curved valley:
+
     >>> es = rlcore.evolution.CMAES()
     >>> state = es.init(np.zeros(2), rlcore.random.key(0))
     >>> for _ in range(200):
@@ -263,24 +282,24 @@ class CMAES(Strategy[CMAESState]):
     def _num_members(self, parts: StateParts) -> int:
         return int(self.population_size or 4 + math.floor(3 * math.log(parts.num_weights)))
 
-    def _first_state(self, parts: StateParts) -> CMAESState:
+    def _initial_state(self, parts: StateParts) -> CMAESState:
         be, n, dtype = parts.be, parts.num_weights, parts.dtype
-        if n > _MOST_WEIGHTS and not self.diagonal:
+        if n > _MAX_WEIGHTS and not self.diagonal:
             raise ValueError(
-                f"params must have at most {_MOST_WEIGHTS} weights for a full covariance, got {n}; "
+                f"params must have at most {_MAX_WEIGHTS} weights for a full covariance, got {n}; "
                 "pass diagonal=True"
             )
-        stds = first_stds(parts, self.std)
+        stds = initial_stds(parts, self.std)
         with be.scope():
             stds = be.xp.concat([cast_to(be, be.reshape(x, (-1,)), dtype) for x in stds])
             largest, zeros = be.xp.max(stds), [be.full((n,), 0, dtype) for _ in range(2)]
-            std, root, *paths = _normalized(be, _Spread(largest, stds / largest, *zeros))
+            std, root, *paths = _normalized(be, _Covariance(largest, stds / largest, *zeros))
             if not self.diagonal:
                 root = root * be.xp.eye(n, dtype=dtype, device=be.device)
-        spread = _Spread(be.asarray(std), root, *paths)
-        return CMAESState(**parts.state._asdict(), **spread._asdict())
+        cov = _Covariance(be.asarray(std), root, *paths)
+        return CMAESState(**parts.state._asdict(), **cov._asdict())
 
-    def _spread(self, parts: StateParts) -> _Spread:
+    def _covariance(self, parts: StateParts) -> _Covariance:
         be, n, dtype = parts.be, parts.num_weights, parts.dtype
         reason = f" for {n} weights and diagonal={self.diagonal}"
 
@@ -289,10 +308,10 @@ class CMAES(Strategy[CMAESState]):
             return be.stop_gradient(_checks.has_shape(f"state.{name}", x, shape, reason))
 
         root = field("root", n) if self.diagonal else field("root", n, n)
-        return _Spread(field("std"), root, field("std_path", n), field("covariance_path", n))
+        return _Covariance(field("std"), root, field("std_path", n), field("covariance_path", n))
 
     def _members(self, parts: StateParts, index: Array) -> list[Array]:
-        std, root, *_ = self._spread(parts)
+        std, root, *_ = self._covariance(parts)
         return _members(parts.be, parts.generation, index, std, root, size=self._num_members(parts))
 
     def _next_state(self, parts: StateParts, fitness: Array) -> CMAESState:
@@ -303,5 +322,8 @@ class CMAES(Strategy[CMAESState]):
                 "waits for the GPU; call it outside the graph, or pass diagonal=True"
             )
         rates = _default_rates(parts.num_weights, self._num_members(parts), self.diagonal)
-        leaves, spread = _adapted(be, parts.generation, self._spread(parts), fitness, rates=rates)
-        return parts.advanced(leaves, **(spread._asdict() | {"std": be.asarray(spread.std)}))
+        old = self._covariance(parts)
+        # A user may have replaced the step size. A negative one would silently end the search.
+        old = old._replace(std=_checks.in_range(be, "state.std", old.std, 0, math.inf))
+        leaves, cov = _update(be, parts.generation, old, fitness, rates=rates)
+        return parts.next_state(leaves, **(cov._asdict() | {"std": be.asarray(cov.std)}))

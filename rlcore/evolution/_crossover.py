@@ -15,7 +15,8 @@ from .._parameters import Parameters, Skip, TreeT
 #: A leaf's group, and the shape of the mask that says which of its entries swap. The mask
 #: broadcasts against the leaf, and the leaves of one group get the same mask.
 MaskLayout = tuple[Hashable, Shape]
-MaskRule = Callable[[str, Shape], MaskLayout]  # of a leaf's path and shape
+#: Gives a leaf's `MaskLayout` from its dotted path and its shape without the member axis.
+MaskRule = Callable[[str, Shape], MaskLayout]
 
 
 @fused
@@ -84,29 +85,40 @@ def erl_crossover(
 ) -> tuple[TreeT, TreeT]:
     """Return two children, between which each output unit is swapped with `swap_prob`.
 
-    A unit moves whole, with its bias: the leaves of one container that have the same number of
-    units swap the same ones. Leaves that are skipped or not floats stay with their own parent.
+    A unit is a neuron or a channel. It moves whole, with its bias: the leaves of one layer that
+    have the same number of units swap the same ones. A layer is all that shares a dotted path up to
+    its last name. Leaves that are skipped or not floats stay with their own parent.
+
+    Gradients: each entry carries gradient to `first` or to `second`, whichever it came from.
 
     Parameters
     ----------
-    first, second
-        Trees with the same paths and shapes.
-    rng
-        A key or a generator. With a batch of keys, the parents are populations paired by index.
-    unit_axis
-        The axis of a weight that counts its outputs: 0 for Torch and Equinox, -1 for Flax.
-    swap_prob
-        A scalar in ``[0, 1]``, which may be traced.
-    skip
-        The leaves to leave alone: a predicate on dotted paths, or path prefixes.
+    first, second : tree of arrays
+        The parents' parameters, with the same paths and shapes. They may be two populations.
+    rng : key or generator
+        For populations, which are paired by index, pass a batch of keys with one for each member.
+    unit_axis : int
+        The axis of a weight that counts its outputs: 0 for Torch and Equinox, -1 for Flax. A
+        population's member axis does not count.
+    swap_prob : float, default 0.5
+        In ``[0, 1]``. It may be traced.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Returns
     -------
-    first_child, second_child
-        Trees like `first`. Each entry carries gradient to the parent that it came from.
+    first_child : tree of arrays
+        `first`, with the swapped entries from `second`.
+    second_child : tree of arrays
+        `second`, with the swapped entries from `first`.
 
     Examples
     --------
+    Each row of the child's matrix comes from the same parent as its bias:
+
     >>> ones, twos = ({"w": np.full((4, 2), x), "b": np.full(4, x)} for x in (1.0, 2.0))
     >>> child, _ = rlcore.evolution.erl_crossover(ones, twos, rlcore.random.key(0), unit_axis=0)
     >>> bool((child["w"] == child["b"][:, None]).all())
@@ -133,10 +145,35 @@ def uniform_crossover(
 ) -> tuple[TreeT, TreeT]:
     """Return two children, between which each entry is swapped independently with `swap_prob`.
 
-    The arguments and results are those of `erl_crossover`.
+    Leaves that are skipped or not floats stay with their own parent.
+
+    Gradients: each entry carries gradient to `first` or to `second`, whichever it came from.
+
+    Parameters
+    ----------
+    first, second : tree of arrays
+        The parents' parameters, with the same paths and shapes. They may be two populations.
+    rng : key or generator
+        For populations, which are paired by index, pass a batch of keys with one for each member.
+    swap_prob : float, default 0.5
+        In ``[0, 1]``. It may be traced.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
+
+    Returns
+    -------
+    first_child : tree of arrays
+        `first`, with the swapped entries from `second`.
+    second_child : tree of arrays
+        `second`, with the swapped entries from `first`.
 
     Examples
     --------
+    Each entry of each parent goes to exactly one child:
+
     >>> a, b = rlcore.evolution.uniform_crossover(np.zeros(4), np.ones(4), rlcore.random.key(0))
     >>> a + b
     array([1., 1., 1., 1.])

@@ -13,8 +13,8 @@ from ._noise import draws_of, perturbed
 from ._parts import Generation, StateParts
 from ._ranks import weights_by_rank
 from ._states import DiagonalState
-from ._steps import Leaf, moved_by_noise
-from ._strategy import Strategy, check_population_size, first_stds
+from ._steps import Leaf, add_noise_step
+from ._strategy import Strategy, check_population_size, initial_stds
 
 
 @fused
@@ -30,8 +30,8 @@ class _DiagonalStrategy(Strategy[DiagonalState]):
         super().__post_init__()
         check_population_size(self.population_size)
 
-    def _first_state(self, parts: StateParts) -> DiagonalState:
-        std = parts.std_tree(first_stds(parts, self.std))
+    def _initial_state(self, parts: StateParts) -> DiagonalState:
+        std = parts.std_tree(initial_stds(parts, self.std))
         return DiagonalState(**parts.state._asdict(), std=std)
 
     def _members(self, parts: StateParts, index: Array) -> list[Array]:
@@ -44,9 +44,9 @@ def _natural_gradient_step(
 ) -> list[Leaf]:
     xp, size = be.xp, fitness.shape[0]
     ranks = 1 + be.arange(size, be.dtype(dtype_name))
-    merits = clamp(be, xp.log((size / 2 + 1) / ranks), 0.0)
-    shares = weights_by_rank(be, fitness, merits / xp.sum(merits))
-    # Rounding must not leave a step where all members tie.
+    raw_weights = clamp(be, xp.log((size / 2 + 1) / ranks), 0.0)
+    shares = weights_by_rank(be, fitness, raw_weights / xp.sum(raw_weights))
+    # If all members tie, the utilities must be exactly 0, and not a rounding error.
     utilities = xp.where(xp.max(shares) > xp.min(shares), shares - 1 / size, 0.0)
 
     def std_factor(_: Array, square_sum: Array) -> Array:
@@ -54,7 +54,7 @@ def _natural_gradient_step(
         return xp.exp(std_rate / 2 * square_sum)
 
     keyed_leaves = generation.keyed_leaves(be)
-    return [moved_by_noise(be, leaf, key, utilities, std_factor) for leaf, key in keyed_leaves]
+    return [add_noise_step(be, leaf, key, utilities, std_factor) for leaf, key in keyed_leaves]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,14 +69,22 @@ class SNES(_DiagonalStrategy):
         mean += std * sum(utility[i] * z[i])
         std *= exp((3 + log(n)) / (10 * sqrt(n)) * sum(utility[i] * (z[i]**2 - 1)))
 
+    If all members tie, the mean and the `std` stay as they are.
+
+    Gradients: nothing carries gradient.
+
     Parameters
     ----------
-    population_size
-        At least 2.
-    std
-        The first standard deviations: a scalar, or a tree like the parameters. It may be traced.
-    skip
-        The leaves that `init` keeps from evolving, as in `rlcore.mutation`.
+    population_size : int
+        The number of members, `P`. At least 2.
+    std : float or tree, default 1.0
+        The first standard deviations: one number, or a tree like the parameters that has a number
+        or an array for each leaf. They are positive, and may be traced.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Examples
     --------
@@ -96,7 +104,7 @@ class SNES(_DiagonalStrategy):
     def _next_state(self, parts: StateParts, fitness: Array) -> DiagonalState:
         be, n = parts.be, parts.num_weights
         dtype_name, std_rate = be.dtype_name(parts.dtype), (3 + math.log(n)) / (5 * math.sqrt(n))
-        return parts.advanced(
+        return parts.next_state(
             _natural_gradient_step(
                 be, parts.generation, fitness, dtype_name=dtype_name, std_rate=std_rate
             )
@@ -104,7 +112,7 @@ class SNES(_DiagonalStrategy):
 
 
 @fused
-def _fitted_to_elites(
+def _fit_to_elites(
     be: Backend, generation: Generation, fitness: Array, *, dtype_name: str, elites: int
 ) -> list[Leaf]:
     is_elite = be.xp.astype(be.arange(fitness.shape[0]) < elites, be.dtype(dtype_name))
@@ -114,7 +122,7 @@ def _fitted_to_elites(
         return be.xp.sqrt(clamp(be, mean_square - mean * mean, 0.0))
 
     keyed_leaves = generation.keyed_leaves(be)
-    return [moved_by_noise(be, leaf, key, weights, std_of_noise) for leaf, key in keyed_leaves]
+    return [add_noise_step(be, leaf, key, weights, std_of_noise) for leaf, key in keyed_leaves]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,16 +137,22 @@ class CEM(_DiagonalStrategy):
     Members that tie at the edge of the elites share the places that are left. The `std` shrinks
     fast, even where all members tie, so a long search should give ``state.std`` a floor.
 
+    Gradients: nothing carries gradient.
+
     Parameters
     ----------
-    population_size
-        At least 2.
-    std
-        The first standard deviations: a scalar, or a tree like the parameters. It may be traced.
-    elite_frac
-        The best ``round(elite_frac * population_size)`` members are elites: at least 2.
-    skip
-        The leaves that `init` keeps from evolving, as in `rlcore.mutation`.
+    population_size : int
+        The number of members, `P`. At least 2.
+    std : float or tree, default 1.0
+        The first standard deviations: one number, or a tree like the parameters that has a number
+        or an array for each leaf. They are positive, and may be traced.
+    elite_frac : float, default 0.5
+        The best ``round(elite_frac * population_size)`` members are elites. That must be 2 or more.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Examples
     --------
@@ -170,8 +184,8 @@ class CEM(_DiagonalStrategy):
 
     def _next_state(self, parts: StateParts, fitness: Array) -> DiagonalState:
         be, dtype_name = parts.be, parts.be.dtype_name(parts.dtype)
-        return parts.advanced(
-            _fitted_to_elites(
+        return parts.next_state(
+            _fit_to_elites(
                 be, parts.generation, fitness, dtype_name=dtype_name, elites=self._num_elites()
             )
         )

@@ -1,6 +1,6 @@
-"""One generation."""
+"""One step of a genetic algorithm: elitism, selection, crossover and mutation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rlcore_kernels.shared import WORDS
@@ -11,7 +11,16 @@ from .._keys import draw, single_key
 from .._parameters import Parameters, TreeT
 from ..mutation import erl_mutate
 from ._population import overwrite_members, take_members
-from ._selection import check_fitness, elite_select, tournament_select
+from ._selection import check_population_fitness, elite_select, tournament_select
+
+
+def _first_children(result: Any) -> Any:
+    """Return the first of the two populations that a crossover must give."""
+    # A single population may be a dict of two layers, which would unpack into their names.
+    pair = tuple(result) if isinstance(result, Iterable) and not isinstance(result, Mapping) else ()
+    if len(pair) != 2:
+        raise TypeError(f"crossover must return a pair of populations, got {result!r:.60}")
+    return pair[0]
 
 
 def next_generation(
@@ -25,48 +34,56 @@ def next_generation(
     mutation: Callable[[Any, Any], Any] | None = erl_mutate,
     actor: TreeT | None = None,
 ) -> TreeT:
-    """Return the next population.
+    """Return the next population of a genetic algorithm.
 
     The `num_elites` fittest members stay where they are, untouched. Every other place gets the
     winner of a tournament, crossed with another winner and then mutated.
 
+    Gradients: the result carries none, to `population` or to `actor`.
+
     Parameters
     ----------
-    population
-        A tree whose leaves have shape ``(P, ...)``.
-    fitness
-        Shape ``(P,)``. Higher is better, and NaN ranks last.
-    rng
-        A key or a generator.
-    num_elites, tournament_size
-        How many members survive unchanged, and how many compete in each tournament.
-    crossover
-        Called as ``(first, second, keys)`` with two populations and a key per member, such as
-        ``functools.partial(erl_crossover, unit_axis=0)``. Its first result is kept.
-    mutation
-        Called as ``(population, keys)``, such as an `ERLMutation`. None skips it, as for crossover.
-    actor
+    population : tree of arrays (P, ...)
+        The parameters of `P` members, as from `stack`.
+    fitness : array (P,)
+        Or a list of `P` scalars. Higher is better, and NaN ranks last, below -inf.
+    rng : key or generator
+        A single one, from which selection, crossover and mutation get their keys.
+    num_elites : int, default 1
+        How many members survive unchanged: at most `P`, or ``P - 1`` with an `actor`.
+    tournament_size : int, default 3
+        How many members compete to be each parent. A larger one favours the best more.
+    crossover : callable, default None
+        Such as `uniform_crossover`, or ``functools.partial(erl_crossover, unit_axis=0)``. It is
+        called as ``(first, second, keys)``, with two populations and a key for each member. It must
+        return two populations, of which the first is kept. None means no crossover.
+    mutation : callable, default erl_mutate
+        Such as `mutation.gaussian_mutate` or a `mutation.ERLMutation`. It is called as
+        ``(population, keys)``, and must return a population. None means no mutation.
+    actor : tree of arrays (...), default None
         A member, such as one trained by gradients, that takes the weakest one's place unchanged.
 
     Returns
     -------
-    population
-        A tree like the one given. It carries no gradient.
+    population : tree of arrays (P, ...)
+        A tree like the one given, with its dtypes.
 
     Examples
     --------
-    >>> population = {"w": np.arange(4.0).reshape(4, 1, 1)}
-    >>> children = rlcore.evolution.next_generation(
-    ...     population, [5, 9, 1, 7], rlcore.random.key(0), actor={"w": np.full((1, 1), 8.0)}
-    ... )
-    >>> children["w"][1:3, 0, 0]
-    array([1., 8.])
+    >>> population, rng = np.zeros((32, 2)), rlcore.random.Generator(0)
+    >>> for _ in range(100):
+    ...     fitness = -np.abs(population - [1, 2]).sum(axis=1)
+    ...     population = rlcore.evolution.next_generation(
+    ...         population, fitness, rng, mutation=rlcore.mutation.gaussian_mutate
+    ...     )
+    >>> population[fitness.argmax()].round(1)  # the elite has kept its place
+    array([1., 2.])
     """
     tree = Parameters("population", population)
     actor_tree = None if actor is None else Parameters("actor", actor)
     be = tree.backend(fitness, rng, *(actor_tree.leaves if actor_tree else ()))
     size = tree.population_size()
-    fitness = _checks.has_shape("fitness", check_fitness(be, fitness), (size,), ", one per member")
+    fitness = check_population_fitness(be, fitness, size)
     max_elites = size if actor_tree is None else size - 1
     if (num_elites := _checks.count("num_elites", num_elites, 0)) > max_elites:
         raise ValueError(
@@ -91,7 +108,7 @@ def next_generation(
             partners = tree.replace(take_members(be, tree, parents[size:]))
     # These may be the user's code, so they run outside `be.scope()`, under the user's settings.
     if crossover is not None:
-        children, _ = crossover(children, partners, crossover_keys)
+        children = _first_children(crossover(children, partners, crossover_keys))
     if mutation is not None:
         children = mutation(children, mutation_keys)
 

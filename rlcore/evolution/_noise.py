@@ -1,6 +1,7 @@
-"""A generation's noise: whose it is, and how it makes members.
+"""Drawing a generation's noise, adding it to the mean, and summing it without storing it.
 
-Each leaf has one key in each generation, and each member a numbered draw of that key.
+Each leaf has one key in each generation. Draw `k` of that key is the noise of member `k`, or with
+mirrored sampling that of members `2k` and `2k + 1`, with opposite signs.
 """
 
 import math
@@ -16,14 +17,15 @@ _ENTRIES_TO_FILL_GPU, _SMALLEST_GROUP = 1 << 17, 256
 
 
 class Draws(NamedTuple):
-    """Which noise some members have. Row `k` stands for the members that share ``numbers[k]``.
+    """The draws of noise that some members use, in `K` rows of one member or one mirrored pair.
 
     Attributes
     ----------
     numbers
-        int32 of shape `(K,)`.
+        The index of each row's draw: int32 of shape `(K,)`.
     signs
-        Shape `(K, 1)`, or `(K, 2)` for mirrored pairs. NaN marks an index that is out of range.
+        What each member multiplies its draw by: shape `(K, 1)`, or `(K, 2)` for mirrored pairs.
+        NaN marks a member index that is out of range.
     batch
         The leading axes that these members get.
     """

@@ -15,7 +15,7 @@ from ._noise import Draws, draws_of, noise, noise_sums, perturbed
 from ._parts import Generation, StateParts
 from ._ranks import centered
 from ._states import OpenESState
-from ._steps import Leaf, moved, moved_by_noise
+from ._steps import Leaf, add_noise_step, add_step
 from ._strategy import Strategy, check_plain_number, check_population_size, check_scalar
 
 _SMALLEST_FACTOR_TILE = 1 << 20  # entries of the factors that `tell` may hold at once
@@ -115,7 +115,7 @@ def _gradients(
 
 
 @fused
-def _ascended(
+def _gradient_step(
     be: Backend,
     generation: Generation,
     fitness: Array,
@@ -126,9 +126,9 @@ def _ascended(
 ) -> list[Leaf]:
     weights = learning_rate * _pair_weights(be, fitness, std)
     return [
-        moved_by_noise(be, leaf, key_a, weights)
+        add_noise_step(be, leaf, key_a, weights)
         if key_b is None
-        else moved(be, leaf, _low_rank_sum(be, leaf.mean, key_a, key_b, weights, rank))
+        else add_step(be, leaf, _low_rank_sum(be, leaf.mean, key_a, key_b, weights, rank))
         for leaf, key_a, key_b in _keyed_leaves(be, generation, rank)
     ]
 
@@ -143,17 +143,29 @@ class OpenES(Strategy[OpenESState]):
         gradient = sum(centered_ranks(fitness)[i] * z[i]) / (population_size * std)
         mean += learning_rate * gradient
 
+    If all members tie, the mean stays where it is. The state holds none of the options, so
+    ``dataclasses.replace(es, std=...)`` can anneal them between generations.
+
+    Gradients: nothing carries gradient. The method `gradient` returns the estimate above.
+
     Parameters
     ----------
-    population_size
-        An even number.
-    std, learning_rate
-        Scalars, which may be traced. The state holds neither, so a new strategy can anneal them.
-    rank
+    population_size : int
+        The number of members, `P`. It is even, and at least 2.
+    std : float, default 0.1
+        The standard deviation of the noise. It is positive, and may be traced.
+    learning_rate : float, default 0.01
+        At least 0. It may be traced.
+    rank : int, default None
         If given, the noise of each leaf with two axes is ``A @ B.T / sqrt(rank)``, for standard
-        normal `A` and `B` with this many columns (Sarkar et al. 2025). See `factors`.
-    skip
-        The leaves that `init` keeps from evolving, as in `rlcore.mutation`.
+        normal `A` and `B` with this many columns (Sarkar et al. 2025). See `factors`. Asking and
+        telling must use the same rank. With two different ones, the step follows noise that no
+        member had, and no error is raised.
+    skip : callable, str or iterable of str, default None
+        The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
+        prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",
+        "running_mean", "running_var" or "batch_stats", which misses Torch's LayerNorm: for a Torch
+        module, pass ``rlcore.mutation.skip_normalization(module)``.
 
     Examples
     --------
@@ -193,14 +205,16 @@ class OpenES(Strategy[OpenESState]):
 
         Parameters
         ----------
-        state, fitness
-            As for `tell`.
+        state : OpenESState
+            The one that the population came from.
+        fitness : array (P,)
+            A score for each of the `P` members, as for `tell`. Higher is better.
 
         Returns
         -------
-        gradient
-            A tree like ``state.mean``, with its dtypes. Arrays that do not evolve get zeros, and
-            other leaves None.
+        gradient : tree of arrays
+            A tree like ``state.mean``, with its dtypes. Arrays that do not evolve get zeros, so
+            keep them out of an optimiser with weight decay. Other leaves get None.
         """
         parts = self._parts(state, fitness)
         be, fitness = parts.be, self._check_fitness(parts, fitness)
@@ -214,21 +228,35 @@ class OpenES(Strategy[OpenESState]):
         """Return the noise of a strategy with a `rank`, without multiplying any matrix out.
 
         A member's layer ``x @ W.T`` is ``x @ mean.T + std / sqrt(rank) * (x @ B) @ A.T``. So the
-        whole population shares the one large product.
+        whole population shares the one large product. Without a `rank`, this raises a ValueError.
 
         Parameters
         ----------
-        state
+        state : OpenESState
             From `init` or `tell`.
-        index
-            Which members, as for `member`. The default is all `P`.
+        index : int or int array (K,), default None
+            Which members, as for `member`. None means all `P`. Otherwise the leading axis below has
+            length `K`, or is absent for a single integer.
 
         Returns
         -------
-        noise
+        noise : tree of arrays and pairs of arrays
             A tree like ``state.mean``, with its dtypes. A matrix of shape ``(m, n)`` has the pair
             `A` of shape ``(P, m, rank)`` and `B` of shape ``(P, n, rank)``. Any other leaf that
             evolves has its noise `z` of shape ``(P, ...)``, and the rest have None.
+
+        Examples
+        --------
+        A linear layer's outputs for five inputs and all 64 members, with no member's matrix:
+
+        >>> es = rlcore.evolution.OpenES(64, std=0.05, rank=1)
+        >>> state = es.init({"w": np.ones((8, 4)), "b": np.zeros(8)}, rlcore.random.key(0))
+        >>> mean, noise, x = state.mean, es.factors(state), np.ones((5, 4))
+        >>> a, b = noise["w"]  # (64, 8, 1) and (64, 4, 1)
+        >>> y = x @ mean["w"].T + mean["b"] + es.std * (x @ b @ a.mT + noise["b"][:, None])
+        >>> member = es.member(state, 7)
+        >>> np.allclose(y[7], x @ member["w"].T + member["b"])
+        True
         """
         if self.rank is None:
             raise ValueError("rank must be given for the noise to have factors; pass rank=1")
@@ -245,7 +273,7 @@ class OpenES(Strategy[OpenESState]):
     def _parts(self, state: OpenESState, *others: Any) -> StateParts:
         return super()._parts(state, *others, self.std, self.learning_rate)
 
-    def _first_state(self, parts: StateParts) -> OpenESState:
+    def _initial_state(self, parts: StateParts) -> OpenESState:
         return parts.state
 
     def _members(self, parts: StateParts, index: Array) -> list[Array]:
@@ -256,4 +284,6 @@ class OpenES(Strategy[OpenESState]):
         be, dtype = parts.be, parts.dtype
         std = check_scalar(be, "std", self.std, dtype)
         rate = check_scalar(be, "learning_rate", self.learning_rate, dtype, positive=False)
-        return parts.advanced(_ascended(be, parts.generation, fitness, std, rate, rank=self.rank))
+        return parts.next_state(
+            _gradient_step(be, parts.generation, fitness, std, rate, rank=self.rank)
+        )

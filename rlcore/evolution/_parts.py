@@ -21,7 +21,9 @@ class Generation(NamedTuple):
     Attributes
     ----------
     leaves
-        Those that evolve, in the order of their paths, as frameworks disagree on that of a dict.
+        The leaves that evolve, sorted by path, because frameworks disagree on the order of a dict.
+    key, number
+        The state's `key` and `generation`.
     """
 
     leaves: list[Leaf]
@@ -52,14 +54,16 @@ def _as_int32(be: Backend, name: str, x: Any, shape: Shape) -> Array:
 
 
 class StateParts:
-    """A state, checked and taken apart.
+    """A state, checked and taken apart. The keys of its `residual` say which leaves evolve.
 
     Attributes
     ----------
+    state
+        The state as it was given.
     be
         The backend of the state and of the call's other arguments.
     generation
-        Its arrays, on that backend.
+        The state's arrays, on that backend.
     """
 
     def __init__(self, state: Any, *others: Any) -> None:
@@ -85,7 +89,7 @@ class StateParts:
         self.generation = Generation(leaves, key, number)
 
     def _of_evolving(self, name: str, paths: Sequence[str], values: Iterable[Any]) -> list[Any]:
-        """Return those of a tree's `values` whose paths are those of the leaves that evolve."""
+        """Return the `values` of the leaves that evolve, given all of a tree's paths and values."""
         value_of = dict(zip(paths, values, strict=True))
         if missing := [path for path in self._paths if path not in value_of]:
             raise ValueError(f"{name} must be a tree like params, but lacks {missing[:4]}")
@@ -111,7 +115,7 @@ class StateParts:
 
     @property
     def dtype(self) -> Any:
-        """The dtype of what all leaves share, such as the weights of the ranks."""
+        """The dtype of arrays that serve all leaves: float64 if any leaf is, else float32."""
         return _checks.working_dtype(self.be, *[leaf.mean for leaf in self.generation.leaves])
 
     def like_params(self, values: Sequence[Any], other: Callable[[Any], Any]) -> Any:
@@ -139,7 +143,7 @@ class StateParts:
 
         return self.like_params([self.be.asarray(std) for std in stds], zero)
 
-    def advanced(self, leaves: Sequence[Leaf], **fields: Array) -> Any:
+    def next_state(self, leaves: Sequence[Leaf], **fields: Array) -> Any:
         """Return the state of the next generation, with these leaves and other fields."""
         be, (means, residuals, stds) = self.be, zip(*leaves, strict=True)
         if isinstance(self.state, DiagonalState):

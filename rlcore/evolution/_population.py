@@ -12,17 +12,20 @@ from .._parameters import Parameters, TreeT
 
 
 def stack(members: Iterable[TreeT]) -> TreeT:
-    """Stack `P` members into a population.
+    """Stack the parameters of `P` members into a population.
+
+    Gradients: the population carries gradient to `members`.
 
     Parameters
     ----------
-    members
-        Trees with the same paths and shapes. Leaves that are not arrays are taken from the first.
+    members : iterable of trees of arrays
+        At least one, all with the same paths and shapes. For a Torch module, take
+        ``dict(module.named_parameters())``. Leaves that are not arrays are taken from the first.
 
     Returns
     -------
-    population
-        A tree like the first, whose arrays have shape ``(P, ...)``.
+    population : tree of arrays (P, ...)
+        A tree like the first member, with a leading member axis.
 
     Examples
     --------
@@ -66,25 +69,28 @@ def overwrite_members(
 
 
 def get_member(population: TreeT, index: ArrayLike) -> TreeT:
-    """Return a copy of one member, or of several.
+    """Return a copy of one member of a population, or of several.
+
+    Gradients: the member carries gradient to `population`.
 
     Parameters
     ----------
-    population
-        A tree whose leaves have shape ``(P, ...)``. They carry gradient.
-    index
-        An integer in ``[0, P)``, or a vector of them. It may be traced. If it is then out of range,
-        float leaves are NaN.
+    population : tree of arrays (P, ...)
+        The parameters of `P` members. Scalars and non-arrays are shared by all, and pass through.
+    index : int or int array (K,)
+        In ``[0, P)``. One that is out of range raises a ValueError, or makes float leaves NaN if it
+        is traced or on a GPU.
 
     Returns
     -------
-    member
-        A tree without the member axis, or for a vector the population of those members.
+    member : tree of arrays (...) or (K, ...)
+        A tree without the member axis, or for a vector the population of those `K` members.
 
     Examples
     --------
-    >>> rlcore.evolution.get_member({"w": np.eye(2)}, 1)
-    {'w': array([0., 1.])}
+    >>> population, fitness = {"w": np.array([[1.0, 2.0], [3.0, 4.0]])}, [0.1, 0.9]
+    >>> rlcore.evolution.get_member(population, rlcore.evolution.elite_select(fitness, 1)[0])
+    {'w': array([3., 4.])}
     """
     tree = Parameters("population", population)
     be = tree.backend(index)
@@ -101,21 +107,30 @@ def get_member(population: TreeT, index: ArrayLike) -> TreeT:
 
 
 def replace_member(population: TreeT, index: ArrayLike, member: TreeT) -> TreeT:
-    """Return a copy of the population with `member` at `index`.
+    """Return a copy of a population with `member` at `index`.
+
+    Gradients: each entry carries gradient to `population` or to `member`, whichever it came from.
 
     Parameters
     ----------
-    population
-        A tree whose leaves have shape ``(P, ...)``.
-    index
-        An integer in ``[0, P)``. It may be traced. If it is then out of range, nothing is replaced.
-    member
+    population : tree of arrays (P, ...)
+        The parameters of `P` members.
+    index : int
+        In ``[0, P)``. One that is out of range raises a ValueError, or replaces nothing if it is
+        traced or on a GPU.
+    member : tree of arrays (...)
         A tree with the same paths, without the member axis.
 
     Returns
     -------
-    population
+    population : tree of arrays (P, ...)
         A tree like the one given, with its dtypes.
+
+    Examples
+    --------
+    >>> rlcore.evolution.replace_member({"w": np.zeros((2, 3))}, 1, {"w": np.ones(3)})
+    {'w': array([[0., 0., 0.],
+           [1., 1., 1.]])}
     """
     tree, member_tree = Parameters("population", population), Parameters("member", member)
     be = tree.backend(index, *member_tree.leaves)

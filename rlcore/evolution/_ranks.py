@@ -8,11 +8,12 @@ from .._compile import fused
 from .._primitives.ranks import rank_counts
 from ._selection import check_fitness
 
-_MOST_TO_COMPARE = 512  # beyond this many members, sorting is faster than comparing all pairs
+_MAX_PAIRWISE = 512  # beyond this many members, sorting is faster than comparing all pairs
 
 
 def _better_and_worse(be: Backend, fitness: Array) -> tuple[Array, ...]:
-    is_small = fitness.shape[-1] <= _MOST_TO_COMPARE
+    """Return, for each member, how many members are fitter and how many are less fit."""
+    is_small = fitness.shape[-1] <= _MAX_PAIRWISE
     return (rank_counts if is_small else rank_counts.portable)(be, fitness)
 
 
@@ -22,7 +23,7 @@ def weights_by_rank(be: Backend, fitness: Array, table: Array) -> Array:
     Members that tie share the mean of their ranks' weights, so that no index is favoured.
     """
     better, worse = _better_and_worse(be, fitness)
-    last = (fitness.shape[0] - 1) - worse
+    last = (fitness.shape[0] - 1) - worse  # a tie covers the rows from `better` to `last`
     totals, own = be.cumsum(table, 0), be.take(table, better)
     ties = along(be, cast_to(be, last - better + 1, table.dtype), table)
     return (own + (be.take(totals, last) - be.take(totals, better))) / ties
@@ -30,25 +31,32 @@ def weights_by_rank(be: Backend, fitness: Array, table: Array) -> Array:
 
 @fused
 def centered(be: Backend, fitness: Array, *, dtype_name: str) -> Array:
+    """Return `centered_ranks` of a checked fitness."""
     better, worse = _better_and_worse(be, fitness)
     return be.xp.astype(worse - better, be.dtype(dtype_name)) / (2 * max(fitness.shape[-1] - 1, 1))
 
 
 def centered_ranks(fitness: ArrayT) -> ArrayT:
-    """Return ``rank / (P - 1) - 0.5``, where the worst of `P` members has rank 0.
+    """Replace fitness by ranks that are centred on 0, as `OpenES` does (Salimans et al. 2017).
 
-    This is the fitness shaping of `OpenES` (Salimans et al. 2017). Members that tie share their
-    mean rank, so the results always sum to 0, and are all 0 if no member is better than another.
+    Where the worst of `P` members has rank 0::
+
+        centered_rank = rank / (P - 1) - 0.5
+
+    Members that tie share their mean rank, so the results always sum to 0, and are all 0 if no
+    member is better than another.
+
+    Gradients: the ranks carry none to `fitness`.
 
     Parameters
     ----------
-    fitness
-        Shape ``(..., P)``. Higher is better, and NaN ranks last, below -inf.
+    fitness : array (..., P)
+        A score for each of `P` members. Higher is better, and NaN ranks last, below -inf.
 
     Returns
     -------
-    ranks
-        Shape ``(..., P)``, from -0.5 to 0.5, in float32 or float64. They carry no gradient.
+    ranks : array (..., P)
+        From -0.5 to 0.5. In float32, unless `fitness` is float64.
 
     Examples
     --------

@@ -17,7 +17,7 @@ def check_fitness(be: Backend, fitness: Any) -> Array:
     """Return floats or signed integers on `be` that have the order and the ties of `fitness`."""
     holder, values = _checks.array_without_moving(be, "fitness", fitness)
     name = holder.dtype_name(_checks.classes("fitness", values).dtype)
-    if holder is not be:  # host data goes as ranks, since the device may lack float64 and int64
+    if holder is not be:  # send ranks instead of values: the device may lack float64 and int64
         ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
         return be.asarray(np.where(np.isnan(values), -1, ranks), be.index)
     if name in ("int32", "int64"):
@@ -29,6 +29,16 @@ def check_fitness(be: Backend, fitness: Any) -> Array:
     return be.stop_gradient(*_checks.floats(be, fitness=values))
 
 
+def check_population_fitness(be: Backend, fitness: Any, size: int) -> Array:
+    """Like `check_fitness`, for the `size` members of one population."""
+    if type(fitness) is list and fitness and all(be.owns(x) and x.ndim == 0 for x in fitness):
+        with be.scope():  # members scored one by one give scalars, on a GPU or with gradient
+            fitness = be.xp.stack(be.stop_gradients(*fitness))
+    _, values = _checks.array_without_moving(be, "fitness", fitness)
+    _checks.has_shape("fitness", values, (size,), ", one for each member")
+    return check_fitness(be, values)
+
+
 _best_first = fused(best_first)
 
 
@@ -37,15 +47,15 @@ def elite_select(fitness: ArrayT, n: int) -> ArrayT:
 
     Parameters
     ----------
-    fitness
-        Shape ``(..., P)``. Higher is better, and NaN ranks last.
-    n
-        At most `P`.
+    fitness : array (..., P)
+        A score for each of `P` members. Higher is better, and NaN ranks last, below -inf.
+    n : int
+        How many to select: from 0 to `P`.
 
     Returns
     -------
-    indices
-        Shape ``(..., n)``.
+    indices : int array (..., n)
+        They can be passed to `get_member`.
 
     Examples
     --------
@@ -74,24 +84,35 @@ def _tournaments(be: Backend, key: Array, fitness: Array, *, n: int, size: int) 
 def tournament_select(fitness: ArrayT, rng: Any, n: int, *, tournament_size: int = 3) -> ArrayT:
     """Return the winners of `n` tournaments, each among members drawn with replacement.
 
+    The fittest entrant wins, and equals win equally often. Without ties, the member of rank `k` out
+    of `P`, where the worst has rank 1, wins with probability::
+
+        (k / P) ** tournament_size - ((k - 1) / P) ** tournament_size
+
     Parameters
     ----------
-    fitness
-        Shape ``(..., P)``. Higher is better, and NaN ranks last. Equals win equally often.
-    rng
-        A key or a generator.
-    n, tournament_size
-        The number of tournaments, and of members in each.
+    fitness : array (..., P)
+        A score for each of `P` members. Higher is better, and NaN ranks last, below -inf.
+    rng : key or generator
+        A single one, even if `fitness` has leading axes.
+    n : int
+        The number of tournaments. It may exceed `P`.
+    tournament_size : int, default 3
+        The number of entrants in each. A larger one favours the best more, and 1 ignores fitness.
 
     Returns
     -------
-    indices
-        Shape ``(..., n)``.
+    indices : int array (..., n)
+        A member may win many times. They can be passed to `get_member`.
 
     Examples
     --------
-    >>> rlcore.evolution.tournament_select([0.0, 9.0], rlcore.random.key(0), 3, tournament_size=20)
-    array([1, 1, 1])
+    The better of two members wins three in four tournaments of two:
+
+    >>> key = rlcore.random.key(0)
+    >>> winners = rlcore.evolution.tournament_select([0.0, 9.0], key, 10_000, tournament_size=2)
+    >>> round(float(winners.mean()), 2)
+    0.75
     """
     be = resolve(fitness, rng)
     n = _checks.count("n", n, 0)

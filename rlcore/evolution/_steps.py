@@ -11,8 +11,9 @@ from .._array_ops import cast_to, clamp, shaped, widened
 from ._noise import noise_sums
 
 # A large leaf is updated in tiles, so that its temporary arrays are a fraction of its size.
-_SMALLEST_TILE, _MOST_TILES = 1 << 18, 32
-#: For each half dtype, the gap between neighbouring values over float32's, and the smallest gap.
+_SMALLEST_TILE, _MAX_TILES = 1 << 18, 32
+#: For each half dtype: how many times wider than in float32 the gap between neighbouring values
+#: is, and the smallest such gap.
 _SPACINGS = {"float16": (2.0**13, 2.0**-24), "bfloat16": (2.0**16, 2.0**-126)}
 
 
@@ -33,15 +34,19 @@ class Leaf(NamedTuple):
 
 
 def _rounded(be: Backend, x: Array, half: DType) -> Array:
-    """Round float32 to the nearest values of `half`. Compilers drop a cast there and back."""
-    xp, (spacing_ratio, least_spacing) = be.xp, _SPACINGS[be.dtype_name(half)]
+    """Return the nearest values of `half`, still in float32.
+
+    A cast to `half` and back would do, but compilers optimise such a pair of casts away.
+    """
+    xp, (spacing_ratio, min_spacing) = be.xp, _SPACINGS[be.dtype_name(half)]
     size = xp.abs(x)
     spacing = (xp.nextafter(size, xp.full_like(size, math.inf)) - size) * spacing_ratio
-    spacing = clamp(be, spacing, least_spacing)
+    spacing = clamp(be, spacing, min_spacing)
     return xp.where(xp.isfinite(x), xp.round(x / spacing) * spacing, x)
 
 
-def _added(be: Backend, leaf: Leaf, step: Array) -> Leaf:
+def _add_with_residual(be: Backend, leaf: Leaf, step: Array) -> Leaf:
+    """Add `step` to the mean. In half precision, keep what rounding drops for the next step."""
     xp, (mean, residual, std) = be.xp, leaf
     if residual is None:
         new = mean + step
@@ -61,10 +66,10 @@ def _in_tiles(be: Backend, update: Callable[..., Leaf], leaf: Leaf, *others: Arr
     shape, size = leaf.mean.shape, math.prod(leaf.mean.shape)
     if size <= _SMALLEST_TILE:
         return update(None, leaf, *others)
-    # A tile's entries must be a multiple of those that one run of the noise's counters gives.
-    width, tile_size = size // shape[0], max(_SMALLEST_TILE, size // _MOST_TILES)
-    least_rows = 2 * NOISE_RUN // math.gcd(width, 2 * NOISE_RUN)
-    if least_rows * width > 2 * tile_size:  # rows are too wide; flattening costs XLA a copy
+    # Noise is generated in blocks of `2 * NOISE_RUN` entries, and a tile must start at a block.
+    width, tile_size = size // shape[0], max(_SMALLEST_TILE, size // _MAX_TILES)
+    min_rows = 2 * NOISE_RUN // math.gcd(width, 2 * NOISE_RUN)
+    if min_rows * width > 2 * tile_size:  # flatten only if rows are too wide, as XLA then copies
         flat = trees.map(lambda x: be.reshape(x, (-1,)), (leaf, *others))
         return trees.map(lambda x: be.reshape(x, shape), _in_tiles(be, update, *flat))
     fields = [name for name, x in zip(Leaf._fields, leaf, strict=True) if x is not None]
@@ -74,19 +79,19 @@ def _in_tiles(be: Backend, update: Callable[..., Leaf], leaf: Leaf, *others: Arr
         new = update(offset, tile, *tiles[len(fields) :])
         return offset + math.prod(tile.mean.shape), tuple([x for x in new if x is not None])
 
-    rows = -(-tile_size // (width * least_rows)) * least_rows
+    rows = -(-tile_size // (width * min_rows)) * min_rows
     arrays = [x for x in (*leaf, *others) if x is not None]
     _, results = be.scan_tiles(step, be.full((1,), 0, be.xp.int32), *arrays, size=rows)
     return Leaf(**dict(zip(fields, results, strict=True)))
 
 
-def moved(be: Backend, leaf: Leaf, step: Array) -> Leaf:
+def add_step(be: Backend, leaf: Leaf, step: Array) -> Leaf:
     """Return the leaf with `step`, which has as many entries, added to its mean."""
     step = shaped(be, cast_to(be, step, widened(be, leaf.mean.dtype)), leaf.mean.shape)
-    return _in_tiles(be, lambda _, tile, step: _added(be, tile, step), leaf, step)
+    return _in_tiles(be, lambda _, tile, step: _add_with_residual(be, tile, step), leaf, step)
 
 
-def moved_by_noise(
+def add_noise_step(
     be: Backend,
     leaf: Leaf,
     key: Array,
@@ -103,8 +108,8 @@ def moved_by_noise(
     def update(offset: Array, tile: Leaf) -> Leaf:
         sums = noise_sums(be, key, weights, tile.mean.shape, offset, std_factor is not None)
         if std_factor is None:
-            return _added(be, tile, sums[0])
-        mean, residual, std = _added(be, tile, tile.std * sums[0])
+            return _add_with_residual(be, tile, sums[0])
+        mean, residual, std = _add_with_residual(be, tile, tile.std * sums[0])
         return Leaf(mean, residual, std * std_factor(*sums))
 
     return _in_tiles(be, update, leaf)

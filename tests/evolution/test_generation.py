@@ -57,11 +57,23 @@ POPULATION = {"a": np.ones((3, 2, 2)), "b": {"c": np.ones((3, 2))}}
             ),
             "num_elites must be at most 2",
         ),
+        (
+            lambda: evolution.next_generation(
+                POPULATION, [1, 2, 3], KEY, crossover=lambda first, second, keys: first
+            ),
+            "crossover must return a pair of populations",
+        ),
     ],
 )
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_fitness_may_be_a_list_of_scores_that_carry_gradient():
+    population, scores = torch.eye(3), torch.tensor([2.0, 3.0, 1.0], requires_grad=True)
+    expected = evolution.next_generation(population, [2, 3, 1], KEY)
+    assert_equal(evolution.next_generation(population, list(scores), KEY), expected)
 
 
 def actor_critic():

@@ -222,6 +222,16 @@ def test_a_number_resets_the_std(name):
     assert np.isfinite(flat(generation(es, state).mean)).all()
 
 
+@pytest.mark.only("numpy", "jax", kernels=True)
+def test_cma_es_refuses_a_negative_step_size(lib):
+    es = STRATEGIES["diagonal-CMAES"]
+    state = es.init(lib(np.zeros(2)), lib(KEY))._replace(std=lib(-1.0))
+    with pytest.raises(ValueError, match=r"state\.std must be at least 0"):
+        es.tell(state, FITNESS)
+    if lib.name == "jax":
+        assert np.isnan(jax.jit(es.tell)(state, FITNESS).mean).all()
+
+
 def test_lists_serve_as_first_mean_and_as_fitness():
     es, scores = STRATEGIES["CMAES"], TORCH(FITNESS, "bfloat16").requires_grad_()
     state = es.init([0.0, 1, 2], TORCH(KEY))
