@@ -1,4 +1,4 @@
-"""Checking a buffer's arguments other than steps, which are the schema's."""
+"""Checking a buffer's arguments, apart from steps, which `Schema` checks."""
 
 import math
 from typing import Any
@@ -54,7 +54,7 @@ def check_ids(be: Backend, ids: Any) -> Array:
 def check_window_rewrite(
     be: Backend, schema: Schema, shape: Shape, valid: Any, fields: dict[str, Any]
 ) -> tuple[dict[str, Any], Array]:
-    """Return the keywords of `update_sequences`, given the `shape` of its ids."""
+    """Return the checked fields and `valid` of `update_sequences`, given the `shape` of its ids."""
     if len(shape) != 1:
         raise ValueError(f"ids must have one entry for each window, got shape {shape}")
     if valid is not None and "valid" in schema.fields.extras:
@@ -71,7 +71,7 @@ def check_window_rewrite(
 
 
 def _is_plain_update(options: Options, ids: Any, td_errors: Any) -> bool:
-    """Recognise the usual update, on the host, in a fraction of the time that checking it takes."""
+    """Say whether these are already valid NumPy vectors, far faster than the full check would."""
     return (
         type(ids) is type(td_errors) is np.ndarray
         and ids.dtype is _INT32
@@ -173,7 +173,7 @@ def check_goals(schema: Schema, settings: Relabelling) -> None:
 
 
 def require_stored(values: Array) -> None:
-    """Raise if a host array that was read for some ids has NaN, as for a step that is not there."""
+    """Raise if weights or priorities on the host hold NaN, which marks a stale id."""
     if np.count_nonzero(missing := values != values):
         count, place = np.count_nonzero(missing), np.argwhere(missing)[0].tolist()
         which = (
@@ -185,15 +185,15 @@ def require_stored(values: Array) -> None:
         )
 
 
-def nothing_to_draw(request: Request, holder: str) -> ValueError:
-    """Return the error for a draw whose weights are NaN."""
+def nothing_to_draw(request: Request, subject: str) -> ValueError:
+    """Return the error for a draw that found no step. `subject` names the buffer in the message."""
     if request.cross_episodes:
         steps = request.burn_in + (request.length or 1)
         return ValueError(
-            f"{holder} must hold {steps} consecutive steps of one environment, with a positive "
+            f"{subject} must hold {steps} consecutive steps of one environment, with a positive "
             "priority where the window starts, to sample with cross_episodes; add steps first"
         )
-    return ValueError(f"{holder} must hold a step of positive priority to sample; add steps first")
+    return ValueError(f"{subject} must hold a step of positive priority to sample; add steps first")
 
 
 def check_state(options: Options, state: State) -> None:

@@ -27,15 +27,16 @@ _priorities_of = np.errstate(all="ignore")(priorities_of)
 
 
 class DirectWriter:
-    """What stays the same between writes to one ring, whose arrays over slots change in place."""
+    """Writes to one ring. It keeps views of the ring's arrays, which only ever change in place."""
 
     def __init__(self, schema: Schema, state: State) -> None:
         self._options = options = schema.options
         self._places, self._ids = schema.places, state.ids
-        # Each tree, after the `least` option of its primitives: 0 for sums and 1 for minima.
+        # Pairs of the tree primitives' `least` option (0 for sums, 1 for minima) and that tree.
         self._trees = [(i, x) for i, x in enumerate((state.tree, state.least)) if x is not None]
         self._most_rows = min(_MOST_ROWS, options.length) if options.shares_cursor else 0
-        # For each array of a row, its table and its number of bytes, or None if it is a number.
+        # For each value in a `Row`: its table as raw bytes and its size in bytes, or for a scalar
+        # the table itself and None.
         self._tables: list[tuple[Any, int | None]] = [
             (table.reshape(-1).view(np.uint8).data, table[0].nbytes * options.envs)
             if table.ndim > 1 or options.num_envs
@@ -43,16 +44,20 @@ class DirectWriter:
             for table in trees.leaves(state.steps)
         ]
 
-    def takes(self, state: State, rows: list[Row]) -> bool:
+    def accepts(self, state: State, rows: list[Row]) -> bool:
+        """Say whether this fast path can store `rows`."""
         return len(rows) <= self._most_rows and (type(state) is State or not self._options.num_envs)
 
     def plan_rows(self, be: Backend, state: State, rows: list[Row]) -> Callable[[bool], State]:
-        """Return a function that stores `rows`, or only their ids, and returns the new state."""
+        """Return ``store(with_steps)``, which stores `rows` and returns the new state.
+
+        A forked child that shares its parent's files passes False, and writes only the bookkeeping.
+        """
         options, last = self._options, rows[-1]
-        envs, length, lap = options.envs, options.length, options.id_period // options.envs
+        envs, length, period = options.envs, options.length, options.position_period
         start, sizes = state.cursor.item(0), state.sizes
         end = start + len(rows)
-        cursor = np.array([end if end < lap + length else end - lap] * envs, np.int32)
+        cursor = np.array([end if end < period + length else end - period] * envs, np.int32)
         if (size := sizes.item(0)) < length:
             sizes = np.array([min(size + len(rows), length)] * envs, np.int32)
         terminated, truncated = last[self._places.terminated], last[self._places.truncated]
@@ -68,7 +73,7 @@ class DirectWriter:
     def _index_entries(
         self, state: Any, rows: list[Row], start: int
     ) -> list[tuple[Array, int, int]]:
-        """Return what `rows` assign in the index of episodes: arrays, places and values."""
+        """Return what `rows` assign in the episode index, as (array, index, value)."""
         options, index, entries = self._options, state.episodes, []
         episode, running = index.row.item((start - 1) % options.slots), state.running.item(0)
         for position, row in enumerate(rows, start):
@@ -89,7 +94,7 @@ class DirectWriter:
         slots = np.arange(first, first + count, dtype=np.int32)
         if first + count > options.slots:
             slots %= options.slots
-        if len(rows[0]) == len(self._tables):
+        if len(rows[0]) == len(self._tables):  # no TD error follows the fields
             return slots, state.tree[HIGHEST : HIGHEST + 1].repeat(count)
         td_errors = np.array([row[-1] for row in rows], np.float32).reshape(-1)
         return slots, _priorities_of(be, options, td_errors)
@@ -126,7 +131,7 @@ class DirectWriter:
     def plan_update(self, be: Backend, ids: Array, td_errors: Array) -> Apply:
         """Plan to set priorities, from TD errors that are known to be finite."""
         capacity, priorities = self._options.slots, _priorities_of(be, self._options, td_errors)
-        ids = ids & _ID_BITS  # a copy: a handler's write is replayed after it has returned
+        ids = ids & _ID_BITS  # a copy, as a signal handler's write is replayed after it returns
 
         def apply() -> None:
             for least, tree in self._trees:

@@ -21,7 +21,7 @@ _MOST_HELD_STEPS, _MOST_HELD_BYTES = 1 << 14, 1 << 26
 
 
 class _HeldWrites:
-    """The part of a log that a `Writer` uses. These writes are applied by the ring's own log."""
+    """Stands in for a `WriteLog`, but only collects writes. They later move to the ring's log."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -64,16 +64,16 @@ class EpisodeWriter(Writer):
 
     def _before_writing(self) -> None:
         if self.schema is None and self._ring.schema is not None:
-            self._adopt(self._ring.schema)
+            self._set_schema(self._ring.schema)
 
-    def _claim(self, schema: Schema) -> bool:
+    def _propose_schema(self, schema: Schema) -> bool:
         self._ring.start(schema.narrowed_for(self._ring.placement.results))
         self._before_writing()
         return False
 
-    def _adopt(self, schema: Schema) -> None:
+    def _set_schema(self, schema: Schema) -> None:
         self._terminated, self._truncated = schema.places.terminated, schema.places.truncated
-        super()._adopt(schema)
+        super()._set_schema(schema)
         room = self.options.slots - self.options.history
         fitting = _MOST_HELD_BYTES // bytes_of(schema.fields)
         self._most_pending = max(1, min(room, fitting, _MOST_HELD_STEPS))
@@ -81,19 +81,19 @@ class EpisodeWriter(Writer):
     def _last_row(self) -> Row | None:
         try:
             return self.log.writes[-1][1]
-        except IndexError:  # asking first would not do, as a signal handler may flush
+        except IndexError:  # a signal handler could flush between a test for emptiness and here
             return None
 
     def _stored_tail(self) -> Tail | None:
         schema: Any = self.schema
         return tail_after(schema, row) if (row := self._last_row()) else None
 
-    def _goes_on(self, row: Row) -> bool:
+    def _continues_episode(self, row: Row) -> bool:
         return not (row[self._terminated] or row[self._truncated])
 
     def add(self, step: tuple[Any, ...], final_obs: Any, td_error: Any) -> None:
         Writer.add(self, step, final_obs, td_error)
-        row = self._newest  # None if `_store_steps` or a flush has dealt with it
+        row = self._newest  # None if the step has already moved to the ring's log
         if row and (
             row[self._terminated]
             or row[self._truncated]
@@ -106,7 +106,7 @@ class EpisodeWriter(Writer):
     ) -> None:
         held, plan = self.log.writes, self._row_plans[td_errors is None]
         rows = schema.rows(steps, td_errors)
-        unfinished = sum(1 for _ in itertools.takewhile(self._goes_on, reversed(rows)))
+        unfinished = sum(1 for _ in itertools.takewhile(self._continues_episode, reversed(rows)))
         if new_episode:
             self.flush()
         held.extend([(plan, row, []) for row in rows])
@@ -123,7 +123,7 @@ class EpisodeWriter(Writer):
         """Store all rows that are held. An unfinished episode counts as truncated."""
         with self.log.lock:
             if row := self._last_row():
-                if self._goes_on(row):
+                if self._continues_episode(row):
                     row[self._truncated] = True
                 self._newest = None
                 self._ring.take_episodes(self.log.writes, len(self.log.writes))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlcore_backends import Array, Backend, Shape, is_host_data, to_host, trees
+from rlcore_backends import Array, Backend, Shape, is_host_data, is_tracing, to_host, trees
 
 from .. import _checks
 from .ring.options import Options
@@ -25,7 +25,7 @@ def is_number(value: Any) -> bool:
 
 
 def numpy_dtype(name: str) -> str:
-    """Return the name of the dtype in which NumPy holds one of that `name`."""
+    """Return the NumPy dtype that holds values of the dtype `name`, as NumPy lacks bfloat16."""
     return "float32" if name == "bfloat16" else name
 
 
@@ -64,13 +64,25 @@ def columns(tree: Any) -> Any:
     return rebuild([transposed(value) for value in values])
 
 
+def _from_other_library(value: Any) -> Array:
+    try:
+        return to_host(value)
+    except TypeError as error:
+        if not is_tracing():
+            raise
+        raise TypeError(
+            "a buffer or SumTree cannot take traced arrays; return them from the compiled function "
+            "and pass them outside it, or use replay.pure"
+        ) from error
+
+
 def detach(be: Backend, value: Any) -> Any:
     """Return an array without its gradient, brought over from any other library or device."""
     if not be.owns(value):
         if type(value) is list and value and not is_host_data(value[0]):
             items = [detach(be, x) for x in value]
             return be.xp.stack([be.asarray(x) for x in items]) if be.owns(value[0]) else items
-        return value if is_host_data(value) else to_host(value)
+        return value if is_host_data(value) else _from_other_library(value)
     value = be.stop_gradient(value)
     return value if be.device is None else be.move(value)
 
@@ -138,7 +150,10 @@ def check_td_errors(be: Backend, options: Options, name: str, value: Any, shape:
 
 
 class SafeInputs(NamedTuple):
-    """Host values that `check_array` cannot refuse for one step, so that `add` need not ask it."""
+    """The host values that are always valid for one field, so that `add` can skip `check_array`.
+
+    They are scalars of `scalar_types`, Python ints in `ints`, and arrays of `shape` and `dtypes`.
+    """
 
     scalar_types: frozenset[type]
     ints: range

@@ -21,11 +21,12 @@ from .ring import Batch, Request
 from .store import EpochReader
 from .stream import DrawStream, given_key
 
-_EPOCH_BYTES = 1 << 20  # gathered at once, on the host: enough to repay the calls, and in cache
+# An epoch on the host gathers this much at once: enough to repay the calls, and still in cache.
+_EPOCH_BYTES = 1 << 20
 
 
 class LocalReplay(RingWriter):
-    """The steps of a local buffer."""
+    """The engine of a local buffer: the writes of `RingWriter`, and all reads."""
 
     def writer(self) -> EpisodeWriter:
         return EpisodeWriter(self)
@@ -35,9 +36,9 @@ class LocalReplay(RingWriter):
         options = self.options
         with self.log.lock:
             if options.shares_cursor and not self._captured:
-                added, waiting = self._added, self.log.waiting()
-                if waiting is not None and added == self._added:
-                    return min((added + waiting) * options.envs, options.slots)
+                added, pending = self._added, self.log.count_pending()
+                if pending is not None and added == self._added:  # or a signal handler flushed
+                    return min((added + pending) * options.envs, options.slots)
             return self.read_number(ring.size)
 
     def has_overwritten(self) -> bool:
@@ -62,7 +63,7 @@ class LocalReplay(RingWriter):
         return key
 
     def key_from(self, rng: Any) -> Array:
-        """Like `key`, from a caller's `rng`."""
+        """Return the key of a caller's `rng`, on the storage's backend."""
         placement, key = self.placement, given_key(rng)
         be, checker = placement.storage, placement.checker(key)
         if placement.launches_eagerly and be.is_capturing():
@@ -82,7 +83,7 @@ class LocalReplay(RingWriter):
         compute_reward: Any = None,
         **settings: Any,
     ) -> Any:
-        """Draw with what `key` or `key_from` has given. The caller holds the log's lock."""
+        """Draw `request` with a key from `key` or `key_from`. The caller holds the log's lock."""
         options, placement = self.options, self.placement
         be = placement.storage
         if request.hindsight is not None and self.schema is not None:
@@ -91,9 +92,9 @@ class LocalReplay(RingWriter):
 
         def draw() -> Any:
             state = self.state
-            # One step may have been added and yet left out, as a reset step.
-            in_doubt = self._added < 2 and not self._captured
-            if state is None or (in_doubt and not int(ring.size(be, state))):
+            # The only step so far may have been a reset step, which is not stored.
+            may_be_empty = self._added < 2 and not self._captured
+            if state is None or (may_be_empty and not int(ring.size(be, state))):
                 raise ValueError("the buffer must hold a step to sample, but is empty; check len()")
             if options.priority_can_be_zero and not (placement.on_accelerator or state.tree[0] > 0):
                 raise ValueError(
@@ -110,10 +111,10 @@ class LocalReplay(RingWriter):
             drawn = with_new_rewards(be, drawn, lambda *x: compute_reward(*placement.to_results(x)))
         return placement.to_results(drawn)
 
-    def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
+    def check_boundaries(self, key: Array, request: Request, drawn: Any) -> None:
         if request.length:
-            super().check_joins(key, request, drawn)
-        else:  # a batch does not show which steps it has joined
+            super().check_boundaries(key, request, drawn)
+        else:  # a `Batch` hides the steps inside its sums, so check windows of two steps
             self._check_windows(lambda: self.sample(key, 0.0, Request(request.batch_size, 2)))
 
     def stored_ids(self) -> Array:
@@ -132,7 +133,7 @@ class LocalReplay(RingWriter):
     def _read_ids(
         self, function: Callable[..., Any], ids: Any, *operands: Any, **static: Any
     ) -> Any:
-        """Return what a function of the ring reads for `ids`, unless it marks any as stale."""
+        """Return ``function(be, state, ids, *operands)``, and raise if its NaNs mark a stale id."""
         placement = self.placement
         checker = placement.checker(ids)
         with checker.scope():
@@ -174,8 +175,8 @@ class LocalReplay(RingWriter):
             """While nothing is being written, gather several batches at once on the host."""
             nonlocal last_version
             schema: Any = self.schema
-            is_quiet = log.version == last_version and not log.writes
-            gathers_ahead = is_quiet and placement.is_numpy(placement.storage)
+            is_unchanged = log.version == last_version and not log.writes
+            gathers_ahead = is_unchanged and placement.is_numpy(placement.storage)
             count = max(1, _EPOCH_BYTES // (bytes_of(schema.fields) * size)) if gathers_ahead else 1
             ids = ids[: count * size]
             batches, last_version = self._read(functools.partial(get, ids))
@@ -198,12 +199,12 @@ class LocalReplay(RingWriter):
         self._read(write)
 
     def load(self, saved: SavedBuffer) -> None:
-        """Take the steps of a saved buffer, before any other use."""
+        """Fill this new, unused buffer with the steps of a saved one."""
         if saved.has_steps:
             schema = saved.checked_schema().narrowed_for(self.placement.results)
             self.state = saved.load(self.placement.storage, schema, self.directory)
             self._added = saved.steps_held
-            self._adopt(schema)
+            self._set_schema(schema)
 
 
 def _split(tree: Any, length: int, size: int) -> Iterator[Any]:

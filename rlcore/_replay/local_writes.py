@@ -32,14 +32,18 @@ _Part = tuple[Callable[..., Change], tuple[Any, ...], int]
 
 
 class RingWriter(Store):
-    """Half of a `LocalReplay`. `state` is None before any step, and is whole only in `log.read`."""
+    """The writing half of a `LocalReplay`.
+
+    `state` is None before the first step. Read it only within `log.read`, which first finishes any
+    write that is pending or half applied.
+    """
 
     def __init__(self, options: Options, placement: Placement, directory: Path | None) -> None:
         super().__init__(options, placement, placement.new_log())
         self.directory = directory
         self.state: Any = None
         self._direct: DirectWriter | None = None
-        # The steps that each environment has added since `clear`. A load starts from those held.
+        # How many steps each environment has added since `clear`. A load sets it to those stored.
         self._added = 0
         self._shares_files = False  # with the process that forked this one
         if directory is not None:
@@ -55,6 +59,7 @@ class RingWriter(Store):
                 self.log.lock.release()
 
     def _leave_files_to_parent(self) -> None:
+        """In a forked child, stop writing to the mapped files, which the parent shares."""
         self.log.forget_unplanned()
         if self.state is not None or self.log.writes:
             self._shares_files, self._most_pending = True, 0
@@ -65,11 +70,14 @@ class RingWriter(Store):
                 "a forked process cannot write to a buffer with a directory, as it would overwrite "
                 "its parent's steps; write in the parent, or to a copy.deepcopy of the buffer"
             )
-        if not self.log.flushes:  # a handler's flush would make no room
+        if not self.log.flushes:  # a flush inside a signal handler would not shorten the log
             self.log.flush()
 
     def _plan(self, be: Backend, parts: list[_Part], schema: Any = None) -> Apply:
-        """Plan writes to the ring. Only the last of them may change ids or priorities."""
+        """Plan `parts` as one write. Only the last part may change ids or priorities.
+
+        `schema` is needed to allocate the ring, if this is the first write.
+        """
         static, start = {"options": self.options}, self.state
         if start is None:
             if schema is None:
@@ -85,7 +93,7 @@ class RingWriter(Store):
             state = start._replace(**changes[-1].counters) if changes else start
             changes.append(be.run(plan, (state, *operands), static))
             added += count
-        if self.log.flushes > 1:  # a handler's write is replayed after the handler has returned
+        if self.log.flushes > 1:  # in a signal handler, whose write is replayed after it returns
             changes = trees.map(lambda x: be.xp.asarray(x, copy=True), changes)
 
         def apply() -> None:
@@ -94,29 +102,30 @@ class RingWriter(Store):
                 if self._shares_files:  # the parent writes these steps, and may since have moved on
                     change = change._replace(steps=())
                 state = be.update(apply_change, (state, change), static)
-            self._keep(state, added, schema)
+            self._set_state(state, added, schema)
 
         return apply
 
     def _write_each(self, be: Backend, parts: list[_Part], start: ring.State, schema: Any) -> None:
         """Plan and apply each part as one program. The `WorkerLog` lets nothing interrupt this."""
         if not parts:  # the ring has only been allocated
-            self._keep(self.state or start, self._added, schema)
+            self._set_state(self.state or start, self._added, schema)
         while parts:
             plan, operands, count = parts[0]
             state = ring.write(be, self.state or start, *operands, plan=plan, options=self.options)
-            self._keep(state, self._added + count, schema)
+            self._set_state(state, self._added + count, schema)
             del parts[0]
 
-    def _keep(self, state: ring.State, added: int, schema: Any) -> None:
+    def _set_state(self, state: ring.State, added: int, schema: Any) -> None:
+        """Make `state` the current one, after a write."""
         if self.placement.launches_eagerly and self.state is not None:
             be = self.placement.storage
             self._captured = self._captured or be.is_capturing()
-            if self._captured:  # a graph knows each array by its address
+            if self._captured:  # a CUDA graph refers to each array by its address
                 state = ring.with_counters_in_place(be, self.state, state)
         self.state, self._added = state, added
         if self.schema is None:
-            self._adopt(schema)
+            self._set_schema(schema)
 
     def _plan_steps(
         self, schema: Schema, checker: Backend, steps: Step, td_errors: Array, new_episode: bool
@@ -128,23 +137,23 @@ class RingWriter(Store):
         runs = [(steps, td_errors)]
         if be.donates:  # lengths that are powers of two bound the number of compilations
             most = max(1, _MOST_BYTES_AT_ONCE // (bytes_of(schema.fields) * self.options.envs))
-            runs = [_during(span, runs[0]) for span in _powers_of_two(count, most)]
+            runs = [_time_slice(span, runs[0]) for span in _powers_of_two(count, most)]
         for run in runs:
             operands = self.placement.to_storage(be, checker, run)
             parts.append((ring.plan_steps, operands, run[0].reward.shape[0]))
         return self._plan(be, parts, schema)
 
-    def _adopt(self, schema: Schema) -> None:
+    def _set_schema(self, schema: Schema) -> None:
         if self.placement.is_numpy(self.placement.storage):
             self._direct = DirectWriter(schema, self.state)
-        super()._adopt(schema)
+        super()._set_schema(schema)
 
     def _plan_rows(self, rows: list[Row]) -> Apply:
-        if self._direct is None or not self._direct.takes(self.state, rows):
+        if self._direct is None or not self._direct.accepts(self.state, rows):
             return Store._plan_rows(self, rows)  # `self` is a proxy, which `super` would refuse
         store = self._direct.plan_rows(self.placement.storage, self.state, rows)
         added = self._added + len(rows)
-        return lambda: self._keep(store(not self._shares_files), added, None)
+        return lambda: self._set_state(store(not self._shares_files), added, None)
 
     def _plan_truncation(self, envs: Array) -> Apply:
         be = self.placement.storage
@@ -180,7 +189,7 @@ class RingWriter(Store):
             if newest is None or not (newest[places.terminated] or newest[places.truncated]):
                 self._truncate(np.ones(1, bool))
             with contextlib.suppress(IndexError):  # a signal handler has moved them already
-                # All of this line runs in C, so no handler can come between two rows.
+                # All of this line runs in C, so no signal handler can come between two rows.
                 log.writes.extend(itertools.islice(iter(writes.popleft, None), count))
                 self._newest = log.writes[-1][1]
 
@@ -259,5 +268,5 @@ def _powers_of_two(count: int, most: int) -> list[slice]:
     return spans
 
 
-def _during(span: slice, tree: Any) -> Any:
+def _time_slice(span: slice, tree: Any) -> Any:
     return trees.map(lambda x: x[span, ...], tree)

@@ -1,8 +1,9 @@
 """How a write survives Ctrl-C, a signal handler that uses the buffer, and `fork`.
 
 A write becomes visible in one step, by joining a list. Whoever reads first applies all the writes
-in that list, in order. There are two ways to make that safe, and a class for each. Neither touches
-the program's signal handlers.
+in that list, in order. `WriteLog` makes that safe by repeating a write that was interrupted, and
+`WorkerLog` by running it on a thread where nothing interrupts it. Neither touches the program's
+signal handlers. Below, "handler" always means a signal handler.
 """
 
 import functools
@@ -14,7 +15,7 @@ from .._threads import Result, after_fork, start_worker, uninterrupted
 
 #: Changes the storage.
 Apply = Callable[[], None]
-#: Given the items of consecutive writes, works out their change, and changes nothing yet.
+#: Given the items of consecutive writes, returns the `Apply` for all of them. It changes nothing.
 Plan = Callable[[list[Any]], Apply]
 #: An entry of the log: ``(plan, item, outcomes)``. `outcomes` is empty until the write is planned,
 #: and then has the number of writes that were planned together, with their `Apply`. If a handler
@@ -37,10 +38,10 @@ class WriteLog:
     def __init__(self) -> None:
         self.writes: list[Write] = []
         self.version = 0  # counts the changes to the storage
-        self._unlock()
-        after_fork(self, type(self)._unlock)
+        self._reset_locks()
+        after_fork(self, type(self)._reset_locks)
 
-    def _unlock(self) -> None:
+    def _reset_locks(self) -> None:
         self.lock = threading.RLock()
         #: The flushes under way. Any beyond the first is a signal handler's.
         self.flushes = 0
@@ -55,7 +56,7 @@ class WriteLog:
         self.writes.append((lambda _: plan(), None, []))
 
     def commit(self, plan: Callable[[], Apply]) -> None:
-        """Apply a write now. If this raises, all of it has happened or none."""
+        """Apply a write now. If this raises, the write has happened either whole or not at all."""
         outcomes: list[tuple[int, Apply]] = []
         self.flush()
         try:
@@ -66,20 +67,21 @@ class WriteLog:
             self.flush()  # before the caller can change the arrays that the write reads
             raise
 
-    def waiting(self) -> int | None:
-        """Count the appended writes that have not begun, or return None if there are others."""
+    def count_pending(self) -> int | None:
+        """Count the pending steps. Return None if the first write is planned, or is no step."""
         for _, item, outcomes in self.writes[:1]:
             if item is None or outcomes:
                 return None
         return len(self.writes)
 
     def forget_unplanned(self) -> None:
-        """Keep only the writes that may be half applied."""
+        """Drop the writes that have not been planned, and keep those that may be half applied."""
         for _, _, outcomes in self.writes[:1]:
             count, _ = outcomes[0] if outcomes else (0, None)
             del self.writes[count:]
 
     def _plan(self, start: int) -> tuple[int, Apply]:
+        """Plan, only once, the write at `start` and those after it that share its `Plan`."""
         plan, item, outcomes = self.writes[start]
         if not outcomes:
             items = [item]
@@ -107,13 +109,13 @@ class WriteLog:
                     start += count
                 else:
                     del self.writes[:count]
-            self.flushes = interrupted  # not in a `finally`, whose own line is unprotected
+            self.flushes = interrupted  # not in a `finally`, which Ctrl-C could interrupt
         except BaseException:
             self.flushes = interrupted
             raise
 
     def read(self, function: Callable[[], Result]) -> Result:
-        """Return ``function()`` after all writes. It starts again if a handler writes meanwhile."""
+        """Return ``function()`` after all writes. Retry if a signal handler writes meanwhile."""
         while True:
             self.flush()
             version = self.version
@@ -136,9 +138,10 @@ class WorkerLog(WriteLog):
         self._carry_settings = carry_settings
         start_worker()  # now, since a save at exit is too late to start a thread
 
-    def _unlock(self) -> None:
-        super()._unlock()
-        self._busy = threading.RLock()  # the worker goes on when Ctrl-C makes its caller let go
+    def _reset_locks(self) -> None:
+        super()._reset_locks()
+        # The worker needs a lock of its own: it keeps running after Ctrl-C has released `lock`.
+        self._busy = threading.RLock()
 
     def commit(self, plan: Callable[[], Apply]) -> None:
         """Apply a write now. If it fails, the rest is dropped, or each later read would fail."""

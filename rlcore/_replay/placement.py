@@ -21,24 +21,24 @@ class Placement:
     def __init__(
         self, backend: Any, device: Any, sample_device: Any = None, *, on_host: bool = False
     ) -> None:
-        self._asked = self.results = choose(backend, device)
+        self._requested = self.results = choose(backend, device)
         if sample_device is not None:
             try:
-                self.results = self._asked.on(self._asked.find_device(sample_device), True)
+                self.results = self._requested.on(self._requested.find_device(sample_device), True)
             except ValueError as error:
                 raise ValueError(f"sample_device is not usable: {error}") from None
-        if on_host and device is not None and self._asked.platform != "cpu":
+        if on_host and device is not None and self._requested.platform != "cpu":
             raise ValueError(
                 f"directory keeps steps on the host, got device={device!r}; use sample_device"
             )
-        self._in_numpy = on_host or self._asked.wraps_host_memory
+        self._in_numpy = on_host or self._requested.wraps_host_memory
         self._converts_results = (
             not self.is_numpy(self.results) if self._in_numpy else sample_device is not None
         )
-        self.on_accelerator = not self._in_numpy and self._asked.platform not in ("cpu", None)
+        self.on_accelerator = not self._in_numpy and self._requested.platform not in ("cpu", None)
         #: Whether each operation on the storage is a launch on a GPU, which a graph may capture.
-        self.launches_eagerly = self._asked.platform == "cuda" and not (
-            on_host or self._asked.compiles
+        self.launches_eagerly = self._requested.platform == "cuda" and not (
+            on_host or self._requested.compiles
         )
 
     @staticmethod
@@ -48,18 +48,23 @@ class Placement:
     @property
     def storage(self) -> Backend:
         """The storage's backend, with the calling thread's kernel setting."""
-        return host() if self._in_numpy else self._asked.on(self._asked.device, kernels_enabled())
+        return (
+            host()
+            if self._in_numpy
+            else self._requested.on(self._requested.device, kernels_enabled())
+        )
 
     def new_log(self) -> WriteLog:
         """Return the kind of log that makes writes to this storage safe to interrupt."""
         return WorkerLog(self._carry_settings) if self.storage.donates else WriteLog()
 
     def _carry_settings(self, function: Callable[[], Any]) -> Callable[[], Any]:
-        return use_kernels(kernels_enabled())(self._asked.with_settings(function))
+        """Wrap `function` so that the worker thread runs it with the calling thread's settings."""
+        return use_kernels(kernels_enabled())(self._requested.with_settings(function))
 
     def checker(self, *inputs: Any) -> Backend:
-        """Return the backend on which to check `inputs`: NumPy, or the storage's if it has any."""
-        if self.on_accelerator and any(map(self._asked.owns, trees.leaves(inputs, is_value))):
+        """Return the backend to check `inputs` on: the storage's if any is on a GPU, or NumPy."""
+        if self.on_accelerator and any(map(self._requested.owns, trees.leaves(inputs, is_value))):
             return self.storage
         return HOST
 
@@ -68,7 +73,7 @@ class Placement:
         return tree if self.is_numpy(checker) == self.is_numpy(be) else trees.map(be.operand, tree)
 
     def to_results(self, tree: Any) -> Any:
-        """Hand out new arrays that were read from the storage."""
+        """Convert arrays just read from the storage to the library and device of results."""
         if not self._converts_results:
             return tree
         return trees.map(self.results.adopt if self._in_numpy else self.results.move, tree)
@@ -79,11 +84,11 @@ class Placement:
         def device_name(be: Backend) -> str | None:
             return None if be.device is None or not be.platform else str(be.device)
 
-        asked = self._asked
+        requested = self._requested
         return {
-            "backend": asked.name if asked.platform else (asked.name,),
-            "device": device_name(asked),
-            "sample_device": None if self.results is asked else device_name(self.results),
+            "backend": requested.name if requested.platform else (requested.name,),
+            "device": device_name(requested),
+            "sample_device": None if self.results is requested else device_name(self.results),
         }
 
     @staticmethod

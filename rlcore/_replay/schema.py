@@ -44,7 +44,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def warn_of_splice() -> None:
+def warn_of_missing_boundary() -> None:
     warn(
         "a step's obs is not the previous step's next_obs, though no flag ended that episode, so "
         "n-step returns and sequences join unrelated steps. Pass truncated=True on the last step "
@@ -57,7 +57,7 @@ def _name(path: trees.Path) -> str:
 
 
 def _has_gaps(final_obs: Any, axes: int) -> bool:
-    """Say whether `final_obs` may hold None, within its first `axes` axes."""
+    """Say whether `final_obs` is a list or object array with room for None in its first `axes`."""
     if isinstance(final_obs, list) and axes:
         return any(x is None or _has_gaps(x, axes - 1) for x in final_obs)
     return isinstance(final_obs, np.ndarray) and final_obs.dtype == object
@@ -105,7 +105,7 @@ class Schema:
         self.options, self.fields = options, Step(obs, action, reward, obs, flag, flag, extras)
         self._paths, self._leaves, self._rebuild = trees.flatten(self.fields)
         self._is_flat = isinstance(obs, Field) and isinstance(action, Field) and not extras
-        #: For each array, its place in a `Row`.
+        #: A `Step` that has, for each array, its index in a `Row`.
         self.places: Step = self._rebuild(range(len(self._leaves)))
 
     @classmethod
@@ -133,6 +133,8 @@ class Schema:
 
     @classmethod
     def of_state(cls, be: Backend, options: Options, state: State) -> Self:
+        """Return the schema that the arrays of a pure `state` imply."""
+
         def whole(stacking: Stacking, frame: Field) -> Field:
             return Field(stacking.whole_shape(frame.shape), frame.dtype)
 
@@ -143,7 +145,10 @@ class Schema:
         return cls(options, map_shared(options, whole, frames), action, extras)
 
     def narrowed_for(self, be: Backend, *, through_numpy: bool = True) -> Self:
-        """Return this schema in the dtypes that `be` has, and by default NumPy too."""
+        """Return this schema with each dtype replaced by the nearest that `be` has.
+
+        With `through_numpy`, steps pass through NumPy on their way in, so bfloat16 becomes float32.
+        """
 
         def narrowed(field: Field) -> Field:
             name = numpy_dtype(field.dtype) if through_numpy else field.dtype
@@ -153,7 +158,7 @@ class Schema:
         return type(self)(self.options, fields.obs, fields.action, fields.extras)
 
     def _values(self, places: Any, given: Any, *root: str) -> list[Any]:
-        """Return what a user has `given` for each of `places`."""
+        """Return the value that the user's tree `given` has for each leaf of `places`."""
         try:
             return trees.leaves_like(places, given)
         except trees.MismatchError as error:
@@ -231,7 +236,7 @@ class Schema:
 
     @np.errstate(all="ignore")
     def stack(self, rows: list[Row]) -> tuple[Step, Array]:
-        """Return rows, which all have TD errors or none, as `check` would."""
+        """Stack `rows` into what `check` returns. All of them have a TD error, or none has."""
         axes, by_leaf, arrays = (len(rows), self.options.envs), list(zip(*rows, strict=True)), []
         for column, field, safe in zip(by_leaf, self._leaves, self._safe_inputs, strict=False):
             if safe.shape:
@@ -243,7 +248,7 @@ class Schema:
         return self._rebuild(arrays), np.array(by_leaf[-1]).reshape(axes) if has_errors else None
 
     def rows(self, steps: Step, td_errors: Array = None, start: int = 0) -> list[Row]:
-        """The inverse of `stack`, from time `start` on."""
+        """Split checked steps into rows, from time `start` on. This is the inverse of `stack`."""
         by_leaf = []
         for x, to in zip(trees.leaves(steps), self._safe_inputs, strict=True):
             x = x[start:].astype(to.stored_dtype, copy=False)
@@ -271,7 +276,7 @@ class Schema:
         return {name: writable[name] for name in fields}
 
     def rewritten_values(self, fields: dict[str, Any]) -> list[Any]:
-        """Return what the keywords of `update` give for each array. A number stands for a tree."""
+        """Return a value for each array that `update` overwrites. A number may fill a tree."""
         values = []
         for name, places in self._rewritten_places(fields).items():
             if is_number(given := fields[name]):
@@ -324,7 +329,7 @@ class Schema:
         )
 
     def check_breaks(self, be: Backend, breaks: Breaks) -> bool:
-        """Refuse steps whose frames cannot be shared. Otherwise say whether any `obs` jumps."""
+        """Raise if steps cannot share frames. Otherwise say whether `breaks` has any `jumps`."""
         jumps, bad_stacks = be.known(breaks.jumps), be.known(breaks.bad_stacks)
         if jumps is None or bad_stacks is None or not self.options.history:
             return jumps is not None and bool(jumps.any())

@@ -1,4 +1,4 @@
-"""What the engines of local and distributed buffers share, beside being writers."""
+"""What the engines of local and distributed buffers share: committing writes, and epochs."""
 
 import abc
 import dataclasses
@@ -19,11 +19,11 @@ from .schema import Row, Schema
 from .stream import DrawStream
 from .writer import Writer
 
-#: Takes ids and a batch size. Yields one or more of their first batches, or none if it meets a step
-#: that is no longer stored.
+#: Given ids and a batch size, yields the batches of a prefix of the ids: at least one batch, or
+#: none if that prefix has a step that is no longer stored.
 EpochReader = Callable[[Array, int], Iterator[Batch]]
 
-_BATCHES_AHEAD = 256  # in which an epoch looks for overwritten steps, once it has met one
+_BATCHES_AHEAD = 256  # once an epoch meets a stale id, it filters this many batches' ids
 
 
 class Store(Writer):
@@ -77,7 +77,7 @@ class Store(Writer):
         self.log.commit(lambda: self._plan_truncation(envs))
 
     def key(self, stream: DrawStream, index: int) -> Array:
-        """Return the key of a draw, where the subclass's `sample` takes it."""
+        """Return the key of draw number `index`, on the backend where `sample` needs it."""
         return stream.key_of_draw(index)
 
     def epoch(self, key: Array, batch_size: int, drop_last: bool) -> Iterator[Batch]:
@@ -90,6 +90,7 @@ class Store(Writer):
     def _batches(
         self, read: EpochReader, ids: Array, size: int, drop_last: bool
     ) -> Iterator[Batch]:
+        """Yield the batches of `ids` in order, without the steps that are overwritten meanwhile."""
         while wanted := len(ids) // size * size if drop_last else len(ids):
             taken = 0
             for batch in read(ids[:wanted], size):
@@ -102,18 +103,18 @@ class Store(Writer):
                 ids[taken : len(ahead)] = kept
             ids = ids[taken:]
 
-    def check_joins(self, key: Array, request: Request, drawn: Any) -> None:
-        """Warn if what was `drawn` with `key` may have joined unrelated steps."""
+    def check_boundaries(self, key: Array, request: Request, drawn: Any) -> None:
+        """Warn if the windows or sums `drawn` with `key` may span a missing episode boundary."""
         if request.length:
             self._check_windows(lambda: drawn)
 
     def _check_windows(self, windows_of: Callable[[], Sequences]) -> None:
-        """Warn of windows that join unrelated steps, where writes do not look for them."""
+        """Now and then, look for a missing episode boundary in drawn windows, if writes do not."""
         self._window_draws += 1
         is_due = self._window_draws.bit_count() == 1  # draws 1, 2, 4, 8 and so on, to cost little
-        if not is_due or self._watches_episodes or self._has_warned:
+        if not is_due or self._checks_continuity or self._has_warned:
             return
-        if self.placement.results.platform not in ("cpu", None):  # reading them would wait for it
+        if self.placement.results.platform not in ("cpu", None):  # reading would wait for a GPU
             return
         obs, _, _, next_obs, _, terminated, truncated, valid, *_ = trees.map(to_host, windows_of())
         steps = Step(obs, None, None, next_obs, terminated | ~valid, truncated, {})
@@ -121,4 +122,4 @@ class Store(Writer):
         if trees.leaves(obs) and np.any(
             find_breaks(HOST, None, steps, options=options).jumps & valid
         ):
-            self._warn_of_splice()
+            self._warn_of_missing_boundary()

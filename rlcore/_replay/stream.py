@@ -55,7 +55,7 @@ class _GpuKeys:
         )
 
     def at(self, be: Backend, index: int, capturing: bool) -> Array:
-        """Return the key of number `index`, or once a graph has captured a draw, the next one."""
+        """Return key number `index`, or once a graph has captured a draw, the GPU's next key."""
         if self._first_captured is None and capturing:
             self._first_captured = index
         if self._first_captured is not None:
@@ -79,12 +79,14 @@ class _GpuKeys:
 
 @dataclasses.dataclass
 class DrawStream:
-    """The key and the beta of each draw. Both follow from `draws`, so they move on in one step."""
+    """The key and the beta of each draw. Both follow from `draws`, and so advance together."""
 
     generator: Generator
     schedule: Any = None  # a `BetaSchedule`, for a prioritized buffer
     draws: int = 0
-    other_keys: int = 0  # keys that went to anything but a draw, less draws that needed none
+    # The next key is number `draws + other_keys`. This counts the keys spent on epochs and seeds,
+    # minus the draws that used a caller's `rng`.
+    other_keys: int = 0
     gpu_keys: _GpuKeys | None = None
 
     @classmethod
@@ -116,7 +118,7 @@ class DrawStream:
         return int.from_bytes(self.spend_key(DrawStream.key_of_draw).tobytes(), "little")
 
     def advance_beta(self) -> None:
-        """Count a draw that had a key of its own."""
+        """Move beta on for a draw that used the caller's `rng`, and keep the next key as it is."""
         if self.schedule is not None and self.schedule.steps is not None:
             self.draws, self.other_keys = self.draws + 1, self.other_keys - 1
 

@@ -1,4 +1,4 @@
-"""The way in for steps: they are checked, and then join the log."""
+"""Taking steps in: they are checked, and then appended to the log."""
 
 import abc
 from typing import Any
@@ -13,13 +13,13 @@ from .log import Plan
 from .memory import bytes_of
 from .placement import Placement
 from .ring import Options, Step, Tail, find_breaks
-from .schema import Row, Schema, warn, warn_of_splice
+from .schema import Row, Schema, warn, warn_of_missing_boundary
 
 _MOST_PENDING_STEPS, _MOST_PENDING_BYTES = 256, 1 << 20
 
 
 def tail_after(schema: Schema, row: Row) -> Tail:
-    """Return where steps leave off, given the last one, unless that is a reset step."""
+    """Return the `Tail` after the step `row`. It is right only if that is not a reset step."""
     step, _ = schema.stack([row])
     done = (step.terminated | step.truncated)[0]
     return Tail(trees.map(lambda x: x[0], step.next_obs), ~done, done)
@@ -42,15 +42,16 @@ class Writer(abc.ABC):
         self._most_pending = 0
         #: Whether a CUDA graph has captured a use of the buffer. Replaying it runs no Python.
         self._captured = False
-        self._watches_episodes = bool(options.history or options.n_step > 1)
+        #: Whether each write checks that its `obs` is the previous `next_obs`.
+        self._checks_continuity = bool(options.history or options.n_step > 1)
         self._has_warned = False
         self._newest: Row | None = None  # the last step added, if it is at hand on the host
-        self._obs_places: list[tuple[int, int]] = []  # in a row, of each array of obs and next_obs
+        self._obs_places: list[tuple[int, int]] = []  # pairs of obs and next_obs indices in a `Row`
         self._reused_obs: tuple[Array, bytes] = None, b""
 
     @abc.abstractmethod
     def _before_writing(self) -> None:
-        """Make room in the log, and raise if no steps can be taken. `add` calls it now and then."""
+        """Make room in the log, and raise if writing is impossible. `add` mostly skips this."""
 
     @abc.abstractmethod
     def _store_steps(
@@ -64,13 +65,17 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def _stored_tail(self) -> Tail | None:
-        """Return, on the host, where this writer's steps so far leave off."""
+        """Return, on the host, the `Tail` after all of this writer's steps, if it has any."""
 
-    def _claim(self, schema: Schema) -> bool:
-        """Say whether the first step's `schema` stands. If not, adopt another writer's."""
+    def _propose_schema(self, schema: Schema) -> bool:
+        """Propose the first step's `schema`, and say whether to store the step with it.
+
+        If not, this has set `self.schema` to the buffer's, against which to check the step again.
+        """
         return True
 
-    def _adopt(self, schema: Schema) -> None:
+    def _set_schema(self, schema: Schema) -> None:
+        """Fix the schema, and what follows from it."""
         fitting = _MOST_PENDING_BYTES // (bytes_of(schema.fields) * self.options.envs)
         # A power of two, as JAX compiles for each number of steps.
         self._most_pending = 1 << max(1, min(_MOST_PENDING_STEPS, fitting)).bit_length() - 1
@@ -94,10 +99,10 @@ class Writer(abc.ABC):
                         self._commit(checker, Step(*step), final_obs, td_error, options.env_shape)
                     return
             row = schema.copy(step, final_obs, td_error)
-            if self._watches_episodes:
-                if not self._plainly_continues(schema, row):
+            if self._checks_continuity:
+                if not self._continues_bytewise(schema, row):
                     self._check_episodes(schema, schema.stack([row])[0], new_episode=False)
-                self._newest = None  # so that Ctrl-C cannot leave it naming the step before
+                self._newest = None  # or Ctrl-C below could leave the previous step here
             log.append(self._row_plans[td_error is None], row)
             self._newest = row
 
@@ -155,18 +160,21 @@ class Writer(abc.ABC):
         if 0 in lead:
             return
         newest = None
-        if self._watches_episodes and self.placement.is_numpy(checker):
+        if self._checks_continuity and self.placement.is_numpy(checker):
             self._check_episodes(schema, steps, new_episode)
             (newest,) = schema.rows(steps, start=-1)
-        if self.schema is None and not self._claim(schema):
+        if self.schema is None and not self._propose_schema(schema):
             self._commit(checker, step, final_obs, td_error, lead, new_episode)
             return
         self._newest = None
         self._store_steps(schema, checker, steps, td_errors, new_episode)
         self._newest = newest
 
-    def _plainly_continues(self, schema: Schema, row: Row) -> bool:
-        """Say whether comparing bytes shows that `_check_episodes` would find nothing."""
+    def _continues_bytewise(self, schema: Schema, row: Row) -> bool:
+        """Say whether, byte for byte, `row` continues the newest step or follows an episode's end.
+
+        If so, the slower `_check_episodes` would find nothing.
+        """
         newest, places = self._newest, schema.places
         if newest is None or self.options.history > 1:
             return False
@@ -193,20 +201,20 @@ class Writer(abc.ABC):
         if newest is not None and not new_episode:
             tail = tail_after(schema, newest)
         breaks = find_breaks(HOST, tail, steps, options=options)
-        in_doubt = tail is None or breaks.jumps.any() or breaks.bad_stacks.any()
-        if options.history and in_doubt and not new_episode:
+        needs_stored_tail = tail is None or breaks.jumps.any() or breaks.bad_stacks.any()
+        if options.history and needs_stored_tail and not new_episode:
             # The newest row does not tell whether it was a reset step, but the storage does.
             breaks = find_breaks(HOST, self._stored_tail(), steps, options=options)
         if schema.check_breaks(HOST, breaks):
-            self._warn_of_splice()
+            self._warn_of_missing_boundary()
 
-    def _warn_of_splice(self) -> None:
+    def _warn_of_missing_boundary(self) -> None:
         if not self._has_warned:
-            warn_of_splice()  # first: where warnings are errors, each such step is refused
-            self._has_warned, self._watches_episodes = True, bool(self.options.history)
+            warn_of_missing_boundary()  # first, so that if it raises, the next such step raises too
+            self._has_warned, self._checks_continuity = True, bool(self.options.history)
 
     def _warn_of_reused_obs(self, obs: Any) -> None:
-        """Warn of an environment that overwrites its array, given one that is both observations."""
+        """Warn if the environment overwrites `obs`, which was also passed as `next_obs`."""
         first = next(iter(trees.leaves(obs, is_value)), None)
         if isinstance(first, np.ndarray):
             earlier, content = self._reused_obs

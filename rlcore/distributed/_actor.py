@@ -1,4 +1,4 @@
-"""The actor: one ring on NumPy, and the messages that it answers."""
+"""The Ray actor of one shard: a ring in NumPy, and the messages that it answers."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from .._primitives.tree import first_leaf
 from .._replay import BetaSchedule, DrawStream, LocalReplay, Placement, files, ring
 from . import _records
 from ._cluster import Notes
-from ._links import LooseEnds, along_links, linked_schema, with_links, without_links
+from ._links import UnfinishedEpisodes, along_links, linked_schema, with_links, without_links
 from ._rate import Balance, RateLimit
 
 Reply = list[Any]  # a status and a result; Ray packs lists, but pickles tuples
@@ -24,7 +24,7 @@ Reply = list[Any]  # a status and a result; Ray packs lists, but pickles tuples
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """What every process knows of a buffer. `options` are those of the whole."""
+    """The settings that all handles and shards share. `options` are those of the whole buffer."""
 
     options: ring.Options
     shards: int
@@ -34,7 +34,10 @@ class Blueprint:
 
     @functools.cached_property
     def shard_options(self) -> ring.Options:
-        """One ring takes all environments. Only "same_step" still matters there, to frames."""
+        """A shard stores the steps of all environments in one ring, as if there were only one.
+
+        Handles have dealt with autoreset. "same_step" stays, as it changes how stacks are checked.
+        """
         options, same_step = self.options, self.options.autoreset == "same_step"
         return dataclasses.replace(
             options,
@@ -45,19 +48,19 @@ class Blueprint:
 
 
 class Status(NamedTuple):
-    """How a shard stood when it replied."""
+    """A shard's size and priorities, which come with each of its replies."""
 
-    run: int  # drawn at each start of its process; modulo the number of shards, its index
-    origin: str  # what it held at that start, in words
+    run: int  # a random id of this start of its process; `run % shards` is the shard's index
+    origin: str  # what it held at that start, as text for a warning
     size: int = 0
-    is_full: bool = False  # which with shared frames it is before `size` reaches its capacity
+    is_full: bool = False  # with shared frames, this comes before `size` reaches the capacity
     total: float = 0.0  # of its priorities, which are 1 in a uniform buffer
     least: float = 0.0  # its smallest priority, if weights are normalised over the buffer
     highest: float = 1.0  # the largest priority that it has seen
 
 
 class Shard:
-    """Handles check all input, so a shard does not."""
+    """One shard. It checks no input, since the handles have done so."""
 
     def __init__(self, blueprint: Blueprint, index: int, seed: int) -> None:
         self._blueprint, self._options = blueprint, blueprint.shard_options
@@ -65,10 +68,8 @@ class Shard:
             random.SystemRandom().randrange((1 << 31) // blueprint.shards) * blueprint.shards
             + index
         )
-        self._loose_ends, self._origin = (
-            LooseEnds(self._options),
-            "it was never saved, so it is empty",
-        )
+        self._unfinished = UnfinishedEpisodes(self._options)
+        self._origin = "it was never saved, so it is empty"
         self._fields: Any = None
         self._balance = Balance(blueprint.limit)
         self._replay = self._new_replay()
@@ -104,6 +105,7 @@ class Shard:
         return Status(self._run, self._origin, size, is_full, total, least, highest)
 
     def reply(self, result: Any = None) -> Reply:
+        """Attach the status to `result`. As a message by itself, this is a ping."""
         return [list(self._status()), result]
 
     def _share_highest(self, highest: float) -> None:
@@ -112,25 +114,30 @@ class Shard:
             self._state.tree[HIGHEST] = max(self._state.tree[HIGHEST], highest)
 
     def write(self, packed: Array, highest: float) -> Reply:
+        """Store packed `Sent` steps. `highest` is the largest priority that the sender knows."""
         sent = _records.sent_layout(self._known_fields()).unpack(packed)
         steps = with_links(trees.map(lambda x: x[:, None], sent.step))
         if self._state is None:  # allocate first, so that the first steps get `highest` too
             self._replay.start(linked_schema(self._options, self._known_fields()))
         self._share_highest(highest)
         # Steps with TD errors and steps without are stored apart, in their order.
-        unscored = np.isnan(sent.td_error)
-        edges = [0, *np.flatnonzero(unscored[1:] != unscored[:-1]) + 1, len(unscored)]
+        lacks_td_error = np.isnan(sent.td_error)
+        edges = [
+            0,
+            *np.flatnonzero(lacks_td_error[1:] != lacks_td_error[:-1]) + 1,
+            len(lacks_td_error),
+        ]
         for start, stop in itertools.pairwise(edges):
-            td_errors = None if unscored[start] else sent.td_error[start:stop, None]
+            td_errors = None if lacks_td_error[start] else sent.td_error[start:stop, None]
             self._replay.store(
                 trees.map(lambda x, span=slice(start, stop): x[span], steps), td_errors
             )
-        self._loose_ends.link(self._state, sent)
+        self._unfinished.link(self._state, sent)
         return self.reply()
 
     def truncate(self, serials: list[int]) -> Reply:
         if self._state is not None:
-            self._loose_ends.truncate(self._state, serials)
+            self._unfinished.truncate(self._state, serials)
         return self.reply()
 
     def _update(self, packed: bytes, highest: float) -> None:
@@ -145,12 +152,12 @@ class Shard:
         return self.reply()
 
     def draw(self, sizes: list[Any], gamma: float | None, updates: bytes, highest: float) -> Reply:
-        """Apply `updates`, which saves them a message, and draw the `Request` of `sizes`."""
+        """Apply the priority `updates` that came along, and draw ``Request(*sizes)``."""
         self._update(updates, highest)
         if not self._status().total > 0:
             return self.reply(b"")
         request, key = ring.Request(*sizes), self._stream.key_of_draw(self._stream.draws)
-        batch = without_links(self._replay.sample(key, 0.0, request, gamma, around=along_links))
+        batch = without_links(self._replay.sample(key, 0.0, request, gamma, neighbours=along_links))
         self._stream.draws += 1
         if self._options.priority:
             slots = self._options.slots
@@ -159,9 +166,10 @@ class Shard:
         return self.reply(layout.pack(_records.transposed(batch), request.batch_size))
 
     def balance(self, method: str, amount: Any) -> Reply:
+        """Call a method of the rate limit's `Balance`."""
         return self.reply(getattr(self._balance, method)(amount))
 
-    def _own(self, ids: Array) -> Array:
+    def _local_ids(self, ids: Array) -> Array:
         """Return the ids within this shard, with -1 for any from an earlier run."""
         return np.where(ids[:, 1] == self._run, ids[:, 0], np.int32(-1))
 
@@ -172,8 +180,12 @@ class Shard:
         """Reply with the rows of a `Batch`, whose weights are NaN where a step is not stored."""
         if self._state is None:
             return self.reply()
-        static: dict[str, Any] = {"options": self._options, "n_step": n_step, "around": along_links}
-        batch = without_links(ring.get(HOST, self._state, self._own(ids), gamma, **static))
+        static: dict[str, Any] = {
+            "options": self._options,
+            "n_step": n_step,
+            "neighbours": along_links,
+        }
+        batch = without_links(ring.get(HOST, self._state, self._local_ids(ids), gamma, **static))
         layout = _records.drawn_layout(self._known_fields(), ring.Request(len(ids)))
         return self.reply(layout.pack(batch, len(ids)))
 
@@ -181,12 +193,12 @@ class Shard:
         """Reply with priorities, which are 1 in a uniform buffer and NaN for steps not stored."""
         if self._state is None:
             return self.reply()
-        values = ring.priorities(HOST, self._state, self._own(ids), options=self._options)
+        values = ring.priorities(HOST, self._state, self._local_ids(ids), options=self._options)
         return self.reply(values.tobytes())
 
     def rewrite(self, ids: Array, values: dict[str, Any], valid: Array) -> Reply:
         """Write `values` to the steps of `ids`, or with `valid` to the windows that start there."""
-        options, state, ids = self._options, self._state, self._own(ids)
+        options, state, ids = self._options, self._state, self._local_ids(ids)
         if state is not None:
             if valid is not None:
                 window = along_links(HOST, options, state, ids, 0, len(valid))

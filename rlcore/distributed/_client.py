@@ -39,14 +39,17 @@ class Call(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A shard's reply, unpacked."""
+
     status: Status
     result: Any
 
 
 class Client:
-    """Sends messages to the shards. Errors and warnings wait for `report`, between messages.
+    """Sends messages to the shards, and tracks which are up. Errors and warnings wait for `report`.
 
-    `runs` has the `Status.run` of each shard's process that this handle has heard from.
+    `runs` has the `Status.run` of every shard process that this handle has heard from, so a new one
+    reveals a restart. `highest` is the largest priority that any shard has reported.
     """
 
     def __init__(
@@ -56,11 +59,12 @@ class Client:
         self.statuses = [Status(-1, "")] * len(actors)  # the latest heard
         self.highest, self.lost_steps, self.closed = 1.0, 0, False
         self._posted: list[collections.deque[Call]] = [collections.deque() for _ in actors]
-        self._probes: dict[int, Call | None] = {}  # to each shard that is down; None if it is dead
+        # A ping to each shard that is down, or None if Ray will not restart that shard.
+        self._probes: dict[int, Call | None] = {}
         self._warnings: list[str] = []
-        self._losses: collections.Counter[str] = collections.Counter()  # not yet announced
+        self._losses: collections.Counter[str] = collections.Counter()  # steps, by reason
         self._error: BaseException | None = None
-        self._error_announced = False
+        self._warned_of_error = False
 
     def arguments(self) -> tuple[Any, ...]:
         """Return the arguments for another client of the same shards."""
@@ -111,6 +115,7 @@ class Client:
             return None
 
     def _give_up(self, call: Call, reason: str) -> None:
+        """Count `call` as lost and its shard as down, and ping that shard until it answers."""
         if call.shard not in self._probes:
             self._probes[call.shard] = self.call(call.shard, "reply")
             self._warnings.append(
@@ -129,6 +134,7 @@ class Client:
         return bool(ray().wait([call.reference], timeout=0)[0])
 
     def _probe(self, shard: int) -> None:
+        """See whether a shard that is down has answered its ping. Repeat a ping that failed."""
         call, errors = self._probes[shard], ray().exceptions
         if call is None or time.monotonic() - call.sent < _PROBE_SECONDS or not self._ready(call):
             return
@@ -136,11 +142,11 @@ class Client:
             self._record(shard, ray().get(call.reference))
             del self._probes[shard]
         except errors.RayError as error:
-            for_good = isinstance(error, errors.ActorDiedError) and not error.preempted
-            self._probes[shard] = None if for_good else self.call(shard, "reply")
+            is_permanent = isinstance(error, errors.ActorDiedError) and not error.preempted
+            self._probes[shard] = None if is_permanent else self.call(shard, "reply")
 
     def live(self, least: int = 1) -> list[int]:
-        """Return the shards that answer, after waiting for a while if there are too few."""
+        """Return the shards that are up. Wait up to `timeout` for there to be `least` of them."""
         deadline = time.monotonic() + self.timeout
         while True:
             for shard in list(self._probes):
@@ -152,20 +158,21 @@ class Client:
             time.sleep(_PROBE_SECONDS)
 
     def require(self, least: int = 1) -> list[int]:
+        """Like `live`, but raise if there are fewer than `least`."""
         if len(live := self.live(least)) < least:
             raise self.failure()
         return live
 
     def failure(self) -> ConnectionError:
-        """Warn of what led up to it, and return the error for shards that stay down."""
-        self.announce()
+        """Give the queued warnings, and return the error for shards that stay down."""
+        self.emit_warnings()
         return ConnectionError(
             f"shards {sorted(self._probes)} do not answer within timeout={self.timeout:g}. Ray "
             "restarts a shard while the process that made the buffer runs and has not closed it"
         )
 
     def ask(self, method: str, *arguments: Any) -> list[Answer]:
-        """Return the answers of the shards that give one, of which there is at least one."""
+        """Call all shards that are up, and return their answers. Raise if none answers."""
         for _ in range(ATTEMPTS):
             calls = [self.call(shard, method, *arguments) for shard in self.require()]
             if answers := [x for x in map(self.answer, calls) if x is not None]:
@@ -182,7 +189,7 @@ class Client:
         answers = [x for x in map(self.answer, calls) if x is not None]
         if len(answers) < len(calls):
             raise self.failure()
-        self.announce()
+        self.emit_warnings()
         return answers
 
     def post(self, shard: int, method: str, *arguments: Any, steps: int = 0) -> None:
@@ -204,8 +211,8 @@ class Client:
             self._error = self._error or error
         posted.popleft()
 
-    def settle(self, *, wait: bool) -> bool:
-        """Take in confirmations, and say whether all have come."""
+    def read_confirmations(self, *, wait: bool) -> bool:
+        """Read the replies to posted messages, or `wait` for them. Say whether all have come."""
         for posted in self._posted:
             while posted:
                 if wait or self._ready(posted[0]):
@@ -225,11 +232,11 @@ class Client:
         for posted in self._posted:
             posted.clear()
 
-    def announce(self) -> None:
-        """Warn of everything, for a caller that may never call again."""
-        if self._error is not None and not self._error_announced:
+    def emit_warnings(self) -> None:
+        """Give all queued warnings. Warn of a queued error too, as no later call may raise it."""
+        if self._error is not None and not self._warned_of_error:
             self._warnings.append(f"a shard failed to store a write: {self._error!r}")
-            self._error_announced = True
+            self._warned_of_error = True
         while self._losses:
             reason, steps = self._losses.popitem()
             self._warnings.append(f"{steps} steps may be lost ({self.lost_steps} in all): {reason}")
@@ -238,8 +245,8 @@ class Client:
 
     def report(self) -> None:
         """Raise the error that an earlier write met in a shard, or else give any warnings."""
-        error, self._error, self._error_announced = self._error, None, False
+        error, self._error, self._warned_of_error = self._error, None, False
         if error is not None:
             error.add_note("A shard raised this for an earlier write, whose steps are lost.")
             raise error
-        self.announce()
+        self.emit_warnings()

@@ -34,10 +34,10 @@ def connect() -> None:
 
 
 class Notes:
-    """What all handles and shards of one buffer must agree on. It outlives any of their processes.
+    """Values that all handles and shards of one buffer share, in Ray's key-value store.
 
-    "fields" has the shapes and dtypes of the first step, "files" the last save of each shard, and
-    "writer i" says that a writer has started on shard `i`.
+    They outlive any of those processes. "fields" has the shapes and dtypes of the first step,
+    "files" the last save of each shard, and "writer i" says that a writer has started on shard `i`.
     """
 
     _NAMESPACE = "rlcore"

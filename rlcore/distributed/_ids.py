@@ -1,4 +1,4 @@
-"""The ids of a sharded buffer: rows of a step's id in its shard, and that shard's `Status.run`."""
+"""The ids of a sharded buffer. Each is a pair: the step's id in its shard, and `Status.run`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from ._client import Client
 
 
 def check_rows(ids: Any) -> tuple[Array, Shape]:
-    """Return a copy of `ids` as a matrix, and the shape that they have but for their last axis."""
+    """Return a copy of `ids` with the shape ``(N, 2)``, and their shape without the last axis."""
     ids = check_ids(HOST, ids)
     if ids.shape[-1:] != (2,):
         raise ValueError(f"ids must be rows of a batch's ids, (..., 2), got shape {ids.shape}")
@@ -20,7 +20,7 @@ def check_rows(ids: Any) -> tuple[Array, Shape]:
 
 
 def by_shard(client: Client, ids: Array) -> Iterator[tuple[int, Array]]:
-    """Yield each shard that is up and owns any of `ids`, with their places."""
+    """Yield each shard that is up and owns any of `ids`, with the indices of those ids."""
     owners = ids[:, 1] % len(client.actors)
     for shard in client.require():
         if len(places := np.flatnonzero(owners == shard)):
@@ -28,7 +28,7 @@ def by_shard(client: Client, ids: Array) -> Iterator[tuple[int, Array]]:
 
 
 def gather(client: Client, into: Array, method: str, ids: Array, *arguments: Any) -> None:
-    """Fill `into` with a row for each of `ids`, but for those whose shard gives no rows."""
+    """Fill `into` with the row that `method` gives for each id. Unanswered rows are skipped."""
     calls = [
         (client.call(shard, method, ids[places], *arguments), places)
         for shard, places in by_shard(client, ids)

@@ -10,7 +10,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # in seconds
 
 
 class Limiter:
-    """One handle's dealings with the balance. Only `wait` runs outside the handle's `log.read`."""
+    """One handle's side of the rate limit, whose `Balance` is in the first shard that is up.
+
+    A writer leases several inserts at once, to save messages. All methods but `wait` send messages,
+    and so must run within the handle's `log.read`.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client, self.limit = client, client.blueprint.limit
@@ -27,7 +31,10 @@ class Limiter:
         raise client.failure()
 
     def _lacks_steps(self, *, ask: bool) -> bool:
-        """Say whether the shards that are up have room, and lack their share of `min_size`."""
+        """Say whether the shards that are up lack their share of `min_size`, and are not full.
+
+        With `ask`, fetch their sizes first. Otherwise go by their last replies.
+        """
         client = self._client
         if ask:
             client.ask("reply")
@@ -36,6 +43,7 @@ class Limiter:
         return sum(x.size for x in live) < share and not all(x.is_full for x in live)
 
     def may_insert(self, steps: int, send_earlier_steps: Callable[[], None]) -> bool:
+        """Try to lease enough inserts for `steps`, and say whether this handle now has them."""
         if (needed := steps - self.leased) > 0:
             if not (granted := self.ask("lease", needed)):
                 send_earlier_steps()
@@ -45,12 +53,13 @@ class Limiter:
         return self.leased >= steps
 
     def may_draw(self, samples: int) -> bool:
+        """Say whether `samples` may be drawn now, and if so count them."""
         if self._lacks_steps(ask=False) and self._lacks_steps(ask=True):
             return False
         return self.limit.samples_per_insert is None or self.ask("draw", samples)
 
     def give_back(self) -> None:
-        """End the lease, so that a writer that has stopped earns the samplers nothing."""
+        """Return the unused inserts of the lease, so that they earn the samplers nothing."""
         if self.leased and (live := self._client.live(0)):
             unused, self.leased = self.leased, 0
             self._client.post(live[0], "balance", "insert", -unused)

@@ -55,19 +55,20 @@ def _newest_ids(options: ring.Options, state: ring.State, count: int) -> Array:
     return ids[state.ids[ids % options.slots] == ids][-count:]
 
 
-class LooseEnds:
-    """The last step of each unfinished episode in a ring, by its serial number."""
+class UnfinishedEpisodes:
+    """The id of each unfinished episode's last step, by its `Sent.serial`, for linking the next."""
 
     def __init__(self, options: ring.Options) -> None:
-        self._options, self._swept_at = options, 0
+        self._options, self._size_after_sweep = options, 0
         self._ids: dict[int, int] = {}
 
-    def _holds(self, state: ring.State, id: int) -> bool:
+    def _is_stored(self, state: ring.State, id: int) -> bool:
         return state.ids[id % self._options.slots] == id
 
-    def _claim(self, state: ring.State, serial: int) -> int:
+    def _pop(self, state: ring.State, serial: int) -> int:
+        """Remove this serial, and return its step's id, or `_NO_STEP` if that is not stored."""
         id = self._ids.pop(serial, _NO_STEP)
-        return id if self._holds(state, id) else _NO_STEP
+        return id if self._is_stored(state, id) else _NO_STEP
 
     def link(self, state: ring.State, sent: Sent) -> None:
         """Join the steps just written to those before them. A lost block leaves a gap."""
@@ -76,20 +77,22 @@ class LooseEnds:
         serial, previous = sent.serial[-len(ids) :], sent.previous[-len(ids) :]
         adjacent = previous[1:] == serial[:-1]
         done = (sent.step.terminated | sent.step.truncated)[-len(ids) :]
-        loose = ~done & np.append(~adjacent, True)
-        self._ids.update(zip(serial[loose].tolist(), ids[loose].tolist(), strict=True))
+        unfinished = ~done & np.append(~adjacent, True)
+        self._ids.update(zip(serial[unfinished].tolist(), ids[unfinished].tolist(), strict=True))
 
         before = np.append(_NO_STEP, np.where(adjacent, ids[:-1], _NO_STEP))
         for i in np.flatnonzero((before == _NO_STEP) & (previous != 0)):
-            before[i] = self._claim(state, int(previous[i]))
+            before[i] = self._pop(state, int(previous[i]))
         joined = before != _NO_STEP
         links[ids % options.slots, _BEFORE] = before
         links[before[joined] % options.slots, _AFTER] = ids[joined]
-        if len(self._ids) > 2 * self._swept_at:  # drop the episodes of writers that have left
-            self._ids = {key: id for key, id in self._ids.items() if self._holds(state, id)}
-            self._swept_at = len(self._ids)
+        if (
+            len(self._ids) > 2 * self._size_after_sweep
+        ):  # drop the episodes of writers that have left
+            self._ids = {key: id for key, id in self._ids.items() if self._is_stored(state, id)}
+            self._size_after_sweep = len(self._ids)
 
     def truncate(self, state: ring.State, serials: list[int]) -> None:
         for serial in serials:
-            if (id := self._claim(state, serial)) != _NO_STEP:
+            if (id := self._pop(state, serial)) != _NO_STEP:
                 state.steps.truncated[id % self._options.slots] = True

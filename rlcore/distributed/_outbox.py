@@ -34,11 +34,12 @@ class Outbox:
         self._is_transition = np.zeros((rows, envs), bool)
         self._count = 0  # the block's rows in use
         self._serial = 1 + random.SystemRandom().randrange(1 << 62)  # of its first step
-        # Of each unfinished episode: its last serial sent or 0, its shard, and its length there.
+        # For each environment's unfinished episode: the serial of the last step sent (0 if there is
+        # no such episode), the shard that it is on, and its length in that shard.
         self._last, self._home, self._length = np.zeros((3, envs), np.int64)
         self._load = np.zeros(client.blueprint.shards)  # steps sent to each
         self.tail = ring.Tail(None, np.zeros(envs, bool), np.zeros(envs, bool))
-        self.no_shard_answers = False  # so the last block was lost, and the next need not wait
+        self.no_shard_answers = False  # if so, the last block was lost, and the next does not wait
 
     def extend(self, steps: ring.Step, td_errors: Array) -> int:
         """Take steps with the axes time and environment, and send each block that they fill.
@@ -64,13 +65,17 @@ class Outbox:
         return is_transition.size - int(np.count_nonzero(is_transition))
 
     def _choose_order(self) -> None:
-        """Break ties so that the first writers start on a shard each, and later ones at random."""
+        """Break ties in `_load`, so that the first writers start on different shards.
+
+        Once each shard has had one, a writer starts on a random shard.
+        """
         count, notes = len(self._load), self._client.blueprint.notes
         claims = (i for i in range(count) if notes.put(f"writer {i}", True, overwrite=False))
         first = next(claims, random.SystemRandom().randrange(count))
         self._load += np.roll(np.arange(1, count + 1), first) / (count + 1)
 
     def _send_block(self) -> None:
+        """Number the block's steps, choose a shard for each, and send each shard its part."""
         live = self._client.live(0 if self.no_shard_answers else 1)
         count, envs, self.no_shard_answers = self._count, self._options.envs, not live
         if not self._load.any():
@@ -83,7 +88,8 @@ class Outbox:
         sent.serial[...] = self._serial + np.arange(count * envs).reshape(count, envs)
         sent.previous[0], sent.previous[1:] = self._last, (sent.serial * continues)[:-1]
 
-        # New episodes go to the emptiest shards. One that was long down catches up by a ring only.
+        # New episodes go to the shards that have been sent least. A shard that was down for long
+        # counts as at most one full ring behind, or it would get all steps for as long again.
         self._load = np.maximum(self._load, self._load.max() - self._shard_slots)
         emptiest = sorted(live or range(len(self._load)), key=self._load.__getitem__)
         stays = (self._last != 0) & np.isin(self._home, live)

@@ -1,9 +1,9 @@
 """The limit on samples per insert, as in Reverb (Cassirer et al. 2021).
 
-The first shard that answers keeps a balance: the samples that the inserts so far have earned, less
-those that were drawn. A call may go ahead if it leaves the balance within the tolerance, or if it
-starts on the side of 0 from which it moves towards the other. So however large the calls are, the
-writers or the samplers can always go on.
+The first shard that is up keeps a balance: the samples that the inserts so far have earned, minus
+those that were drawn. A call may go ahead if it leaves the balance within the tolerance of 0. An
+insert may also go ahead whenever the balance is at most 0, and a draw whenever it is at least 0. So
+however large the calls are, the writers or the samplers can always go on.
 """
 
 from typing import Any, NamedTuple, Self
@@ -33,19 +33,19 @@ class RateLimit(NamedTuple):
         return cls(rate, min_size, _checks.number("tolerance", tolerance, 0, 1e18))
 
     def opening_balance(self, size: int) -> float:
-        """The first `min_size` steps earn no samples."""
+        """Return the starting balance for `size` steps. The first `min_size` earn no samples."""
         return (self.samples_per_insert or 0) * min(size - self.min_size, 0)
 
 
 class Balance:
-    """A shard's account. It starts at 0, which is all that one who takes over can assume."""
+    """The count of samples earned minus samples drawn. A shard that takes it over starts from 0."""
 
     def __init__(self, limit: RateLimit) -> None:
         self._rate, self._tolerance = limit.samples_per_insert or 0, limit.tolerance or 0
         self.value = 0.0
 
     def lease(self, steps: int) -> int:
-        """Allow `steps` inserts, or none. A few more are allowed if they fit, to save messages."""
+        """Grant and count `steps` inserts, and a few spare to save messages. Or grant 0."""
         room = int((self._tolerance - self.value) / self._rate)
         if steps > room and self.value > 0:
             return 0

@@ -19,15 +19,15 @@ from ._client import ATTEMPTS, Call, Client
 from ._ids import check_rows
 
 _MARGIN, _SPARE_ROWS = 1.03, 3
-WAITING_UPDATES = 16  # calls whose updates may wait for a draw to carry them
+WAITING_UPDATES = 16  # the most calls of `update_priorities` that wait to go along with a draw
 
-Wanted = tuple[ring.Request, float | None]  # and a gamma in place of the buffer's
-Round = list[tuple[Call, int]]  # and the rows asked of each
-Replies = tuple[list[Status], Array, bytes]  # with the number of rows in each, and all the rows
+Wanted = tuple[ring.Request, float | None]  # a request, and any gamma in place of the buffer's
+Round = list[tuple[Call, int]]  # the call to each shard, and the number of rows asked for
+Replies = tuple[list[Status], Array, bytes]  # each shard's status and row count, and all the rows
 
 
 def _divide(count: int, totals: Array, offset: float) -> Array:
-    """Split `count` by stratified sampling: each part's mean over `offset` is its exact share."""
+    """Split `count` in proportion to `totals`. For a uniform `offset`, the parts are unbiased."""
     running = np.cumsum(totals)
     edges = np.minimum(running / running[-1] * count + offset, count).astype(int)
     return np.diff(edges, prepend=0)
@@ -71,6 +71,7 @@ class Sampler:
         return packed
 
     def _request(self, *, in_full: bool = False) -> Round:
+        """Ask each shard for its expected share of the round, or `in_full` for the whole round."""
         client, count, requests = self._client, self._round.batch_size, []
         totals = {shard: client.statuses[shard].total for shard in client.require()}
         whole = sum(totals.values())
@@ -83,7 +84,7 @@ class Sampler:
         return requests
 
     def _collect(self, requests: Round) -> Replies | None:
-        """Return the replies, if they have enough rows for a batch."""
+        """Wait for the replies. Return None if a shard has sent too few rows for its share."""
         pairs = [(self._client.answer(call), rows) for call, rows in requests]
         given = [(answer, rows) for answer, rows in pairs if answer and answer.result]
         if not given:
@@ -95,7 +96,7 @@ class Sampler:
         return statuses, rows, b"".join(answer.result for answer, _ in given)
 
     def _fresh_replies(self) -> Replies:
-        """Ask by the totals just heard, and then for a whole batch from every shard."""
+        """Retry a round that fell short: by the new totals, and then in full from each shard."""
         replies = self._collect(self._request())
         for _ in range(ATTEMPTS):
             if replies := replies or self._collect(self._request(in_full=True)):
@@ -114,7 +115,7 @@ class Sampler:
         )
 
     def fetch(self, wanted: Wanted, known_fields: Callable[[], ring.Step]) -> None:
-        """Wait for a round, and deal its rows out to batches."""
+        """Wait for a round, and divide its rows into batches for `take`."""
         (request, gamma), batches = wanted, max(1, self.prefetch)
         in_flight, self._in_flight = self._in_flight, None
         sizes = request._replace(batch_size=request.batch_size * batches)

@@ -36,7 +36,7 @@ _PENDING_WRITES = 16  # small writes that go to the worker thread together
 
 
 class Sender(Store):
-    """Half of a `ShardedReplay`. All messages are sent and read within `log.read`."""
+    """The writing half of a `ShardedReplay`. All messages are sent and read within `log.read`."""
 
     def __init__(self, client: Client, prefetch: int, seed: Any) -> None:
         super().__init__(client.blueprint.options, Placement("numpy", None), WorkerLog())
@@ -45,10 +45,11 @@ class Sender(Store):
         self._is_limited = client.blueprint.limit.samples_per_insert is not None
         self._plan_updates = functools.partial(once, self.sampler.update)
         self._outbox: Any = None  # until the schema is known
-        self._courier: threading.Thread | None = None
-        self._pinned: list[Sender] = []  # this object, while it has unconfirmed writes
+        self._background_thread: threading.Thread | None = None
+        self._keep_alive: list[Sender] = []  # holds this object while writes are unconfirmed
 
     def _call(self, function: Callable[[], Any]) -> Any:
+        """Run `function` on the worker thread, after all pending writes."""
         with self.log.lock:
             self.client.check_open()
             return self.log.read(function)
@@ -94,17 +95,17 @@ class Sender(Store):
         count = episode_length(HOST, actions) if self._is_limited else 0
         self._write(Store.add_episode, count, observations, actions, *others)
 
-    def _adopt(self, schema: Schema) -> None:
+    def _set_schema(self, schema: Schema) -> None:
         self._outbox = Outbox(self.client, schema.fields)
-        super()._adopt(schema)
+        super()._set_schema(schema)
 
     def _known_fields(self) -> Any:
         """Return the fields of the first step, which another handle may have written."""
         if self.schema is None and (fields := self.client.blueprint.notes.get("fields")):
-            self._adopt(Schema(self.options, fields.obs, fields.action, fields.extras))
+            self._set_schema(Schema(self.options, fields.obs, fields.action, fields.extras))
         return self.schema and self.schema.fields
 
-    def _claim(self, schema: Schema) -> bool:
+    def _propose_schema(self, schema: Schema) -> bool:
         def claim() -> bool:
             first = self.client.blueprint.notes.put("fields", schema.fields, overwrite=False)
             self._known_fields()
@@ -118,13 +119,13 @@ class Sender(Store):
             self.client.require()
             if self._known_fields():
                 self._outbox.no_shard_answers = False
-            self._start_courier()
+            self._start_background_sending()
 
-        ready = self._courier and self._outbox and not self._outbox.no_shard_answers
+        ready = self._background_thread and self._outbox and not self._outbox.no_shard_answers
         has_room = len(self.log.writes) < min(_PENDING_WRITES, self._most_pending)
         if ready and has_room and self.client.all_is_well():
             self.client.check_open()  # which needs no hand-over to the worker
-            self._start_courier()
+            self._start_background_sending()
         else:
             self._call(check)
 
@@ -166,7 +167,7 @@ class Sender(Store):
         return once(self._outbox.truncate, envs) if self._outbox else lambda: None
 
     def _stored_tail(self) -> ring.Tail | None:
-        """A handle continues only its own steps."""
+        """Return the tail of this handle's own steps, which other handles do not affect."""
         self.log.flush()
         return self._outbox.tail if self._outbox and self._outbox.tail.obs is not None else None
 
@@ -174,9 +175,9 @@ class Sender(Store):
         update = check_updates(self.options, ids, td_errors)
         with self.log.lock:
             self.client.check_open()
-            if self._courier is None or len(self.log.writes) >= WAITING_UPDATES:
-                self.log.read(self._start_courier)
-            self._pinned[:] = [self]
+            if self._background_thread is None or len(self.log.writes) >= WAITING_UPDATES:
+                self.log.read(self._start_background_sending)
+            self._keep_alive[:] = [self]
             self.log.append(self._plan_updates, update)
 
     def _schema_to_update(self) -> Schema:
@@ -206,14 +207,14 @@ class Sender(Store):
             self.client.report()
             for shard, places in by_shard(self.client, ids):
                 self.client.post(shard, "rewrite", ids[places], *arguments_for(places))
-            self._start_courier()
+            self._start_background_sending()
 
         self._call(send)
 
     def clear(self) -> None:
         def clear() -> None:
             client, self._newest = self.client, None
-            self._settle()
+            self._send_and_confirm()
             balance = client.blueprint.limit.opening_balance(0)
             client.ask_each("clear", [balance] + [0.0] * (len(client.actors) - 1))
             client.blueprint.notes.put("files", None)  # or a restart would bring steps back
@@ -234,46 +235,49 @@ class Sender(Store):
         self._send_steps()
         self.sampler.send()
         self.limiter.give_back()
-        return self.client.settle(wait=wait)
+        return self.client.read_confirmations(wait=wait)
 
-    def _settle(self) -> None:
+    def _send_and_confirm(self) -> None:
+        """Send all steps and updates, wait for the confirmations, and raise any shard's error."""
         self._send(wait=True)
         self.client.report()
 
-    def _start_courier(self) -> None:
-        """See that writes get sent even if no call follows. Python waits for the thread at exit."""
-        self._pinned[:] = [self]
-        if self._courier is None:
-            arguments = weakref.ref(self), self._pinned
-            self._courier = threading.Thread(None, _run_courier, "rlcore", arguments, daemon=False)
-            self._courier.start()
+    def _start_background_sending(self) -> None:
+        """Start a thread that sends pending writes if no call follows. Exit waits for it."""
+        self._keep_alive[:] = [self]
+        if self._background_thread is None:
+            arguments = weakref.ref(self), self._keep_alive
+            self._background_thread = threading.Thread(
+                None, _send_in_background, "rlcore", arguments, daemon=False
+            )
+            self._background_thread.start()
 
-    def _deliver(self) -> bool:
-        """Send what waits, and say whether the courier's work is done."""
+    def _send_pending(self) -> bool:
+        """Send the pending writes, and say whether the background thread can stop."""
         with self.log.lock:
-            self._courier = None
-            self._pinned.clear()
+            self._background_thread = None
+            self._keep_alive.clear()
             if self.client.closed:  # unsent steps end with the buffer, as the stored ones do
                 return True
             try:
-                settled = self.log.read(lambda: self._send(wait=False))
+                confirmed = self.log.read(lambda: self._send(wait=False))
             except (ConnectionError, SystemExit):  # the latter if Ray ends during a wait
                 self.client.abandon(self._outbox.clear() if self._outbox else 0)
-                settled = True
-            self.client.announce()
-            if not settled:
-                self._courier, self._pinned[:] = threading.current_thread(), [self]
-            return settled
+                confirmed = True
+            self.client.emit_warnings()
+            if not confirmed:
+                self._background_thread, self._keep_alive[:] = threading.current_thread(), [self]
+            return confirmed
 
     def flush(self) -> None:
         with self.log.lock:
             try:
-                self._call(self._settle)
-            except Exception:  # this error reports the lost steps; Ctrl-C would not
+                self._call(self._send_and_confirm)
+            except Exception:  # it reports the lost steps, so forget them; after Ctrl-C they stay
                 self.client.lost_steps = 0
                 raise
             if not self.log.writes:  # or a signal handler has added some meanwhile
-                self._pinned.clear()
+                self._keep_alive.clear()
             lost, self.client.lost_steps = self.client.lost_steps, 0
         if lost:
             raise ConnectionError(f"{lost} steps since the last flush may not have reached a shard")
@@ -289,18 +293,18 @@ class Sender(Store):
                 client.blueprint.notes.clear()
             client.closed, self._most_pending = True, 0
             self.log.forget_unplanned()
-            self._pinned.clear()
-            client.announce()
+            self._keep_alive.clear()
+            client.emit_warnings()
 
 
-def _run_courier(store: "weakref.ref[Sender]", pinned: list[Sender]) -> None:
-    """Deliver until all is confirmed. Only `pinned` keeps the store alive for that.
+def _send_in_background(store: "weakref.ref[Sender]", keep_alive: list[Sender]) -> None:
+    """Send in the background until all is confirmed. Only `keep_alive` holds the store meanwhile.
 
     So a handle that is flushed or closed is freed by the thread that drops it. If this thread freed
     its actor handles during `ray.shutdown`, Ray would end the process.
     """
     while True:
         time.sleep(_LINGER_SECONDS)
-        if (alive := store()) is None or alive._deliver():
+        if (alive := store()) is None or alive._send_pending():
             return
         del alive

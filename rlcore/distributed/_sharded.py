@@ -16,7 +16,7 @@ from ._sending import Sender
 
 
 class ShardedReplay(Sender):
-    """One handle's steps and draws.
+    """The engine of one handle: the writes of `Sender`, and all reads.
 
     `destination` is the `Placement.to_dict` of batches, or None for the current backend.
     """
@@ -47,7 +47,7 @@ class ShardedReplay(Sender):
         def ask() -> int:
             self._send_steps()
             answers = self.client.ask("reply")
-            self.client.settle(wait=False)
+            self.client.read_confirmations(wait=False)
             self.client.report()
             return sum(answer.status.size for answer in answers)
 
@@ -60,7 +60,7 @@ class ShardedReplay(Sender):
             self._wait_until(lambda: self.limiter.may_draw(rows), writing=False)
 
     def sample(self, key: Array, beta: float, request: ring.Request, gamma: float | None) -> Any:
-        """Draw a batch. The shards have keys of their own."""
+        """Draw a batch. `key` is not used, as the shards have random streams of their own."""
         wanted = request, gamma
 
         def fetch() -> Any:
@@ -122,7 +122,7 @@ class ShardedReplay(Sender):
 
     def save(self, folder: Path, settings: dict[str, Any]) -> None:
         def save() -> None:
-            self._settle()
+            self._send_and_confirm()
             rate = {
                 "limit": self.limiter.limit._asdict(),
                 "balance": self.limiter.ask("read", None),
@@ -133,7 +133,7 @@ class ShardedReplay(Sender):
 
 
 class ShardedWriter(ShardedReplay):
-    """The stream behind `writer()`. It takes the `Client.arguments`, and so does a copy."""
+    """The engine of a handle's `writer()`. It is made, and pickled, from `Client.arguments`."""
 
     def __init__(self, *client: Any) -> None:
         super().__init__(Client(*client), 0, None)

@@ -325,7 +325,7 @@ class ReplayBuffer(WritingMethods):
                 else:
                     batch = store.sample(key, beta, request, gamma, hindsight.compute_reward)
                 if request.length or request.hindsight or (request.n_step or 1) > 1:
-                    store.check_joins(key, request, batch)
+                    store.check_boundaries(key, request, batch)
             except BaseException:
                 if rng is None and stream.draws == index + 1:  # a refused draw spends no key
                     stream.draws = index
@@ -450,7 +450,8 @@ class ReplayBuffer(WritingMethods):
 
         Saving streams, with no second copy of the buffer in memory. An earlier file is replaced
         only once the new one is whole, so a full disk raises an `OSError` and leaves it intact. A
-        killed save leaves a ``.partial`` file, which the next save removes.
+        killed save leaves a ``.partial`` file, which the next save removes. Steps that a `Writer`
+        still holds are not saved.
 
         Parameters
         ----------

@@ -23,6 +23,9 @@ def load(
     as float32. A file that is cut short, corrupt, inconsistent or of a newer format raises a
     `ValueError`.
 
+    An episode that was running at the save still is. If the environment starts afresh, call
+    `end_episode` before adding steps.
+
     Parameters
     ----------
     path : path

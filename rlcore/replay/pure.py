@@ -248,7 +248,7 @@ class Replay:
         if joins_steps and be.known(steps.reward) is not None:
             tail = ring.tail_of(be, state, options=options)
             if schema.check_breaks(be, ring.find_breaks(be, tail, steps, options=options)):
-                _replay.warn_of_splice()
+                _replay.warn_of_missing_boundary()
         return ring.write(be, state, steps, td_errors, plan=ring.plan_steps, options=options)
 
     def end_episode(self, state: State, envs: ArrayLike = None) -> State:
@@ -581,7 +581,7 @@ class Replay:
     def load(
         self, path: str | os.PathLike[str], *, backend: Any = None, device: Any = None
     ) -> State:
-        """Read a state from a file. This cannot be compiled.
+        """Read a state from a file. Call this outside compiled code.
 
         A file that is damaged, that has other options than those of `make`, or that a buffer saved
         before its first step raises a `ValueError`. Unlike the classes, this keeps bfloat16.

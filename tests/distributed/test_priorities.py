@@ -79,7 +79,9 @@ def test_an_update_of_an_overwritten_step_is_dropped(new):
 
 
 def test_a_cycle_costs_one_message_for_each_shard_and_writes_go_in_blocks(new, monkeypatch):
-    monkeypatch.setattr("rlcore.distributed._sharded.ShardedReplay._start_courier", lambda _: None)
+    monkeypatch.setattr(
+        "rlcore.distributed._sharded.ShardedReplay._start_background_sending", lambda _: None
+    )
     buffer, sent = new(100_000, alpha=0.6), []
     call = buffer._store.client.call
     monkeypatch.setattr(

@@ -251,7 +251,7 @@ def test_bad_input_is_refused_at_once_and_changes_nothing(new):
 def test_steps_after_a_refused_one_are_still_sent_unasked(new):
     buffer = new(100, shards=1)
     add_numbered(buffer, 0, 1)
-    eventually(lambda: buffer._store._courier is None)
+    eventually(lambda: buffer._store._background_thread is None)
     with pytest.raises(ValueError, match="obs must have shape"):
         buffer.add([0, 0], 0, 0.0, 0, True)
     buffer.add(0, 0, 0.0, 0, True)

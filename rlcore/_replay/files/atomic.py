@@ -16,9 +16,9 @@ if sys.platform != "win32":  # there, a file that is open cannot be removed in a
 
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock on a file or folder, which ends with the process. Say whether another has it.
+    """Lock a file or folder, until the block or the process ends.
 
-    Where the system has no such locks, nobody has one.
+    Yield True if `wait` is False and another holds the lock. Without file locks, yield False.
     """
     with contextlib.ExitStack() as stack:
         taken = False
@@ -36,7 +36,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
 
 
 def _remove_killed_saves(path: Path) -> None:
-    """A save that is still running has a lock on its partial file."""
+    """Remove the partial files for `path`, except those that a running save has locked."""
     for partial in path.parent.glob(f"{glob.escape(path.name)}.????????.partial"):
         with contextlib.suppress(OSError), locked(partial, wait=False) as running:
             if not running:

@@ -83,12 +83,13 @@ def _decode(node: Any) -> Any:
 
 
 def _spans(rows: int, dtype: Any, row_shape: tuple[int, ...]) -> Iterator[range]:
+    """Split `rows` into ranges of about `_CHUNK_BYTES` each."""
     step = max(1, _CHUNK_BYTES // max(dtype.itemsize * math.prod(row_shape), 4))
     return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _tables(schema: Schema, state: State) -> Iterator[tuple[str, Array]]:
-    """Yield the arrays over slots with their names, in the schema's order: JAX sorts a dict's."""
+    """Yield each table with its name, in the schema's order, since JAX reorders a dict's keys."""
     steps = trees.map(lambda _, x: x, slot_fields(schema.options, schema.fields), state.steps)
     for name, part in zip(Step._fields, steps, strict=True):
         yield from ((f"{name}_{i}", x) for i, x in enumerate(trees.leaves(part)))
@@ -111,7 +112,7 @@ def _write_array(
 
 
 def _rows_in_use(options: Options, cursor: list[int], ids: Array) -> int:
-    """Count the slots up to the cursors, or all if steps or their frames lie beyond those."""
+    """Count the slots to save: those up to the cursors, or all if the ring has wrapped round."""
     reached = max(1, *[position % options.length for position in cursor]) * options.envs
     has_wrapped = (ids[reached:-1] >= 0).any() or (ids[: options.history * options.envs] >= 0).any()
     return options.slots if has_wrapped else reached
@@ -150,7 +151,7 @@ def write_buffer(
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Blame the file called `name` for whatever goes wrong."""
+    """Turn any error of parsing into a `ValueError` that says the file `name` is damaged."""
     try:
         yield
     except _UnreadableError:

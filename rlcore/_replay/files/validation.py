@@ -31,7 +31,7 @@ def check_fields(options: Options, fields: Step) -> Schema:
 
 def check_counters(options: Options, counters: dict[str, Any], rows: int) -> None:
     length = options.length
-    most = {"cursor": options.id_period // options.envs + length - 1, "sizes": length}
+    most = {"cursor": options.position_period + length - 1, "sizes": length}
     for name in ("cursor", "sizes", "running", "resetting"):
         values = np.asarray(counters[name])
         _require(values.shape == (options.envs,) and values.dtype.kind in "bi", name)

@@ -14,10 +14,10 @@ from .state import State, ids_at, is_stored, rows_of
 
 
 class Episodes(NamedTuple):
-    """An environment's episodes take rows in turn, as its steps take slots."""
+    """The index. Each episode has a row in `first` and `last`, assigned round a ring like slots."""
 
     row: Any  # by slot: the row of its step's episode
-    first: Any  # by row: the id of the episode's first step, or else one that is not stored
+    first: Any  # by row: the id of the episode's first step, which may since be overwritten
     last: Any  # by row: the id of its last step so far
 
 

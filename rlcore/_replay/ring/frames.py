@@ -21,7 +21,7 @@ from .state import State, Step, ids_at, take
 
 
 class Tail(NamedTuple):
-    """Where each environment's steps so far leave off. The flags are as in `State`."""
+    """Each environment's last `next_obs`, which its next step continues, and its `State` flags."""
 
     obs: Any
     running: Array
@@ -29,7 +29,7 @@ class Tail(NamedTuple):
 
 
 class Breaks(NamedTuple):
-    """Flags for new steps, by time and environment."""
+    """How new steps continue those before them, as flags by time and environment."""
 
     stored: Array  # it is a transition, and its frames can be shared
     starts: Array  # it is stored, and continues no step, so its whole `obs` needs slots
@@ -40,7 +40,7 @@ class Breaks(NamedTuple):
 def observed(
     be: Backend, options: Options, stacking: Stacking | None, tables: Any, slots: Array, before: int
 ) -> Any:
-    """Return one part of the `next_obs` at `slots`, or if `before` is 1 of the `obs`."""
+    """Gather one part of the `next_obs` at `slots` if `before` is 0, or of the `obs` if it is 1."""
     if stacking is None:
         return take(be, slots, tables)[0]
     if stacking.depth is None:
@@ -51,7 +51,7 @@ def observed(
 
 
 def observations(be: Backend, options: Options, state: State, slots: Array, before: int) -> Any:
-    """Like `observed`, for whole observations. `before` is only for those that share frames."""
+    """Like `observed`, for whole observations. `before` may be 1 only if frames are shared."""
     steps, tables = state.steps, state.steps.next_obs
     if before and options.stacks_by_key:
         tables = {**tables, **steps.obs}
@@ -81,7 +81,9 @@ def _equal(be: Backend, a: Array, b: Array) -> Array:
     return xp.all(same, axis=tuple(range(2, same.ndim))) if same.ndim > 2 else same
 
 
-def _holds(options: Options, test: Callable[..., Array], first: Any, second: Any) -> Array:
+def _all_arrays_pass(
+    options: Options, test: Callable[..., Array], first: Any, second: Any
+) -> Array:
     """Flag where ``test(stacking, a, b)`` holds for all arrays of two observations.
 
     If some arrays share frames, only those count. `test` may return None to leave one out.
@@ -100,13 +102,13 @@ def find_breaks(be: Backend, tail: Tail | None, steps: Step, *, options: Options
     """Compare each of `steps` with the one before it. Without a `tail`, they start an episode."""
     xp, obs, next_obs = be.xp, steps.obs, steps.next_obs
 
-    def moves_on(stacking: Stacking, a: Array, b: Array) -> Array:
+    def shifts_by_one(stacking: Stacking, a: Array, b: Array) -> Array:
         if (count := stacking.depth or 1) == 1:
             return None
         return _equal(be, stacking.frames(a, 1, count), stacking.frames(b, 0, count - 1))
 
     def matches(times: slice, other: Any, other_times: slice | None) -> Array:
-        return _holds(
+        return _all_arrays_pass(
             options, lambda _, a, b: _equal(be, a[times, ...], b[other_times, ...]), obs, other
         )
 
@@ -117,7 +119,7 @@ def find_breaks(be: Backend, tail: Tail | None, steps: Step, *, options: Options
     transition = is_transition(be, options, tail.resetting, done)
     bad_stacks = xp.zeros_like(done)
     if options.history > 1:
-        bad_stacks = transition & ~_holds(options, moves_on, obs, next_obs)
+        bad_stacks = transition & ~_all_arrays_pass(options, shifts_by_one, obs, next_obs)
         if options.autoreset == "same_step":  # a termination needs no final_obs: nothing bootstraps
             bad_stacks = bad_stacks & ~steps.terminated
     stored = transition & ~bad_stacks

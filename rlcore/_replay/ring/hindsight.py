@@ -23,7 +23,7 @@ STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE}
 
 
 class Relabelling(NamedTuple):
-    """The settings of a `Hindsight`, but for its function."""
+    """The settings of a `Hindsight` without `compute_reward`, to serve as a static argument."""
 
     ratio: float
     strategy: str
@@ -37,7 +37,7 @@ class Relabelled(NamedTuple):
     batch: Batch
     chosen: Array
     arguments: tuple[Any, Any, Any]  # of `compute_reward`, with a row for each step of each sum
-    factors: Array  # of the rewards in the n-step sums, time first; None for single steps
+    factors: Array  # each reward's discount in its n-step sum, time first; None if n_step is 1
 
 
 def _draw_goals(
@@ -59,6 +59,7 @@ def relabel(
     n_step: int,
     gamma: Any,
 ) -> Relabelled:
+    """Give some rows of `batch` new goals, and gather the arguments for their new rewards."""
     xp, goal_key, achieved_key = be.xp, settings.goal, settings.achieved
     tables = state.steps.next_obs[achieved_key]
 
@@ -82,7 +83,7 @@ def relabel(
         )
     window = in_ring_order(be, options, state, batch.ids, 0, n_step)
     slots, valid = within_episode(be, state, window, 0)
-    slots = be.reshape(xp.where(valid, slots, slots[:1, :]), (-1,))  # the function sees real steps
+    slots = be.reshape(xp.where(valid, slots, slots[:1, :]), (-1,))  # padding repeats a real step
     goals = trees.map(lambda x: xp.concat([x] * n_step), obs[goal_key])
     arguments = achieved_after(slots), goals, take(be, slots, state.steps.extras)[0]
     powers = gamma ** be.arange(n_step, batch.reward.dtype)

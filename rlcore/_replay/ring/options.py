@@ -79,12 +79,13 @@ class Options:
     length: int = _derived()
     slots: int = _derived()
     id_period: int = _derived()
+    position_period: int = _derived()  # the same period, in steps of one environment
     stacks_by_key: Mapping[Any, int] = _derived()  # empty unless `frame_stack` names keys
     history: int = _derived()  # slots before a step's own that hold its `obs`, if frames are shared
-    shares_cursor: bool = _derived()  # among all environments, as each step takes one slot
+    shares_cursor: bool = _derived()  # whether all environments always write at one position
     has_tree: bool = _derived()  # a sum-tree, for priorities or to skip slots that hold no step
     has_minima: bool = _derived()  # a tree of minima, for weights normalised over the buffer
-    priority_formula: tuple[float, float, float] = _derived()  # its floor, epsilon and alpha
+    priority_formula: tuple[float, float, float] = _derived()  # floor, epsilon and alpha
     priority_can_be_zero: bool = _derived()  # in float32, for a TD error of 0
     max_priority: float = _derived()  # the largest priority whose sum over all slots is finite
     max_td_error: float = _derived()  # the largest TD error whose priority is safely below that
@@ -99,6 +100,7 @@ class Options:
                 f"them for each environment, got {self.capacity}"
             )
         slots = self.capacity // envs * envs
+        id_period = 2 * _MAX_CAPACITY // slots * slots
         lowest_priority = min(self.epsilon, self.epsilon**self.alpha)
         floor, epsilon = (1.0, 0.0) if self.priority == "lap" else (0.0, self.epsilon)
         derived = {
@@ -106,7 +108,8 @@ class Options:
             "env_shape": () if self.num_envs is None else (envs,),
             "length": slots // envs,
             "slots": slots,
-            "id_period": 2 * _MAX_CAPACITY // slots * slots,
+            "id_period": id_period,
+            "position_period": id_period // envs,
             "stacks_by_key": by_key,
             "history": history,
             "shares_cursor": not history and self.autoreset != "next_step",

@@ -8,7 +8,7 @@ from rlcore_kernels.shared import CROSSING
 from ..._primitives.tree import new_tree, with_highest
 from ..._primitives.windows import rows_to_write
 from .options import Options
-from .state import State
+from .state import State, wrapped_cursor
 from .windows import steps_of_windows
 from .write import Change
 
@@ -31,11 +31,10 @@ def plan_window_rewrite(
 
 
 def plan_clear(be: Backend, state: State, *, options: Options) -> Change:
-    """Forget all steps. The next take the first slots, in a new lap, so that old ids stay stale."""
-    xp, lap = be.xp, options.id_period // options.envs
-    cursor = state.cursor + -state.cursor % options.length
+    """Forget all steps. The cursor moves forward to slot 0, so that old ids stay stale."""
+    xp, cursor = be.xp, state.cursor + -state.cursor % options.length
     counters = {
-        "cursor": xp.where(cursor < lap + options.length, cursor, cursor - lap),
+        "cursor": wrapped_cursor(be, options, cursor),
         "sizes": xp.zeros_like(state.sizes),
         "running": xp.zeros_like(state.running),
     }

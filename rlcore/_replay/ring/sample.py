@@ -57,8 +57,8 @@ def _draw_slots(
 ) -> tuple[Array, Array]:
     """Return slots and their weights, which are NaN if there is nothing to draw."""
     count, length, before = request[:3]
-    needs_room = request.cross_episodes and before + (length or 1) > 1
-    if needs_room and not options.has_tree:
+    needs_whole_window = request.cross_episodes and before + (length or 1) > 1
+    if needs_whole_window and not options.has_tree:
         return draw_whole_windows(be, options, state, key, count, before, length or 1)
     if not options.has_tree:
         slots, weights = uniform_draw(be, key, state.sizes, count=count)
@@ -70,7 +70,7 @@ def _draw_slots(
         "stratified": int(options.priority is not None),
         "overall": int(options.has_minima),
     }
-    if not needs_room:
+    if not needs_whole_window:
         slots, ratios = tree_draw(be, *arrays, **settings)
         return slots, importance_weights(options, ratios, beta)
     excluded = too_near_the_ends(be, options, state, before, length or 1)
@@ -94,9 +94,10 @@ def _transitions(
     weights: Array,
     n_step: int | None,
     gamma: Any,
-    around: Neighbours,
+    neighbours: Neighbours,
     known_ids: Array = None,
 ) -> Batch:
+    """Gather the n-step transitions that start at `slots`. `known_ids` saves reading their ids."""
     xp, steps, n_step = be.xp, state.steps, n_step or options.n_step
     plain_obs, plain_next_obs = (None, None) if options.history else (steps.obs, steps.next_obs)
     from_first_step = (
@@ -118,7 +119,7 @@ def _transitions(
             discount = be.asarray(~terminated, reward.dtype) * gamma
     else:
         ids, obs, action, extras = take(be, slots, *from_first_step)
-        window = around(be, options, state, ids if known_ids is None else known_ids, 0, n_step)
+        window = neighbours(be, options, state, ids if known_ids is None else known_ids, 0, n_step)
         window_slots, valid = within_episode(be, state, window, 0)
         (rewards,) = zero_invalid(be, take(be, window_slots, steps.reward)[0], valid)
         powers = (options.gamma if gamma is None else gamma) ** be.arange(n_step + 1, rewards.dtype)
@@ -152,8 +153,9 @@ def _sequences(
     slots: Array,
     weights: Array,
     request: Any,
-    around: Neighbours,
+    neighbours: Neighbours,
 ) -> Sequences:
+    """Gather the windows whose drawn steps are at `slots`."""
     xp, (ids,) = be.xp, take(be, slots, state.ids)
     if request.cross_episodes:
         window = across_episodes(be, options, state, ids, request.burn_in, request.length)
@@ -161,7 +163,7 @@ def _sequences(
         ids, valid = ids | CROSSING, xp.ones_like(steps.terminated)
         is_cut = is_before_gap(be, options, window) if options.history else ~valid
     else:
-        window = around(be, options, state, ids, request.burn_in, request.length)
+        window = neighbours(be, options, state, ids, request.burn_in, request.length)
         slots, valid = within_episode(be, state, window, request.burn_in)
         steps = _steps_at(be, options, state, slots)
         steps = trees.map(lambda x: zero_invalid(be, x, valid)[0], steps)
@@ -186,13 +188,13 @@ def sample(
     *,
     options: Options,
     request: Request,
-    around: Neighbours = in_ring_order,
+    neighbours: Neighbours = in_ring_order,
 ) -> Any:
     """Draw the `Batch`, `Sequences` or `Relabelled` of `request`. `gamma` may be None."""
     slots, weights = _draw_slots(be, options, state, key, beta, request)
     if request.length is not None:
-        return _sequences(be, options, state, slots, weights, request, around)
-    batch = _transitions(be, options, state, slots, weights, request.n_step, gamma, around)
+        return _sequences(be, options, state, slots, weights, request, neighbours)
+    batch = _transitions(be, options, state, slots, weights, request.n_step, gamma, neighbours)
     if request.hindsight is None:
         return batch
     n_step, gamma = request.n_step or options.n_step, options.gamma if gamma is None else gamma
@@ -208,12 +210,14 @@ def get(
     *,
     options: Options,
     n_step: int | None,
-    around: Neighbours = in_ring_order,
+    neighbours: Neighbours = in_ring_order,
 ) -> Batch:
     """Return the steps of `ids`, of any shape. The weight is 1, or NaN if a step is not stored."""
     xp, flat = be.xp, be.reshape(ids & ~CROSSING, (math.prod(ids.shape),))
     weights = be.full(flat.shape, 1, xp.float32)
-    batch = _transitions(be, options, state, flat % options.slots, weights, n_step, gamma, around)
+    batch = _transitions(
+        be, options, state, flat % options.slots, weights, n_step, gamma, neighbours
+    )
     batch = Batch(*batch[:-1], xp.where((batch.ids == flat) & (flat >= 0), weights, math.nan))
     if ids.ndim == 1:
         return batch

@@ -43,7 +43,7 @@ class Stacking(NamedTuple):
         return x[*[slice(None)] * axis, start * width : stop * width, ...]
 
     def frame(self, x: Array, age: int) -> Array:
-        """Return the frame `age` before the newest of such an `x`, or else its oldest."""
+        """Like `frames`, for the one frame `age` before the newest, or the oldest if none is."""
         if self.depth is None:
             return x
         index = max(self.depth - 1 - age, 0)
@@ -89,7 +89,7 @@ def map_shared(options: Options, function: Callable[..., Any], obs: Any) -> Any:
 
 
 def plain_part(options: Options, obs: Any) -> Any:
-    """Return what of `obs` shares no frames, and so is stored beside `next_obs`."""
+    """Return the part of `obs` that shares no frames, and so needs a table of its own."""
     if options.stacks_by_key:
         return {key: obs[key] for key in obs if stacking_of(options, key) is None}
     return None if options.history else obs

@@ -59,8 +59,8 @@ class State(NamedTuple):
     0
     """
 
-    # Arrays over slots have one more row, which takes the writes that are masked out. Where frames
-    # are shared `obs` holds nothing, and `next_obs` only the newest frame.
+    # Arrays over slots have a spare last row, which takes the writes that are masked out. Where
+    # frames are shared, `obs` holds nothing, and `next_obs` only the newest frame.
     steps: Step
     ids: Array  # -1 where no step can be drawn
     cursor: Array  # each environment's next position; it stays >= `length` once the ring is full
@@ -236,10 +236,16 @@ def take(be: Backend, rows: Array, *tables: Any) -> tuple[Any, ...]:
 
 def ids_at(be: Backend, options: Options, state: State, offsets: Any) -> Array:
     """Return the ids at `offsets` from each environment's cursor, which is the last axis."""
-    positions = (state.cursor + offsets) % (options.id_period // options.envs)
+    positions = (state.cursor + offsets) % options.position_period
     if options.envs == 1:
         return positions
     return positions * options.envs + be.arange(options.envs, be.xp.int32)
+
+
+def wrapped_cursor(be: Backend, options: Options, cursor: Array) -> Array:
+    """Keep `cursor` within int32, and still at least `length` if it has ever been."""
+    period = options.position_period
+    return be.xp.where(cursor < period + options.length, cursor, cursor - period)
 
 
 def is_stored(be: Backend, options: Options, state: State, ids: Array) -> Array:

@@ -30,9 +30,12 @@ def in_ring_order(
 def _nearest_stored(
     be: Backend, options: Options, state: State, ids: Array, count: int, direction: int
 ) -> Array:
-    """Return the `count` stored steps from `ids` on or back, or stale ids where they run out."""
+    """Return the first `count` stored steps from `ids`, going forward (`direction` 1) or back (-1).
+
+    Where the stored steps run out, the ids are stale.
+    """
     history = options.history
-    # Each step may follow the first frames of its episode, and the oldest some evicted steps too.
+    # Up to `history` slots of first frames precede each step, and evicted slots the oldest step.
     offsets = be.arange(count * (history + 1) + 2 * history, be.xp.int32)[:, None] * direction
     ids = (ids + offsets * options.envs) % options.id_period
     if not history:
@@ -53,7 +56,7 @@ def across_episodes(
 
 
 def is_before_gap(be: Backend, options: Options, ids: Array) -> Array:
-    """Flag the steps of windows whose next has its own first frames, and so starts an episode."""
+    """Flag the steps of windows that are followed by a gap in ids, where a new episode begins."""
     gaps = (ids[:-1, :] + options.envs) % options.id_period != ids[1:, :]
     return be.xp.concat([gaps, be.full((1, ids.shape[1]), False, be.xp.bool)])
 
@@ -63,8 +66,8 @@ def within_episode(
 ) -> tuple[Array, ...]:
     """Return the slots of windows of `ids`, and which of their steps are valid.
 
-    A step is valid if it is stored, and in the episode of the one at time `before`. The second does
-    not count for the windows that `crosses` flags.
+    A step is valid if it is stored and in the same episode as the step at time `before`. In the
+    windows that `crosses` flags, it only has to be stored.
     """
     crosses = be.full(ids.shape[1:], False, be.xp.bool) if crosses is None else crosses
     tables = state.ids, state.steps.terminated, state.steps.truncated
@@ -101,7 +104,10 @@ def too_near_the_ends(
 def draw_whole_windows(
     be: Backend, options: Options, state: State, key: Array, count: int, before: int, length: int
 ) -> tuple[Array, Array]:
-    """Draw starts uniformly, from rings without a tree. The weights are NaN if there are none."""
+    """Draw uniformly the slots that start a whole window, in a ring that has no sum-tree.
+
+    Also return their weights, which are NaN if no window fits.
+    """
     starts = clamp(be, state.sizes - (before + length - 1), 0)
     offsets, weights = uniform_draw(be, key, starts, count=count)
     first = (state.cursor[:1] - state.sizes[:1] + before) % options.length * options.envs

@@ -19,7 +19,7 @@ from .episodes import plan_index, with_changes
 from .frames import find_breaks, is_transition, tail_of
 from .options import Options
 from .stacking import map_shared, plain_part
-from .state import COUNTERS, State, Step, ids_at, rows_of
+from .state import COUNTERS, State, Step, ids_at, rows_of, wrapped_cursor
 
 _LEAVES_AT_ONCE = 1 << 16  # bounds the temporaries of an eager tree write, which has no kernel
 
@@ -56,7 +56,7 @@ def plan_steps(
     """Append `steps`, whose leaves have the axes time and environment. Time is not empty."""
     xp, count, history = be.xp, steps.reward.shape[0], options.history
     done, rejected = steps.terminated | steps.truncated, state.rejected
-    stored = None  # all of them
+    stored = None  # flags for the steps to store, or None for all of them
     if history:
         breaks = find_breaks(be, tail_of(be, state, options=options), steps, options=options)
         stored, rejected = breaks.stored, rejected + count_true(be, breaks.bad_stacks)
@@ -119,9 +119,9 @@ def plan_steps(
         row = be.take(index.row, ids_at(be, options, state, -1) % options.slots)
         episodes = plan_index(be, options, row, ids, written, begins)
 
-    cursor, lap, ended = state.cursor + advance, options.id_period // options.envs, done[-1, :]
+    ended = done[-1, :]
     counters = {
-        "cursor": xp.where(cursor < lap + options.length, cursor, cursor - lap),
+        "cursor": wrapped_cursor(be, options, state.cursor + advance),
         "sizes": sizes,
         "running": ~ended if stored is None else stored[-1, :] & ~ended,
         "resetting": ended if options.autoreset == "next_step" else state.resetting,
@@ -143,9 +143,10 @@ def _frames(options: Options, obs: Any, age: int) -> Any:
 def _evicted(
     be: Backend, options: Options, state: State, advance: Array, most: int
 ) -> tuple[Array, Array]:
-    """Return the next `advance` slots and those after them whose frames lie there.
+    """Return the slots that a write of `advance` slots invalidates, and each environment's loss.
 
-    `advance` is at most `most`. Also return how many steps each environment loses.
+    They are the overwritten slots, and the `history` after them, whose steps lose frames of their
+    `obs`. `most` is a static bound on `advance`. The loss is the number of steps in those slots.
     """
     offsets = be.arange(min(most + options.history, options.length), be.xp.int32)[:, None]
     overwritten = offsets < advance + options.history
@@ -183,7 +184,7 @@ def plan_update(
 def _set_leaves(
     be: Backend, options: Options, state: State, change: Change, tree: Array, least: int
 ) -> Array:
-    """Give the sum-tree, or with `least` the tree of minima, its part of `change`."""
+    """Apply `change` to `tree`: the sum-tree if `least` is 0, or the tree of minima if it is 1."""
     if change.updates is not None:
         return tree_update(
             be, tree, *change.updates, state.ids, capacity=options.slots, least=least
