@@ -1,5 +1,6 @@
-"""The cluster that a buffer starts, the example, and the manual's page."""
+"""The cluster that a buffer starts, and the code in the example, the manual and the docstrings."""
 
+import doctest
 import ipaddress
 import re
 import subprocess
@@ -60,6 +61,18 @@ def test_code_in_the_manual_runs(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(compile(block, "distributed.md", "exec"), names)
     assert (tmp_path / "replay" / "manifest.json").is_file()
+
+
+@pytest.mark.parametrize("name", rlcore.distributed.__all__)
+def test_examples_in_the_docstrings_run(name):
+    """The main suite has no Ray, and so leaves these to this one."""
+    names = {"rlcore": rlcore, "__name__": "__main__"}
+    (test,) = doctest.DocTestFinder(recurse=False).find(
+        getattr(rlcore.distributed, name), globs=names
+    )
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
 
 
 def test_apex_learns(tmp_path):
