@@ -1,4 +1,7 @@
-"""Taking a batch's moments into running ones, in float64, from which float32 gets its residuals."""
+"""Merging a batch's mean and variance into running ones.
+
+The arithmetic is in float64. What is lost in rounding a result to float32 becomes its residual.
+"""
 
 from typing import Any
 
@@ -8,12 +11,13 @@ from ._platform import ZERO, double, helper, load, repeated, store, where
 
 
 @helper
-def wide(x: Any, start: int, stop: int) -> Any:
+def load_double(x: Any, start: int, stop: int) -> Any:
     return double(load(x, start, stop, ZERO))
 
 
 @helper
 def _store_sum(values: Any, residuals: Any, start: int, stop: int, base: Any, step: Any) -> None:
+    """Store ``base + step`` in `values`, and its rounding error in `residuals`."""
     rounded = double(repeated(values, base + step))
     store(values, start, stop, rounded)
     store(residuals, start, stop, step - (rounded - base))
@@ -23,7 +27,8 @@ def _store_sum(values: Any, residuals: Any, start: int, stop: int, base: Any, st
 def pool_count(old: Any, new: Any, batch_count: Any) -> None:
     """`old` and `new` are the six arrays of a `RunningMoments`."""
     (_, _, count, _, _, residual), (_, _, new_count, _, _, new_residual) = old, new
-    _store_sum(new_count, new_residual, 0, 1, wide(count, 0, 1), wide(residual, 0, 1) + batch_count)
+    step = load_double(residual, 0, 1) + batch_count
+    _store_sum(new_count, new_residual, 0, 1, load_double(count, 0, 1), step)
 
 
 @helper
@@ -33,9 +38,9 @@ def pool_features(old: Any, new: Any, i: int, width: int, batch: Any) -> None:
     new_means, new_variances, _, new_mean_residuals, new_var_residuals, _ = new
     batch_count, batch_mean, squares = batch
     total = max(np.float64(count[0]) + count_residual[0] + batch_count, 1.0)
-    mean, mean_residual = wide(means, i, width), wide(mean_residuals, i, width)
-    var, var_residual = wide(variances, i, width), wide(var_residuals, i, width)
-    if count[0] == 0 and batch_count:  # an empty state's 0 and 1 must leave no rounding behind
+    mean, mean_residual = load_double(means, i, width), load_double(mean_residuals, i, width)
+    var, var_residual = load_double(variances, i, width), load_double(var_residuals, i, width)
+    if count[0] == 0 and batch_count:  # the first batch replaces the initial 0 and 1 exactly
         mean, var, mean_residual = batch_mean, double(ZERO), double(ZERO)
     share, gap = batch_count / total, batch_mean - mean - mean_residual
     _store_sum(new_means, new_mean_residuals, i, width, mean, share * gap + mean_residual)

@@ -1,5 +1,6 @@
 """Running means and variances, and normalising by them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..threads import in_parallel
 from ._jit import compiled
 from ._math import clip
 from ._memory import load, store
-from ._pooling import pool_count, pool_features, wide
+from ._pooling import load_double, pool_count, pool_features
 from ._vector import LANES, convert, fma, sqrt
 
 
@@ -27,18 +28,19 @@ def _updated_moments(
         sums = squares = convert(0, np.float64)
         for row in range(rows):
             if not has_valid or valid[row]:
-                sums += wide(x, row * width + i, (row + 1) * width)
+                sums += load_double(x, row * width + i, (row + 1) * width)
         batch_mean = sums / max(batch_count, 1)
         for row in range(rows):
             if not has_valid or valid[row]:
-                deviation = wide(x, row * width + i, (row + 1) * width) - batch_mean
+                deviation = load_double(x, row * width + i, (row + 1) * width) - batch_mean
                 squares = fma(deviation, deviation, squares)
         pool_features(old, new, i, width, (batch_count, batch_mean, squares))
 
 
 def updated_moments(plan: None, *arrays: Any) -> None:
     (x, mean, *_), valid, new_state = arrays[:7], arrays[7:-6], arrays[-6:]
-    rows = valid[0].size if valid else x.size // max(mean.size, 1)
+    # The shapes are a last resort, since a scalar `mean` may arrive with one axis.
+    rows = x.size // mean.size if mean.size else math.prod(x.shape[: x.ndim - mean.ndim])
     x, flags, *states = map(np.ndarray.ravel, (x, *(valid or [x]), *arrays[1:7], *new_state))
     items = max(-(-mean.size // LANES), 1)
     in_parallel(_updated_moments, items, 4 * rows, x, flags, rows, bool(valid), *states)
