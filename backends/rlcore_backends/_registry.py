@@ -216,14 +216,37 @@ def is_tracing() -> bool:
 
 @contextlib.contextmanager
 def use_backend(name: Any, device: Any = None) -> Iterator[None]:
-    """Choose this thread's backend for calls whose arguments include no array.
+    """Choose the library for calls whose arguments include no array, inside a `with` block.
+
+    Such calls make a key or a replay buffer, or take only lists and numbers. A call with an array,
+    even a NumPy array, follows that array instead. Outside any block, the environment variables
+    `RLCORE_BACKEND` and `RLCORE_DEVICE` decide, and without them NumPy is used.
+
+    The choice holds for the current thread only, and blocks may be nested. Without `with`, this
+    call does nothing.
 
     Parameters
     ----------
-    name
+    name : str or module
         "numpy", "torch", "jax" or "cupy", or the namespace of any other Array API library.
-    device
-        Where new arrays go, such as "cuda:1". By default, where the library puts them.
+    device : str or device, default None
+        Where new arrays go, such as "cuda:1". None leaves that to the library.
+
+    Returns
+    -------
+    context : context manager
+        It restores the previous choice on exit. It also works as a decorator.
+
+    Raises
+    ------
+    ValueError
+        On entering the block, if the library or the device is not available.
+
+    Examples
+    --------
+    >>> with rlcore.use_backend("numpy"):  # with "torch", the key and the draw are tensors
+    ...     rlcore.random.uniform(rlcore.random.key(0), 2).dtype
+    dtype('float32')
     """
     previous, _settings.backend = _settings.backend, _named(name, device, "backend")
     try:
@@ -234,7 +257,32 @@ def use_backend(name: Any, device: Any = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def use_kernels(enabled: bool) -> Iterator[None]:
-    """Turn this thread's kernels on or off. Without them, everything runs as Array API code."""
+    """Turn the compiled kernels on or off, inside a `with` block.
+
+    Without kernels, every function takes its portable path, which is plain Array API code. Results
+    agree up to rounding. That is usually slower, but waits for no kernel to compile, and lets
+    `jax.export` serialise a function. Outside any block, kernels are on unless the environment
+    variable `RLCORE_KERNELS` is 0.
+
+    The setting holds for the current thread only, and blocks may be nested. `jax.jit` reads it
+    while tracing, so a function that is already compiled keeps its setting.
+
+    Parameters
+    ----------
+    enabled : bool
+        Whether kernels may run.
+
+    Returns
+    -------
+    context : context manager
+        It restores the previous setting on exit. It also works as a decorator.
+
+    Examples
+    --------
+    >>> with rlcore.use_kernels(False):
+    ...     rlcore.describe()
+    'numpy, portable path, as kernels are turned off (RLCORE_KERNELS or use_kernels)'
+    """
     if enabled not in (True, False):
         raise TypeError(f"enabled must be True or False, got {enabled!r}")
     previous, _settings.kernels = _settings.kernels, bool(enabled)

@@ -1,5 +1,6 @@
 """Choosing backends, converting arrays, and what the package does to a process."""
 
+import doctest
 import threading
 
 import jax.numpy as jnp
@@ -49,6 +50,12 @@ def test_bad_variables(monkeypatch, variable, text, message):
         rlcore.random.key(0)
 
 
+def test_the_examples_of_the_context_managers():
+    """They are defined outside `rlcore/`, where pytest collects no doctests."""
+    results = doctest.testmod(rlcore_backends._registry, extraglobs={"rlcore": rlcore})
+    assert results == (0, 2)
+
+
 @pytest.mark.parametrize("name", ["torch", "jax"])
 def test_unknown_device(name):
     with pytest.raises(ValueError, match="device"), rlcore.use_backend(name, "abacus"):
@@ -95,6 +102,15 @@ def test_asarray_converts_anything(lib, source):
     assert rlcore.namespace(converted, [1]) is rlcore.namespace()
     for dtype in ("int32", np.int32, torch.int32, jnp.int32):
         assert dtype_name(rlcore.asarray(source, dtype)) == "int32"
+
+
+def test_asarray_takes_host_data_under_torch_compile():
+    def convert(obs):
+        sources = (obs, None), (obs, "float32"), ([0.1], None), ([0.1], "float64"), (3, None)
+        return [rlcore.asarray(x, dtype, backend="torch") for x, dtype in sources]
+
+    compiled, obs = torch.compile(convert, fullgraph=True, backend="eager"), np.array([0.1])
+    torch.testing.assert_close(compiled(obs), convert(obs), rtol=0, atol=0)
 
 
 def test_integers_are_never_wrapped_for_jax():
