@@ -10,6 +10,7 @@ from rlcore_kernels import cuda_failures
 from . import __version__
 from ._primitives.cases import CASES, Case
 
+# Just beyond a vector, a warp and a block, and then long. Each place in the list has its own seed.
 _SIZES = (1, 17, 33, 257, 1100, 1100)
 
 

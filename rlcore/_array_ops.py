@@ -116,6 +116,7 @@ def pick(be: Backend, values: Array, index: Array) -> Array:
 
 
 def masked(be: Backend, logits: Array, mask: Array) -> Array:
+    """Put -inf where an action is not legal. A `mask` of None allows all."""
     return logits if mask is None else be.xp.where(mask, logits, -math.inf)
 
 
@@ -148,6 +149,7 @@ def frozen(be: Backend, x: Array, stop: bool = True) -> Array:
 
 
 def all_frozen(be: Backend, stop: bool, *arrays: Array) -> Sequence[Array]:
+    """Stop the gradients of all `arrays`, if `stop`."""
     return be.stop_gradients(*arrays) if stop else arrays
 
 

@@ -23,7 +23,7 @@ _KINDS = {
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float"),
 }
 _PLAIN_NUMBERS = (int, float, np.integer, np.floating)
-_MANY = 1 << 13
+_LARGE_ARRAY = 1 << 13
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -65,7 +65,10 @@ def array_without_moving(be: Backend, name: str, x: Any) -> tuple[Backend, Array
 
 
 def _dtype_deciders(be: Backend, values: Any) -> list[Array]:
-    """Return the arrays of `be`. JAX's weakly typed scalars count only if there are no others."""
+    """Return the values whose dtypes decide a call's dtype, which are the arrays of `be`.
+
+    JAX's weakly typed scalars count only if there are no others.
+    """
     arrays = [x for x in values if x is not None and be.owns(x)]
     if len(arrays) < 2:
         return arrays
@@ -129,7 +132,7 @@ def indices(be: Backend, name: str, x: Any, size: int, valid: Array = None) -> A
 
 
 def flags(be: Backend, name: str, x: Any, valid: Array = None) -> Array:
-    """Return booleans, given booleans or zeros and ones. Entries that are not `valid` are free."""
+    """Return booleans, given booleans or zeros and ones. Only the `valid` entries are checked."""
     if be.owns(x) and x.dtype == be.xp.bool:
         return x
     holder, x = array_without_moving(be, name, x)
@@ -145,7 +148,7 @@ def flags(be: Backend, name: str, x: Any, valid: Array = None) -> Array:
 def require_where(
     be: Backend, valid: Array, name: str, values: Array, good: Array, expected: str
 ) -> None:
-    """Like `require`, for the `valid` entries. If their shapes differ, that is for all entries."""
+    """Like `require`, for the `valid` entries, or for all if `valid` has another shape."""
     if valid is None or valid.shape != values.shape:
         require(name, values, good, expected)
     elif (known_valid := be.known(valid)) is not None:
@@ -233,7 +236,10 @@ def in_range(
     positive: bool = False,
     valid: Array = None,
 ) -> Array:
-    """Check the `valid` entries of `x` as `number` does. Unknown ones that are bad become NaN."""
+    """Check the range of the `valid` entries of `x`, as `number` does.
+
+    Where the values are not known, entries that are out of range become NaN instead of raising.
+    """
 
     def is_good(values: Array) -> Array:
         high_enough = (values > low) if positive else (values >= low)
@@ -243,7 +249,7 @@ def in_range(
         with be.scope():
             return be.xp.where(is_good(x), x, math.nan)
     # On a large array, the extremes are found several times as fast as all entries are compared.
-    if known.size < _MANY or not (is_good(known.min()) and is_good(known.max())):
+    if known.size < _LARGE_ARRAY or not (is_good(known.min()) and is_good(known.max())):
         require_where(be, valid, name, known, is_good(known), _range_in_words(low, high, positive))
     return x
 
@@ -404,7 +410,7 @@ def side_by_side(name: str, like: str, template: Any, *others: Any) -> list[tupl
 
 
 def is_list_of_numbers(node: Any) -> bool:
-    """Such a list stands for an array, where any other is a branch of a tree."""
+    """Say whether `node` is a list that stands for an array, and not for a branch of a tree."""
     if type(node) is not list or not node:
         return False
     return isinstance(node[0], int | float) or is_list_of_numbers(node[0])

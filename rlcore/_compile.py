@@ -35,7 +35,7 @@ def consuming(function: Function) -> Function:
 def eager(function: Function) -> Function:
     """Like `fused`, but not compiled, for a function that checks values around a `fused` one.
 
-    Where tensors give way to NumPy views, they then do so once for all of it.
+    Small CPU tensors are then viewed as NumPy arrays once, for the checks and the arithmetic alike.
     """
 
     @functools.wraps(function)

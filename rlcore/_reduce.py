@@ -35,6 +35,7 @@ def count_valid(be: Backend, valid: Array, like: Array, axis: int | None = None)
 
 
 def reduce(be: Backend, x: Array, valid: Array, reduction: str) -> Array:
+    """Return the "sum" or the "mean" of the valid entries, or with "none" `x` with 0 elsewhere."""
     x = zero_invalid(be, valid, x)
     if reduction == "none":
         return x

@@ -1,4 +1,4 @@
-"""Living with signal handlers and `fork`, without changing either."""
+"""Hooks around `fork`, and a worker thread for calls that no signal handler may interrupt."""
 
 import functools
 import os
@@ -22,7 +22,10 @@ def before_fork(owner: Owner, hook: Callable[[Owner], None]) -> None:
 
 
 def after_fork(owner: Owner, hook: Callable[[Owner], None]) -> None:
-    """Call ``hook(owner)`` in each forked child, where no other thread lives to release a lock."""
+    """Call ``hook(owner)`` in each forked child, for as long as `owner` lives.
+
+    A child has none of its parent's other threads, so a lock that they held must be replaced.
+    """
     _after_fork[owner] = hook
 
 
@@ -33,7 +36,10 @@ def _call_hooks(hooks: _Hooks) -> None:
 
 
 def _run_job(job: list[Callable[[], Any]], outcome: "queue.SimpleQueue[Any]") -> None:
-    """Taking the function out of `job` lets go of its arguments before the caller goes on."""
+    """Call the one function in `job`, and put its result or its error in `outcome`.
+
+    It is popped from the list, so that its arguments are freed before the waiting caller resumes.
+    """
     try:
         outcome.put((job.pop()(), None))
     except BaseException as error:

@@ -12,7 +12,7 @@ from ._types import Array, Arrays, DType, Options, Shape, Specs
 
 # Kernels get the bits of these dtypes as integers.
 _STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "int16"}
-_MOST_SIGNATURES = 4096  # that are remembered; batches of varying length bring ever new ones
+_MOST_SIGNATURES = 4096  # the limit of `_calls`, which batches of varying length would keep growing
 
 _spec_of = operator.attrgetter("shape", "dtype")
 
@@ -102,4 +102,5 @@ class EagerCudaBackend(Backend):
         queue, allocators, count = call
         new = list(map(operator.call, allocators))
         queue(stream, self.addresses(arrays + new))
-        return tuple(new[:count] if count else arrays[:1])  # without outputs, it overwrites that
+        # A kernel without outputs has overwritten its first input.
+        return tuple(new[:count] if count else arrays[:1])

@@ -28,7 +28,7 @@ def register_once(cls: type) -> None:
 
 
 def _register_unless_known(register: Callable[[type], None], cls: type) -> None:
-    with contextlib.suppress(ValueError):  # the user has registered it, and that stands
+    with contextlib.suppress(ValueError):  # the user has already registered the class
         register(cls)
 
 

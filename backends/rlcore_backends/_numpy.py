@@ -170,7 +170,7 @@ class NumPyBackend(Backend):
             specs = primitive.kernel_outputs(self, inputs, options)
             results = list(itertools.starmap(allocate, specs))
             arrays += results
-        if 2 in map(itemsize, arrays):
+        if 2 in map(itemsize, arrays):  # half precision
             arrays = list(map(kernel_view, arrays))
         kernel(None, *arrays, **options)
         if results[0].ndim == 0:  # a scalar, as NumPy's own arithmetic gives

@@ -2,8 +2,8 @@
 
 A kernel is called as ``kernel(plan, *inputs, *outputs, **options)``. An input that it overwrites
 appears once, among the inputs. All arrays are C-contiguous. bfloat16 data arrives as int16 and
-float16 data as uint16. A kernel owns its threads and passes, stays in bounds whatever the arrays
-hold, and raises nothing.
+float16 data as uint16. A kernel chooses its own number of threads and of passes over the data. It
+stays in bounds whatever the arrays hold, and raises nothing.
 
 On a CPU the arrays are NumPy's, `plan` is None, and the kernel does its work at once. On a GPU each
 array is a `View`, and the kernel only adds launches to a `Plan`, which `load` makes ready to run.
@@ -70,7 +70,7 @@ def load(plan: Plan, gpu: int) -> Queue:
 
 
 def compile_one(platform: str, gpu: int) -> None:
-    """Compile the kernel for random numbers, or raise. That a package loads does not show this."""
+    """Compile one small kernel, or raise. The kernels may load and yet fail to compile."""
     threefry = importlib.import_module(f"{__name__}.{platform}").threefry
     arrays = ((1, 2), "uint32"), ((1,), "int32"), ((1, 1), "float32")
     if platform == "cpu":

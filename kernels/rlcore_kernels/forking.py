@@ -3,7 +3,8 @@
 The child would otherwise inherit a lock, of Python's imports or of numba, that nobody releases.
 """
 
-# Their fork hooks take locks that loading needs. Hooks that are registered later run earlier.
+# These two modules have fork hooks that take locks which loading needs, so our hook must run before
+# theirs. Hooks that are registered later run earlier, so the modules are imported first.
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 #: Held while numba and the kernels are imported.
 loading = threading.RLock()
-#: The locks that a fork waits for, in this order. numba's joins them while `loading` is held.
+#: The locks that a fork waits for, in this order. Loading appends numba's compiler lock.
 locks: list[Any] = [loading]
 
 

@@ -25,7 +25,7 @@ class View(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One run of a CUDA function. An argument is a `View`, a number, or a tuple of one kind."""
+    """One run of a CUDA function. An argument is a `View`, a number, or a tuple of those."""
 
     function: Callable[..., None]
     blocks: int

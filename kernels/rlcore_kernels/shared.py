@@ -7,7 +7,7 @@ KEY_PARITY = 0x1BD11BDA
 
 # What `threefry` makes of each pair of words.
 WORDS, BITS, UNIFORM, NORMAL = range(4)
-# A uniform is a whole number of these parts of 1.
+# A uniform draw is a multiple of 1 / UNIFORM_STEPS.
 UNIFORM_STEPS = 1 << 23
 
 # sqrt(2) * erfinv(x) / x as polynomials, highest power first, fitted to 2e-7. With
@@ -117,16 +117,17 @@ def tree_levels(capacity: int) -> tuple[int, ...]:
 
 # A bit that no replay step's id has. It marks the id of a window that runs across episodes.
 CROSSING = 1 << 30
-# Which step of its episode gives a step its goal, in hindsight.
+# The strategies of hindsight replay: which steps of a step's episode may give it a new goal.
 FUTURE, FINAL, EPISODE = range(3)
-# Goals are drawn with the key that has drawn the steps, from counters that are far from theirs.
+# Goals are drawn with the same key as the steps, so they use counters that the steps never reach.
 FIRST_GOAL_COUNTER = -(1 << 31)
 
 # The keyed permutation behind `perturb`: a Feistel network whose round function is two odd
 # multipliers with a shift between them.
 FEISTEL_ROUNDS = 6
 FEISTEL_MULTIPLIERS = (0x2C1B3C6D, 0x297A2D39)
-# Counters of a row's key: one per round, one for the gate and rotation, then one per candidate.
+# How a row of `perturb` uses its key's counters: one for each round, one for both the gate (whether
+# the row is mutated at all) and the offset of its entries, and then one for each candidate entry.
 GATE_COUNTER = FEISTEL_ROUNDS
 FIRST_CANDIDATE_COUNTER = 16
 

@@ -17,7 +17,7 @@ _NANOSECONDS_PER_THREAD = 150_000
 # Padding makes some stretches nearly free. Handing out several per thread evens that out.
 _CHUNKS_PER_THREAD = 24
 _MAX_THREADS = 256
-_TINIEST = 5e-324
+_SUBNORMAL = 5e-324  # twice this is 0 on a thread that flushes subnormal numbers to zero
 
 
 def thread_count() -> int:
@@ -34,7 +34,11 @@ def thread_count() -> int:
 
 @functools.cache
 def _pool(flushes_to_zero: bool) -> ThreadPoolExecutor:
-    """A thread keeps the float mode of the one that started it, and XLA's flush tiny numbers."""
+    """Return the workers for callers that flush subnormal numbers to zero, or for the others.
+
+    XLA's threads flush them, and a new thread inherits that from the thread that starts it. With a
+    single pool, a result would depend on which caller had happened to start each worker.
+    """
     return ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="rlcore")  # started on demand
 
 
@@ -60,7 +64,7 @@ def in_parallel(loop: Callable[..., None], items: int, nanoseconds: float, *args
     helpers: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # the interpreter is shutting down: work alone
         for _ in range(threads - 1):
-            helpers.append(_pool(_TINIEST * 2 == 0).submit(drain))
+            helpers.append(_pool(_SUBNORMAL * 2 == 0).submit(drain))
     try:
         drain()
     finally:

@@ -19,7 +19,7 @@ from rlcore_kernels.shared import (
 )
 
 from .._array_ops import clamp, magnitude, never_negative, polynomial
-from .softmax import like_first
+from .outputs import like_first
 
 
 def _remainders(be: Backend, z: Array) -> tuple[Array, Array]:

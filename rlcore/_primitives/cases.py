@@ -55,7 +55,8 @@ _ROWS = 19
 class Case:
     """`dtypes` are those that the first input may have. `exact` results match bit for bit.
 
-    If it `has_noise`, it draws normals, which are float32 in any precision.
+    A primitive that `has_noise` draws normals. Those are float32 in any precision, so its results
+    are held to float32's tolerance at best.
     """
 
     primitive: Primitive
@@ -162,7 +163,7 @@ def _token_gradient(rng: Any, width: int) -> Arguments:
 
 
 def _gather(rng: Any, width: int) -> Arguments:
-    inputs = _logits(rng, width), rng.integers(-2, width, _ROWS, np.int32), np.array([0.75])
+    inputs = _logits(rng, width), rng.integers(-2, width, _ROWS, np.int32)
     tail = min(int(rng.choice([0, 0, 5, 20])), width - 1)
     column = int(rng.integers(width - tail))
     columns = min(int(rng.choice([1, 3])), column + 1)
@@ -200,7 +201,8 @@ def _n_step_sums(rng: Any, size: int) -> Arguments:
 
 
 def _updated_moments(rng: Any, width: int) -> Arguments:
-    """The state may be empty, and so may the batch."""
+    """The state may be empty, and so may the batch. Samples may have no features."""
+    width = width if rng.integers(6) else 0
     count, x = rng.choice([0.0, 3, 1e9]), rng.normal(3, 2, (rng.choice([0, 1, _ROWS, 150]), width))
     valid = [(), (rng.random(len(x)) < 0.5,)][rng.integers(2)]
     for counts in valid:
@@ -263,7 +265,7 @@ def _checked_priorities(rng: Any, size: int) -> Arguments:
 
 
 def _stored_ids(rng: Any, slots: int) -> Any:
-    """A ring in its second lap, with some empty slots."""
+    """A ring buffer that has wrapped round once, with some empty slots."""
     ids = np.arange(slots + 1, dtype=np.int32) + slots * (np.arange(slots + 1) < slots // 2)
     return np.where(rng.random(slots + 1) < 0.1, -1, ids).astype(np.int32)
 

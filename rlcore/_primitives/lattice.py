@@ -94,7 +94,7 @@ def _backward(
     zero = be.xp.zeros_like(ends[0][:, :1])
 
     def step(pending: tuple[Array, ...], *shares: Array) -> Any:
-        """`pending` holds the flow found so far through this step and those before it."""
+        """`pending` holds the flow found so far through this step, the one before, and so on."""
         flow, arc_flows = pending[0], []
         for share in shares[::-1]:
             arc_flows.append(flow * (1 - share))
@@ -162,7 +162,8 @@ def lattice(
         arcs.append(_by_arrival(be, scores, spans[i]))
     recent, (peaks, *shares) = _forward(be, arcs, spans, blanks, best, flows)
 
-    # So its paths have come to rest this many steps before the end of the sweep.
+    # Each of those free blanks takes `spans[0]` steps. So a sample's total stands this many steps
+    # before the end of the sweep.
     steps_short = (d.shape[0] - final_step) % spans[0]
     is_end = [(u == num_labels) & (steps_short == i) for i in range(len(recent))]
     at_end = xp.sum(xp.where(xp.stack(is_end), xp.stack(recent), 0.0), axis=(0, 2))

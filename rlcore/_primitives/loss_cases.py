@@ -9,7 +9,7 @@ from rlcore_backends import Array
 Arguments = tuple[tuple[Array, ...], dict[str, Any]]
 
 _ROWS, _ACTIONS = 11, 3
-_MOST_ATOMS = 70  # the definitions are slow, and the kernels do nothing else beyond this
+_MOST_ATOMS = 70  # more would be slow, and would reach no other code in the kernels
 
 
 def _values(rng: Any, *shape: int) -> Array:
@@ -106,7 +106,8 @@ def token_losses(rng: Any, size: int) -> Arguments:
     advantages, weights = _values(rng, 3, size), rng.choice([0, 0.5, 1], (3, size))
     settings = 0.25, rng.choice([0.5, np.inf]), rng.choice([3, np.inf]), rng.choice([0, 0.125])
     inputs = *logs, advantages, weights, rng.random((3, size)) < 0.7, *map(np.array, settings)
-    return inputs, {"cispo": int(rng.integers(2))}
+    has_reference = settings[-1] != 0 or rng.integers(2)
+    return inputs, {"cispo": int(rng.integers(2)), "has_reference": int(has_reference)}
 
 
 def ratio_means(rng: Any, size: int) -> Arguments:

@@ -12,7 +12,7 @@ from rlcore_kernels.shared import VARIANCE_EPSILON
 
 from .._array_ops import clamp
 from .._reduce import zero_invalid
-from .softmax import like_first
+from .outputs import like_first
 
 
 class Moments(NamedTuple):
@@ -94,7 +94,7 @@ def updated_moments(
     count_residual: Array,
     valid: Array = None,
 ) -> tuple[Array, ...]:
-    """Return the six fields of a `RunningMoments`, once it has taken in the `valid` samples."""
+    """Return the six fields of a `RunningMoments` after an update with the `valid` samples."""
     batch, batch_count = of_batch(be, x, valid, mean)
     new = pooled(be, Moments(mean, var, mean_residual, var_residual), count, batch, batch_count)
     count, count_residual = added(count, count_residual, batch_count)
@@ -102,6 +102,7 @@ def updated_moments(
 
 
 def deviation(be: Backend, var: Array) -> Array:
+    """Return the standard deviation as a divisor, which is never 0."""
     return be.xp.sqrt(var + VARIANCE_EPSILON)
 
 

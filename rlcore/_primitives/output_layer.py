@@ -6,8 +6,8 @@ the loops, and keep each tile for the backward pass.
 
 `hidden` has shape `(..., H)`, `weight` `(V, H)`, and `classes` one int32 for each token, or
 `SKIP_ROW`. `bias` has shape `(V,)` and `softcap` `(1,)`, and either may be empty instead. With
-`skipping`, no work is spent on the tokens to be skipped. A gradient comes only for each `for_`
-option that is set.
+`skipping`, no work is spent on the tokens to be skipped. The options `for_hidden`, `for_weight` and
+`for_bias` say which gradients to return.
 """
 
 import math
@@ -96,12 +96,12 @@ def _joined(be: Backend, earlier: Any, later: Any, is_in_later: Array, scale: Ar
     return log_prob, xp.sum(terms, axis=0), peak, mass
 
 
-def _four_per_token(be: Backend, *inputs: Array, **options: int) -> Any:
+def _statistics_per_token(be: Backend, *inputs: Array, **options: int) -> Any:
     *_, classes, scale, _ = inputs
     return [(classes.shape, scale.dtype)] * 4
 
 
-@primitive(_four_per_token)
+@primitive(_statistics_per_token)
 def layer_statistics(
     be: Backend,
     hidden: Array,

@@ -15,6 +15,7 @@ from rlcore_kernels.shared import (
 )
 
 from .._array_ops import cast_to, clamp, weighted
+from .outputs import like_first
 from .threefry import shift_right, to_normal, to_uniform, words
 
 MAX_SIZE = 1 << 30
@@ -37,7 +38,7 @@ def _permute(be: Backend, x: Array, round_keys: Array, high_size: int, low_bits:
     return (high << low_bits) | low
 
 
-@primitive(lambda be, x, keys, settings, **options: [(x.shape, x.dtype)])
+@primitive(like_first)
 def perturb(be: Backend, x: Array, keys: Array, settings: Array, *, count: int) -> tuple[Array]:
     """Change `count` entries of each row of `x`, and clip the row to its `limit`.
 

@@ -7,7 +7,8 @@ from rlcore_backends import Array, Backend, primitive
 
 from .._array_ops import clamp, magnitude, masked
 from .._reduce import count_valid
-from .softmax import normalized, two_like_first
+from .outputs import two_like_first
+from .softmax import normalized
 
 LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
@@ -66,7 +67,7 @@ def gaussian_log_densities(be: Backend, noise: Array, std: Array) -> Array:
 def squashed_log_densities(
     be: Backend, u: Array, std: Array, noise: Array, low: Array, high: Array
 ) -> Array:
-    """Return each dimension's log-density where tanh and `into_bounds` take a Gaussian's `u`.
+    """Return each dimension's log-density at the action ``into_bounds(tanh(u))``.
 
     `u` is ``mean + std * noise``. The result is exact even where tanh has rounded to 1.
     """

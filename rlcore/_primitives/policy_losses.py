@@ -8,7 +8,7 @@ from rlcore_kernels.shared import MAX_LOG_RATIO
 
 from .._array_ops import clamp, weighted
 from .._reduce import reduce, zero_invalid
-from .softmax import like_first
+from .outputs import like_first
 
 _SERIES_BELOW = 0.02  # where five terms of k3's series are exact to float64's last few digits
 
@@ -28,6 +28,7 @@ def surrogate(
 
 
 def capped(be: Backend, log_ratios: Array) -> Array:
+    """Limit log-ratios so that their exponentials stay finite."""
     return clamp(be, log_ratios, high=float(MAX_LOG_RATIO[be.dtype_name(log_ratios.dtype)]))
 
 
@@ -82,10 +83,12 @@ def token_losses(
     kl_coef: Array,
     *,
     cispo: int,
+    has_reference: int,
 ) -> tuple[Array]:
     """Return PPO's or CISPO's loss times `weights`, plus `kl_coef` times `k3`, and 0 if not valid.
 
     `dual` caps the ratios of negative advantages in PPO's. The weights must not be negative.
+    Without `has_reference`, `kl_coef` must be 0, and `ref_log_probs` is not read.
     """
     xp = be.xp
     has_weight = valid & (weights != 0)
@@ -95,12 +98,14 @@ def token_losses(
     if not cispo:
         floor = xp.where(advantages >= 0, 0.0, floor)
         ceiling = xp.where(advantages >= 0, ceiling, dual)
-    is_unknown = xp.isnan(floor) | xp.isnan(ceiling)
-    losses = -advantages * xp.where(is_unknown, math.nan, clamp(be, ratios, floor, ceiling))
+    has_nan_clip = xp.isnan(floor) | xp.isnan(ceiling)
+    losses = 0 - advantages * xp.where(has_nan_clip, math.nan, clamp(be, ratios, floor, ceiling))
     if cispo:
         losses = weighted(be, be.stop_gradient(losses), log_probs)
-    gaps = zero_invalid(be, valid & (kl_coef != 0), ref_log_probs - log_probs)
-    return (zero_invalid(be, valid, losses + weighted(be, kl_coef, k3(be, gaps))),)
+    if has_reference:
+        gaps = zero_invalid(be, valid & (kl_coef != 0), ref_log_probs - log_probs)
+        losses = losses + weighted(be, kl_coef, k3(be, gaps))
+    return (zero_invalid(be, valid, losses),)
 
 
 def _two_scalars(be: Backend, log_probs: Array, *others: Array) -> Any:

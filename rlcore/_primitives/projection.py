@@ -6,6 +6,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 
 from .._array_ops import clamp, weighted
+from .outputs import without_last_axis
 from .softmax import normalized
 from .targets import greedy_action, of_action
 
@@ -22,9 +23,10 @@ def project(be: Backend, z_p: Array, probs: Array, z_q: Array) -> Array:
     upper_share = (z_p - be.take(z_q, lower)) / be.take(gaps, lower)
     masses = xp.concat([probs * (1 - upper_share), probs * upper_share], axis=-1)
     projected = be.sum_into_bins(masses, xp.concat([lower, lower + 1], axis=-1), size)
-    # A NaN spoils its whole row, and so do atoms that could not be checked and do not increase.
-    is_sound = xp.all(gaps > 0) & ~xp.any(xp.isnan(masses), axis=-1, keepdims=True)
-    return projected * xp.where(is_sound, be.full((), 1, probs.dtype), math.nan)
+    # A NaN makes its whole row NaN. So do atoms that do not increase, which no check has caught if
+    # they are traced or on a GPU.
+    atoms_increase, has_nan = xp.all(gaps > 0), xp.any(xp.isnan(masses), axis=-1, keepdims=True)
+    return projected * xp.where(atoms_increase & ~has_nan, be.full((), 1, probs.dtype), math.nan)
 
 
 def _one_per_transition(be: Backend, logits_tm1: Array, *others: Array) -> Any:
@@ -64,7 +66,7 @@ def _one_per_bin(be: Backend, x: Array, *others: Array, bins: int) -> Any:
 
 @primitive(_one_per_bin, differentiable=True, eager_only=True)
 def two_hot(be: Backend, x: Array, low: Array, bins_per_unit: Array, *, bins: int) -> tuple[Array]:
-    """Split each value between the two nearest of `bins` even points, which start at `low`."""
+    """Split each value between the two nearest of `bins` evenly spaced points from `low` on."""
     xp = be.xp
     position = clamp(be, (x[..., None] - low) * bins_per_unit, 0.0, bins - 1.0)
     lower_bin = clamp(be, xp.floor(position), high=bins - 2.0)
@@ -85,11 +87,7 @@ def two_hot_on_bins(be: Backend, x: Array, bins: Array) -> tuple[Array]:
     return (project(be, x[..., None], be.full((*x.shape, 1), 1, x.dtype), bins),)
 
 
-def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:
-    return [(x.shape[:-1], x.dtype)]
-
-
-@primitive(_one_per_row, differentiable=True, eager_only=True)
+@primitive(without_last_axis, differentiable=True, eager_only=True)
 def mean_of_bins(be: Backend, probs: Array, bins: Array) -> tuple[Array]:
     """Return ``sum(probs * bins)``, in which equal probabilities of opposite bins cancel exactly.
 
@@ -101,7 +99,7 @@ def mean_of_bins(be: Backend, probs: Array, bins: Array) -> tuple[Array]:
     return (be.sum_last(excess * (bins / (1 + has_opposite))),)
 
 
-@primitive(_one_per_row, differentiable=True, slopes=1, eager_only=True)
+@primitive(without_last_axis, differentiable=True, slopes=1, eager_only=True)
 def soft_cross_entropy(be: Backend, logits: Array, labels: Array) -> tuple[Array]:
     """Return the cross-entropy to `labels` over their sum, or NaN if one of them is negative.
 

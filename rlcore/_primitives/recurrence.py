@@ -12,17 +12,17 @@ from rlcore_kernels.shared import ADVANTAGE, LAMBDA_RETURN, OFF_POLICY
 
 from .._array_ops import advanced, clamp, count_true, weighted
 from .._reduce import zero_invalid
-from .softmax import like_first
+from .outputs import like_first, two_like_first
 
 # Each squaring of a factor near 1 doubles its rounding error. Beyond this many steps that would
-# show, so such factors are formed from their shortfalls from 1, which keep their precision.
-_LONG = 1024
+# show, so a factor near 1 is computed from its shortfall ``1 - factor``, which stays precise.
+_LONG_SEQUENCE = 1024
 
 
 def _solve(be: Backend, y: Array, factors: Array) -> Array:
     """Add ``factors[t] * y[t + 1]`` to each ``y[t]``, from the last step to the first."""
     xp, span = be.xp, 1
-    shortfalls = 1 - factors if y.shape[0] > _LONG else None
+    shortfalls = 1 - factors if y.shape[0] > _LONG_SEQUENCE else None
     while span < y.shape[0]:  # each pass doubles the steps that an entry covers
         near = factors[:-span, ...]
         y = xp.concat([y[:-span, ...] + weighted(be, near, y[span:, ...]), y[-span:, ...]])
@@ -43,6 +43,7 @@ def _is_last(be: Backend, like: Array, valid: Array) -> Array:
 
 
 def _at_next_valid(be: Backend, x: Array, valid: Array) -> Array:
+    """Return, for each step, `x` at the next valid step, or 0 if there is none."""
     if valid is not None:
         x = _solve(be, zero_invalid(be, valid, x), be.xp.astype(~valid, x.dtype))
     return advanced(be, x, 0)
@@ -52,7 +53,7 @@ def _all_zero_if_invalid(be: Backend, valid: Array, *arrays: Array) -> list[Arra
     return [x if valid is None else be.xp.where(valid, x, 0.0) for x in arrays]
 
 
-@primitive(lambda be, *arrays, form: like_first(be, *arrays) * 2, differentiable=True)
+@primitive(two_like_first, differentiable=True)
 def recurrence(
     be: Backend,
     rewards: Array,
@@ -88,7 +89,7 @@ def recurrence(
     if form == OFF_POLICY:
         decay = _at_next_valid(be, xp.broadcast_to(decay, rewards.shape), valid)
     factors = weighted(be, gamma, xp.where(ends, 0.0, decay))
-    if valid is not None:  # such a step adds nothing, and hands on what follows it
+    if valid is not None:  # an invalid step adds nothing, and passes the later sum through
         factors = xp.where(valid, factors, 1.0)
     y = zero_invalid(be, valid, _solve(be, rewards + gamma * bootstraps - values, factors))
     return y, y + values

@@ -2,8 +2,8 @@
 
 from rlcore_backends import Array, Backend, primitive
 
-from .softmax import like_first
-from .targets import of_action, without_action_axis
+from .outputs import like_first, without_last_axis
+from .targets import of_action
 
 
 @primitive(like_first, differentiable=True, slopes=1, eager_only=True)
@@ -14,7 +14,7 @@ def huber(be: Backend, x: Array, delta: Array) -> tuple[Array]:
     return (clipped * (x - 0.5 * clipped),)
 
 
-@primitive(without_action_axis, differentiable=True, slopes=1, eager_only=True)
+@primitive(without_last_axis, differentiable=True, slopes=1, eager_only=True)
 def quantile_losses(
     be: Backend, dist: Array, action: Array, taus: Array, targets: Array, kappa: Array
 ) -> tuple[Array]:

@@ -6,7 +6,7 @@ from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import CROSSING
 
 from .._array_ops import clamp, count_true
-from .softmax import like_first
+from .outputs import like_first
 
 
 @primitive(like_first, eager_only=True)
@@ -41,7 +41,7 @@ def checked_priorities(
 ) -> tuple[Array, ...]:
     """Return the ids of steps, their priorities, and `rejected` plus the number of bad TD errors.
 
-    One that is NaN or larger than `limit` is bad, and gets the id -1 and the priority 0.
+    A TD error is bad if it is NaN or above `limit`. Its step gets the id -1 and the priority 0.
     """
     xp, good = be.xp, abs(td_errors) <= limit
     priorities = xp.where(good, to_priorities(be, td_errors, floor, epsilon, alpha), 0.0)

@@ -7,17 +7,10 @@ from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import LOG_OF_ZERO, UNIFORM
 
 from .._array_ops import as_rows, boundaries, cast_to, padded, select, shaped, widened
+from .outputs import like_first
 from .threefry import threefry
 
 _BLOCK = 256  # longer float32 running totals would swallow small probabilities
-
-
-def like_first(be: Backend, x: Array, *others: Array, **options: int) -> Any:
-    return [(x.shape, x.dtype)]
-
-
-def two_like_first(be: Backend, x: Array, *others: Array) -> Any:
-    return [(x.shape, x.dtype)] * 2
 
 
 def _one_per_row(be: Backend, x: Array, *others: Array) -> Any:

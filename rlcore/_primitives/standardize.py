@@ -7,7 +7,7 @@ from rlcore_kernels.shared import HEADROOM
 
 from .._array_ops import clamp
 from .._reduce import zero_invalid
-from .softmax import like_first
+from .outputs import like_first
 
 
 def deviations_and_count(be: Backend, x: Array, valid: Array) -> tuple[Array, Array]:

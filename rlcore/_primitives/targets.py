@@ -10,6 +10,7 @@ from typing import Any
 from rlcore_backends import Array, Backend, primitive
 
 from .._array_ops import masked, pick, select, weighted
+from .outputs import without_last_axis
 
 
 def greedy_action(be: Backend, q: Array, mask: Array) -> tuple[Array, Array]:
@@ -29,11 +30,7 @@ def of_action(be: Backend, table: Array, action: Array) -> Array:
     return pick(be, table, be.xp.broadcast_to(action[..., None], table.shape[:-1]))
 
 
-def without_action_axis(be: Backend, table: Array, *others: Array) -> Any:
-    return [(table.shape[:-1], table.dtype)]
-
-
-@primitive(without_action_axis, differentiable=True, slopes=1, eager_only=True)
+@primitive(without_last_axis, differentiable=True, slopes=1, eager_only=True)
 def q_error(
     be: Backend,
     q_tm1: Array,

@@ -39,8 +39,8 @@ def _children(be: Backend, tree: Array, start: int, nodes: Array) -> Array:
 def head(be: Backend, tree: Array, cell: int) -> Array:
     """Return the `ROOT` or the `HIGHEST` value.
 
-    It is read by a reduction with `SPARE`, which is 0. XLA repeats a plain slice wherever its value
-    is used, even after the next write, and must then copy the tree.
+    It is read as the maximum of that cell and `SPARE`, which is 0. A plain slice would not do: XLA
+    repeats one wherever its value is used, even after the next write, and must then copy the tree.
     """
     return be.xp.max(tree[min(cell, SPARE) : max(cell, SPARE) + 1])
 
@@ -75,7 +75,8 @@ def tree_write(
     nodes = xp.where(kept, indices, 0)
     rows = xp.concat([xp.where(kept, levels[-2] + nodes, SPARE), xp.full_like(nodes[:1], HIGHEST)])
     tree = be.put(tree, rows, xp.concat([xp.where(kept, values, 0.0), highest]))
-    # XLA fuses a lone write with its own reads, and must then copy the tree. So it is done twice.
+    # XLA fuses a write of one node with its reads, and must then copy the tree. Writing the same
+    # node twice prevents that.
     if nodes.shape[0] == 1:
         nodes = xp.concat([nodes, nodes])
     for level in range(len(levels) - 2, 0, -1):

@@ -20,7 +20,7 @@ from rlcore_kernels.shared import (
 )
 
 from .._array_ops import clamp, magnitude, never_negative
-from .softmax import like_first, two_like_first
+from .outputs import like_first, two_like_first
 
 
 class _Shape(NamedTuple):

@@ -1,7 +1,8 @@
 """The bookkeeping of replay's windows and episodes, which is many small steps in array code.
 
-`stored` has the id of the step in each slot or -1, and then a spare row. A step's slot is its id
-modulo the number of slots. Ids start again at `period`, and an environment's next is `envs` later.
+`stored` has the id of the step in each slot or -1, and then a spare row that takes dropped writes.
+A step's slot is its id modulo the number of slots. Ids wrap round to 0 at `period`. With `envs`
+parallel environments, the next step of the same environment has the id ``id + envs``.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ from rlcore_backends import Array, Backend, primitive
 from rlcore_kernels.shared import FINAL, FIRST_GOAL_COUNTER, FUTURE, UNIFORM, UNIFORM_STEPS
 
 from .._array_ops import along, clamp
+from .outputs import like_first
 from .threefry import threefry
 
 
@@ -35,8 +37,9 @@ def valid_in_windows(
 ) -> tuple[Array, Array]:
     """Return the slots of `windows` of ids, time first, and which of their steps are valid.
 
-    From time `before`, a window is valid in each direction up to a step that is not stored, or
-    unless it `crosses`, up to the edge of its episode.
+    The first `before` steps are burn-in. From the step after them, a window is valid in each
+    direction until a step is not stored. It also stops at its episode's ends, unless its flag in
+    `crosses` is set.
     """
     xp, slots = be.xp, windows % (stored.shape[0] - 1)
     missing = (be.take(stored, slots) != windows) | (windows < 0)
@@ -51,17 +54,13 @@ def valid_in_windows(
 
 @primitive(None, eager_only=True)
 def zero_invalid(be: Backend, x: Array, valid: Array) -> tuple[Array]:
-    """Consume `x`, and return it with zeros where `valid`, over its leading axes, is False."""
+    """Return `x` with zeros where `valid`, over its leading axes, is False. May overwrite `x`."""
     return (be.xp.where(along(be, valid, x), x, be.full((), 0, x.dtype)),)
 
 
-def _like_ids(be: Backend, ids: Array, *_: Array, **__: int) -> Any:
-    return [(ids.shape, ids.dtype)]
-
-
-@primitive(_like_ids, eager_only=True)
+@primitive(like_first, eager_only=True)
 def rows_to_write(be: Backend, ids: Array, stored: Array) -> tuple[Array]:
-    """Return the slots of `ids`, with the spare row for any that is stale or comes again later."""
+    """Return the slots of `ids`. An id that is gone, or is repeated later, gets the spare row."""
     xp, spare = be.xp, stored.shape[0] - 1
     rows = xp.where((ids >= 0) & (be.take(stored, ids % spare) == ids), ids % spare, spare)
     order = xp.argsort(rows, stable=True)
@@ -90,7 +89,7 @@ def draw_goals(
     The rows to use are evenly spaced from a random start, so their share is exactly `ratio`.
 
     `episode_of` gives a slot's row in `firsts` and `lasts`, the ids at the ends of its episode.
-    Where the first is gone, the episode starts at its environment's `oldest` id.
+    If its first step has been overwritten, the episode starts at its environment's `oldest` id.
     """
     xp, slots, envs = be.xp, stored.shape[0] - 1, oldest.shape[0]
     counter, count = be.full((1,), FIRST_GOAL_COUNTER, xp.int32), ids.shape[0]
@@ -103,8 +102,8 @@ def draw_goals(
         return last % slots, chosen
     if strategy != FUTURE:
         first = be.take(firsts, episodes)
-        is_whole = (be.take(stored, first % slots) == first) & (first >= 0)
-        earliest = xp.where(is_whole, first, be.take(oldest, ids % envs))
+        first_is_stored = (be.take(stored, first % slots) == first) & (first >= 0)
+        earliest = xp.where(first_is_stored, first, be.take(oldest, ids % envs))
     later = (last - earliest) % period // envs
     offsets = xp.astype(uniforms[:-1] * xp.astype(later + 1, uniforms.dtype), xp.int32)
     return (earliest + clamp(be, offsets, None, later) * envs) % slots, chosen

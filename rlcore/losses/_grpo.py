@@ -101,6 +101,7 @@ def _grpo_loss(
     normalize: str,
     ratio: str,
     objective: str,
+    has_reference: int,
 ) -> Array:
     xp = be.xp
 
@@ -117,7 +118,9 @@ def _grpo_loss(
         log_ratios = for_each_token(sums / lengths)
     constants = [for_each_token(x) for x in be.stop_gradients(ref_log_probs, advantages, weights)]
     inputs = log_ratios, log_probs, *constants, valid, *settings
-    (losses,) = token_losses(be, *inputs, cispo=int(objective == "cispo"))
+    (losses,) = token_losses(
+        be, *inputs, cispo=int(objective == "cispo"), has_reference=has_reference
+    )
     if normalize == "none":
         return losses
     divisor = _divisor(be, log_probs, valid, denominator, normalize)
@@ -257,4 +260,5 @@ def grpo_loss(
         normalize=normalize,
         ratio=ratio,
         objective=objective,
+        has_reference=int(ref_log_probs is not None),
     )

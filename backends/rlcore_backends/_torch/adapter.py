@@ -189,8 +189,8 @@ class TorchBackend(EagerCudaBackend):
         return flags.nonzero()[:, 0] if has_values and not self.is_capturing() else None
 
     def strides(self, x: Array) -> Shape | None:
-        is_followed = operations_are_intercepted() or (x.requires_grad and torch.is_grad_enabled())
-        return x.stride() if not is_followed and is_plain(x) else None
+        is_recorded = operations_are_intercepted() or (x.requires_grad and torch.is_grad_enabled())
+        return x.stride() if not is_recorded and is_plain(x) else None
 
     def restrided(self, x: Array, shape: Shape, strides: Shape) -> Array:
         return x.as_strided(shape, strides)

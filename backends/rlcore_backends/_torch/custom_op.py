@@ -33,9 +33,8 @@ def _parse(call: str, values: list[int]) -> tuple[Any, Options]:
     """Return the primitive and the options that `as_operator` encoded."""
     name, *keys = call.split()
     floats = [key.split("=") for key in keys[len(values) :]]
-    return PRIMITIVES[name], dict(zip(keys, values, strict=False)) | {
-        k: float(x) for k, x in floats
-    }
+    integers = dict(zip(keys, values, strict=False))
+    return PRIMITIVES[name], integers | {key: float(text) for key, text in floats}
 
 
 def _compute(call: str, inputs: list[Array], values: list[int]) -> list[Array]:

@@ -15,7 +15,7 @@ _Call = tuple[EagerCudaBackend, Primitive, Launcher, Options]
 
 
 def _save_inputs(ctx: Any, inputs: Arrays) -> None:
-    """Autograd refuses to keep a tensor from inference mode, such as a target may be."""
+    """Save `inputs`, copying any that was made in inference mode, which autograd would refuse."""
     if any(map(torch.Tensor.is_inference, inputs)):
         inputs = tuple(x.clone() if x.is_inference() else x for x in inputs)
     ctx.save_for_backward(*inputs)
@@ -58,7 +58,7 @@ class _WithSlopes(torch.autograd.Function):  # type: ignore[misc]
 
 def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangents: Arrays) -> list[Array]:
     """Return gradients through the portable definition, which can be differentiated again."""
-    (be, primitive, _, options), again = call, torch.is_grad_enabled()
+    (be, primitive, _, options), create_graph = call, torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may have been computed from another. Fresh views keep their gradients apart.
         inputs = tuple(x.view_as(x) for x in inputs)
@@ -69,7 +69,7 @@ def _from_definition(call: _Call, inputs: Arrays, wanted: Any, cotangents: Array
     outputs, cotangents = zip(*used, strict=True)
     variables = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
     found = torch.autograd.grad(
-        outputs, variables, cotangents, create_graph=again, allow_unused=True
+        outputs, variables, cotangents, create_graph=create_graph, allow_unused=True
     )
     gradients = iter(found)
     return [next(gradients) if is_wanted else None for is_wanted in wanted]

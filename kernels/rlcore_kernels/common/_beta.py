@@ -72,7 +72,10 @@ def _remainders(array: Any, z: Any) -> Any:
 
 @helper
 def _summary(array: Any, alpha: Any, beta: Any) -> Any:
-    """Return the log-density at the mean, the two log-gaps, and three remainders of trigamma."""
+    """Return the log-density at the mean, `log_gap_y`, `log_gap_z`, and three trigamma remainders.
+
+    The first three are as in the portable `_Summary`. The others are of alpha, beta and their sum.
+    """
     total = alpha + beta
     a, b, s = _remainders(array, alpha), _remainders(array, beta), _remainders(array, total)
     logs = log(total) - joined(array, _LOG_TAU) - log((alpha / total) * (beta / total))
@@ -109,11 +112,8 @@ def _beta_log_density(
 ) -> None:
     for i in packs(start, stop):
         alpha, beta = load(alphas, i, stop, ONE), load(betas, i, stop, ONE)
-        x, low, high = (
-            load(actions, i, stop, HALF),
-            load(lows, i, stop, ZERO),
-            load(highs, i, stop, ONE),
-        )
+        x = load(actions, i, stop, HALF)
+        low, high = load(lows, i, stop, ZERO), load(highs, i, stop, ONE)
         y, z = (x - low) / (high - low), (high - x) / (high - low)
         at_mean, gap_y, gap_z, _, _, _ = _summary(alphas, alpha, beta)
         log_y, log_z = _log_ratios(y, z, alpha, beta)

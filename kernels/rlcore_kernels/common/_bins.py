@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._helpers import clear
 from ._platform import (
     INF,
     LANES,
@@ -22,7 +23,6 @@ from ._platform import (
     unsigned,
     where,
 )
-from ._targets import clear
 
 
 @helper
@@ -37,10 +37,12 @@ def row_peak(x: Any, start: int, stop: int) -> Any:
 
 @helper
 def increases(x: Any, size: int) -> Any:
-    faults = repeated(x, ZERO)
+    """Say whether each entry is above the one before it."""
+    out_of_order = repeated(x, ZERO)
     for i in range(1, size, LANES):
-        faults = where(load(x, i, size, ONE) > load(x, i - 1, size - 1, ZERO), faults, ONE)
-    return total(faults) == ZERO
+        rises = load(x, i, size, ONE) > load(x, i - 1, size - 1, ZERO)
+        out_of_order = where(rises, out_of_order, ONE)
+    return total(out_of_order) == ZERO
 
 
 @helper
@@ -98,14 +100,14 @@ def soft_cross_entropy(plan: Any, *arrays: Any) -> None:
 
 @loop
 def _two_hot_on_bins(start: int, stop: int, x: Any, bins: Any, probs: Any, size: int) -> None:
-    is_sound = increases(bins, size)
+    bins_increase = increases(bins, size)
     for row in items(start, stop):
         first, position = row * size, min(max(x[row], bins[0]), bins[size - 1])
-        if x[row] != x[row] or not is_sound:
+        if x[row] != x[row] or not bins_increase:
             for i in range(first, first + size):
                 probs[i] = NAN
             continue
-        lower, span = 0, size - 1
+        lower, span = 0, size - 1  # a binary search for the bin at or below the position
         while span > 1:
             half = span // 2
             lower += half if bins[unsigned(lower + half)] <= position else 0

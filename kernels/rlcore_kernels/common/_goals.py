@@ -1,4 +1,4 @@
-"""Choosing the step that gives another step its goal, in hindsight."""
+"""Hindsight replay: choosing the step whose achieved goal becomes a sampled step's new goal."""
 
 from typing import Any
 
@@ -17,8 +17,8 @@ def goal_slot(tables: Any, own_id: int, episode: int, uniform: Any, settings: An
         earliest = last
     elif strategy != FUTURE:
         first = np.int64(firsts[episode])
-        is_whole = stored[first % slots] == first >= 0
-        earliest = first if is_whole else np.int64(oldest[earliest % envs])
-    later = (last - earliest) % period // envs
+        first_is_stored = stored[first % slots] == first >= 0
+        earliest = first if first_is_stored else np.int64(oldest[earliest % envs])
+    later = (last - earliest) % period // envs  # how many of the episode's steps follow `earliest`
     offset = min(np.int64(uniform * np.float32(later + 1)), later)
     return (earliest + offset * envs) % slots

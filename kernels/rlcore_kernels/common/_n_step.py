@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._helpers import stride
 from ._platform import (
     ONE,
     ZERO,
@@ -16,7 +17,6 @@ from ._platform import (
     store,
     where,
 )
-from ._targets import stride
 
 
 @helper

@@ -25,6 +25,7 @@ _NANOSECONDS = 70  # for one pack of counters
 
 @helper
 def _first_entry(counter: int) -> int:
+    """Return the entry of the noise that a counter's first word gives."""
     return counter + (counter & -NOISE_RUN)
 
 
@@ -101,7 +102,7 @@ def _weighted_noise(
         sum_x = sum_y = square_x = square_y = repeated(weights, ZERO)
         for draw in range(row * draws, (row + 1) * draws):
             weight = weights[unsigned(draw)]
-            if weight != ZERO:  # CEM and CMA-ES give half the members none
+            if weight != ZERO:  # CEM and CMA-ES give half of the members a weight of 0
                 x32, y32 = two_normals(key, draw, (offset[0] >> 1) + counter)
                 x, y = repeated(weights, x32), repeated(weights, y32)
                 sum_x, sum_y = sum_x + x * weight, sum_y + y * weight

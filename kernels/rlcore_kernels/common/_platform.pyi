@@ -4,8 +4,8 @@ These kernels are written once, on flat arrays. `cpu` and `cuda` both have this 
 import path, so each compiles its own copy of a module with its own `_platform`.
 
 A *pack* is `LANES` neighbouring entries, on which arithmetic works lane by lane: a vector on the
-CPU, and a single number on a GPU. A Python float would make a float32 kernel compute in float64,
-so constants are float32.
+CPU, and a single number on a GPU. (The 16-byte packs of `cuda/_passes.py` are unrelated.) A Python
+float would make a float32 kernel compute in float64, so constants are float32.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._helpers import is_allowed, mask_and_stride, stride
 from ._platform import (
     HALF,
     INF,
@@ -25,13 +26,12 @@ from ._platform import (
     store,
     where,
 )
-from ._targets import is_allowed, mask_and_stride, stride
+from ._series import split
 
 _TWO = np.float32(2)
 # The constant terms of a squashed log-density: log(4) from tanh's slope, and the Gaussian's
-# log(2 pi) / 2. A sum of two float32 numbers holds them precisely enough for float64.
-_LOG_SCALE = np.float32(math.log(4 * math.sqrt(math.tau)))
-_LOG_SCALE_REST = np.float32(math.log(4 * math.sqrt(math.tau)) - float(_LOG_SCALE))
+# log(2 pi) / 2.
+_LOG_SCALE, _LOG_SCALE_REST = split(math.log(4 * math.sqrt(math.tau)))
 
 
 @loop
@@ -70,10 +70,8 @@ def epsilon_greedy(plan: Any, *arrays: Any) -> None:
     scores, epsilons, *masks, log_probs, legal = arrays
     actions = scores.shape[-1]
     mask, mask_stride = mask_and_stride(masks, scores, actions)
-    arrays, sizes = (
-        (scores, epsilons, mask, log_probs, legal),
-        (actions, stride(epsilons), mask_stride),
-    )
+    arrays = scores, epsilons, mask, log_probs, legal
+    sizes = actions, stride(epsilons), mask_stride
     over_items(plan, _epsilon_greedy, scores.size // actions, 20 + 3 * actions, arrays, *sizes)
 
 

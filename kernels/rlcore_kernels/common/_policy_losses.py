@@ -41,10 +41,8 @@ def _surrogate(
     for i in packs(start, stop):
         ratio, advantage = load(ratios, i, stop, ONE), load(advantages, i, stop, ZERO)
         ceiling, floor = ONE + upper[0], ONE - lower[0]
-        capped, floored = (
-            where(ratio <= ceiling, ratio, ceiling),
-            where(ratio >= floor, ratio, floor),
-        )
+        capped = where(ratio <= ceiling, ratio, ceiling)
+        floored = where(ratio >= floor, ratio, floor)
         clipped = where(ratio != ratio, ratio, where(advantage >= ZERO, capped, floored))
         slope = advantage / real(ratios, -divisor)
         store(losses, i, stop, slope * clipped)
@@ -87,7 +85,7 @@ def _ppo_losses(
         safe = largest_ratio / where(absolute(advantage) > ONE, absolute(advantage), ONE)
         ceiling = where(ceiling > safe, safe, ceiling)
         clipped = where(ratio < floor, floor, where(ratio > ceiling, ceiling, ratio))
-        clipped = where(floor + ceiling == floor + ceiling, clipped, NAN)
+        clipped = where(floor + ceiling == floor + ceiling, clipped, NAN)  # NaN if either is
         loss = (ZERO - advantage / divisor[0]) * clipped
         is_flat = (ratio < floor) | (ratio > ceiling) | (log_ratio > highest)
         store(losses, i, stop, loss)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._helpers import clear
 from ._platform import (
     HALF,
     LANES,
@@ -22,7 +23,6 @@ from ._platform import (
     total,
     where,
 )
-from ._targets import clear
 
 
 @helper

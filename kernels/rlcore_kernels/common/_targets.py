@@ -2,54 +2,18 @@
 
 from typing import Any
 
-from ._platform import (
-    INF,
-    LANES,
-    NAN,
-    ONE,
-    ZERO,
-    helper,
-    items,
-    loop,
-    over_items,
-    real,
-    store,
-)
-
-NO_MASK = -1
-
-
-def stride(x: Any, width: int = 1) -> int:
-    """Return how far apart the rows of `x` lie, which is 0 if one row serves all."""
-    return width if x.size > width else 0
-
-
-def mask_and_stride(masks: Any, stand_in: Any, width: int) -> tuple[Any, int]:
-    """Return the one mask in `masks` and its `stride`, or else `stand_in` and `NO_MASK`."""
-    return (masks[0], stride(masks[0], width)) if masks else (stand_in, NO_MASK)
-
-
-@helper
-def is_allowed(mask: Any, mask_stride: int, row: int, action: int) -> Any:
-    return mask_stride == NO_MASK or bool(mask[row * mask_stride + action])
-
-
-@helper
-def weighted(weight: Any, x: Any) -> Any:
-    return weight if weight == ZERO else weight * x
-
-
-@helper
-def clear(x: Any, start: int, stop: int) -> None:
-    for i in range(start, stop, LANES):
-        store(x, i, stop, ZERO)
+from ._helpers import clear, is_allowed, mask_and_stride, stride, weighted
+from ._platform import INF, NAN, ONE, ZERO, helper, items, loop, over_items, real
 
 
 @helper
 def greedy_action(
     selector: Any, mask: Any, mask_stride: int, row: int, samples: int, actions: int
 ) -> Any:
-    """Return the legal action with the highest mean over its samples, and `has_action`."""
+    """Return the legal action with the highest mean over its samples, and `has_action`.
+
+    `has_action` is 1 normally, 0 if no action is legal, and NaN if a legal Q value is NaN.
+    """
     best, best_action, has_nan = real(selector, -INF), 0, False
     for action in range(actions):
         if is_allowed(mask, mask_stride, row, action):

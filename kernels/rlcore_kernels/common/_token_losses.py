@@ -68,10 +68,8 @@ def _token_losses(
         ratio = exp(where(log_ratio > highest, highest, log_ratio))
         floor, ceiling = low, high
         if not cispo:
-            floor, ceiling = (
-                where(advantage >= ZERO, ZERO, low),
-                where(advantage >= ZERO, high, dual[0]),
-            )
+            floor = where(advantage >= ZERO, ZERO, low)
+            ceiling = where(advantage >= ZERO, high, dual[0])
         clipped = where(ratio < floor, floor, where(ratio > ceiling, ceiling, ratio))
         loss = ZERO - advantage * where((floor == floor) & (ceiling == ceiling), clipped, NAN)
         if cispo:
@@ -91,6 +89,7 @@ def _token_losses(
         store(log_prob_slopes, i, stop, where(is_valid, log_prob_slope, ZERO))
 
 
-def token_losses(plan: Any, *arrays: Any, cispo: int) -> None:
+def token_losses(plan: Any, *arrays: Any, cispo: int, has_reference: int) -> None:
+    """The loop needs no `has_reference`, since it skips the KL whenever `kl_coef` is 0."""
     cap = MAX_LOG_RATIO["float32" if arrays[0].dtype == "float32" else "float64"]
     over_items(plan, _token_losses, arrays[0].size, 2, arrays, cispo, cap)

@@ -7,6 +7,7 @@ __path__ += common.__path__  # its modules load as this package's own, beside th
 
 from ._beta import beta_entropy, beta_kl, beta_log_density, beta_sample, log_gamma_draws
 from ._bins import soft_cross_entropy, two_hot_on_bins
+from ._choose import choose, sample_rows
 from ._entropy import entropy, entropy_gradient, logit_entropy, logit_entropy_gradient, softmax_mean
 from ._lattice import lattice
 from ._moments import normalized_by, updated_moments
@@ -21,14 +22,8 @@ from ._ranks import rank_counts
 from ._ratios import ratio_means
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
-from ._rows import (
-    choose,
-    gather_scores,
-    log_softmax,
-    log_softmax_gradient,
-    sample_rows,
-    scatter_scores,
-)
+from ._rows import log_softmax, log_softmax_gradient
+from ._scores import gather_scores, scatter_scores
 from ._sort import sort_words
 from ._standardize import standardize
 from ._take import take_rows

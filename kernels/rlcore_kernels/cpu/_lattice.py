@@ -37,7 +37,7 @@ def _entry(ring: Any, d: int, u: int) -> int:
 
 @inlined
 def _share(shares: Any, d: int, arc: int, u: int) -> int:
-    """Return where `shares` keeps that of an arc into position `u` of step `d`."""
+    """Return the offset in `shares` for an arc into position `u` of step `d`."""
     return ((d - 1) * shares.shape[1] + arc - 1) * shares.shape[2] + u
 
 
@@ -75,7 +75,7 @@ def _find_arc(arrays: Any, arc: int, d: int, u: int, sample: Any, topology: Any,
 
 @inlined
 def _lanes_within(bounds: Any) -> Any:
-    """Return a mask. One that `_find_arc` returned in its tuple would pass through memory."""
+    """Flag the lanes within `bounds`. Returning this mask from `_find_arc` would be slower."""
     return (lanes() >= bounds[0]) & (lanes() <= bounds[1])
 
 
@@ -97,7 +97,7 @@ def _entering(scores: Any, arc: int, d: int, u: int, sample: Any, topology: Any,
 
 @compiled
 def _forward(scores: Any, sample: Any, topology: Any, best: int, alpha: Any, shares: Any) -> Any:
-    """Return the paths' log score, and note the `shares`.
+    """Return the log of the summed weight of all paths, and fill `shares` unless it is empty.
 
     The paths into a cell are added arc by arc. For each arc but the first, the share is how much of
     the sum so far came by the earlier arcs.
@@ -176,13 +176,14 @@ def lattice(
     # One tuple can hold both arrays only if numba gives them one type, so neither may be writable.
     scores = blank.view(), label.view()
     scores[0].flags.writeable = scores[1].flags.writeable = False
-    # Flow that has all but vanished is dropped before it turns into slow subnormal numbers.
+    # A flow below this is set to 0, since arithmetic on subnormal numbers is slow.
     floor = float(np.finfo(blank.dtype).tiny) ** 0.5
 
     def sweep(start: int, stop: int) -> None:
         for n in range(start, stop):
             offset, stride, frames, labels = sample = tuple(samples[n].tolist())
-            if not (frames > 0 <= labels < stride and 0 <= offset <= size - frames * stride):
+            fits = 0 <= labels < stride and 0 <= offset <= size - frames * stride
+            if frames <= 0 or not fits:
                 costs[n] = np.nan
             elif labels > frames and not skew:
                 costs[n] = np.inf

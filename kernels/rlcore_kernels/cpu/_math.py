@@ -82,7 +82,8 @@ def _by_precision(single: Jitted, double: Jitted) -> Jitted:
     return function
 
 
-# exp serves x <= 80, log positive normal numbers, and log1p -0.5 <= x <= 1. All keep NaN.
+# In float32, `exp` needs x <= 80, `log` a positive x that is not subnormal, and `log1p`
+# -0.5 <= x <= 1. All keep NaN.
 exp = _by_precision(_exp32, lambda x: libm_exp(x))
 log = _by_precision(_log32, lambda x: libm_log(x))
 log1p = _by_precision(lambda x: _log_ratio(x / (x + 2)), lambda x: libm_log(x + 1))

@@ -95,7 +95,7 @@ def _check_bounds(context: Any, builder: Any, record: Any, offsets: Any, mask: A
 
 
 def _span(context: Any, builder: Any, kind: Any, array: Any, start: Any, stop: Any) -> Any:
-    """Return a pointer to the vector at `start`, whether it is whole, and its lanes' mask."""
+    """Return a pointer to the vector at `start`, its type, whether it is whole, and its mask."""
     record = private.array_record(context, builder, kind, array)
     count = builder.sub(stop, start)
     mask = builder.icmp_signed(
@@ -219,9 +219,8 @@ def load_transposed(_: Any, array: Any, starts: Any) -> Any:
         rows = []
         for j in range(LANES):
             start = builder.sext(builder.extract_element(args[1], I32(j)), _I64)
-            pointer = _span(
-                context, builder, array, args[0], start, builder.add(start, _I64(LANES))
-            )[0]
+            stop = builder.add(start, _I64(LANES))
+            pointer, *_ = _span(context, builder, array, args[0], start, stop)
             rows.append(builder.load(pointer, align=1))
         # Interleaving each row with the one half the matrix below, four times over, transposes it.
         half = LANES // 2

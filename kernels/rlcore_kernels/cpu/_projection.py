@@ -3,6 +3,7 @@
 from typing import Any
 
 from ._bins import deposit, increases, row_peak
+from ._helpers import clear, mask_and_stride, stride, weighted
 from ._platform import (
     INF,
     LANES,
@@ -24,13 +25,16 @@ from ._platform import (
     total,
     where,
 )
-from ._targets import clear, greedy_action, mask_and_stride, stride, weighted
+from ._targets import greedy_action
 from ._vector import flipped
 
 
 @helper
 def _cross_entropy_in_place(logits: Any, slopes: Any, start: int, stop: int, scale: Any) -> Any:
-    """Return the loss against the target that `slopes` holds times `scale`, and replace that."""
+    """Return the cross-entropy of a row of `logits`, and write its gradient to `slopes`.
+
+    On entry, `slopes` holds the target distribution divided by `scale`.
+    """
     peak = row_peak(logits, start, stop)
     masses = target_masses = losses = repeated(logits, ZERO)
     for i in range(start, stop, LANES):
@@ -70,7 +74,7 @@ def _projected_cross_entropy(
     mask_stride: int,
 ) -> None:
     lowest, highest = atoms_tm1[0], atoms_tm1[size_tm1 - 1]
-    is_sound = increases(atoms_tm1, size_tm1)
+    atoms_increase = increases(atoms_tm1, size_tm1)
     for row in items(start, stop):
         clear(slopes, row * actions * size_tm1, (row + 1) * actions * size_tm1)
         losses[row] = NAN
@@ -80,7 +84,7 @@ def _projected_cross_entropy(
         reward = r_t[row * reward_stride]
         discount = weighted(discount_t[row * discount_stride], has_action)
         taken, chosen = (row * actions + a_tm1[row]) * size_tm1, (row * actions + a_t) * size_t
-        # The target is gathered where its slopes will be, and normalised as it is read.
+        # The unnormalised target is summed in `slopes`, which saves a temporary array.
         peak, end = row_peak(logits_t, chosen, chosen + size_t), chosen + size_t
         sums, lower = repeated(slopes, ZERO), 0
         for i in range(0, size_t, LANES):
@@ -92,7 +96,7 @@ def _projected_cross_entropy(
             for j in range(min(LANES, size_t - i)):
                 position, mass = lane(at, j), lane(masses, j)
                 lower = deposit(atoms_tm1, size_tm1, lower, position, mass, slopes, taken)
-        scale = (ZERO if total(sums) == ZERO else ONE / total(sums)) if is_sound else NAN
+        scale = (ZERO if total(sums) == ZERO else ONE / total(sums)) if atoms_increase else NAN
         losses[row] = _cross_entropy_in_place(logits_tm1, slopes, taken, taken + size_tm1, scale)
 
 
@@ -134,13 +138,13 @@ def _mean_of_bins(start: int, stop: int, probs: Any, bins: Any, means: Any, size
     half = size // 2
     for row in items(start, stop):
         first, end, sums = row * size, (row + 1) * size, repeated(probs, ZERO)
-        for i in range(0, half if size >= 2 * LANES else 0, LANES):
+        for i in range(0, half if size >= 2 * LANES else 0, LANES):  # long rows, in vectors
             mirrored = flipped(load(probs, end - i - LANES, end, ZERO))
             mirrored *= flipped(load(bins, size - i - LANES, size, ZERO))
             pairs = load(probs, first + i, end, ZERO) * load(bins, i, size, ZERO) + mirrored
             sums += where(inside(i, half), pairs, ZERO)
         mean = total(sums)
-        for i in range(0 if size >= 2 * LANES else half):
+        for i in range(0 if size >= 2 * LANES else half):  # short rows, entry by entry
             mean += probs[first + i] * bins[i] + probs[end - 1 - i] * bins[size - 1 - i]
         means[row] = mean + probs[first + half] * bins[half] if size % 2 else mean
 

@@ -51,6 +51,5 @@ def _ratio_means(
 def ratio_means(plan: None, *arrays: Any) -> None:
     inputs, valid, results = arrays[:4], arrays[4:-2], arrays[-2:]
     flat = map(np.ndarray.ravel, (*inputs, *(valid or inputs[:1]), *results))
-    _ratio_means(
-        *flat, bool(valid), MAX_LOG_RATIO["float32" if inputs[0].itemsize == 4 else "float64"]
-    )
+    cap = MAX_LOG_RATIO["float32" if inputs[0].itemsize == 4 else "float64"]
+    _ratio_means(*flat, bool(valid), cap)

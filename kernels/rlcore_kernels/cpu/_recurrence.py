@@ -40,7 +40,10 @@ def _recurrence(
     has_valid: bool,
     form: int,
 ) -> None:
-    """`carried` holds what the later steps of a column hand back, and `started` if any counted."""
+    """For each column, `carried` is the value that step `t + 1` passes to step `t`.
+
+    `started` says whether the column has a valid step after `t`. Without one, `t` ends its episode.
+    """
     steps, width = rewards.shape
     left, right = start * _COLUMNS, min(width, stop * _COLUMNS)
     later, has_later = load(carried, 0, 0, 0), load(started, 0, 0, 0)
@@ -59,15 +62,15 @@ def _recurrence(
                 bootstrap = where(ends, bootstrap, where(decay == 1, 0, (1 - decay) * bootstrap))
             delta = fma(bootstrap, gamma, load(rewards, at, end, 0)) - value
             factor = gamma if form == OFF_POLICY else where(gamma == 0, 0, gamma * decay)
-            result = handed_back = where(ends | (factor == 0), delta, fma(factor, later, delta))
+            result = passed_on = where(ends | (factor == 0), delta, fma(factor, later, delta))
             if form == OFF_POLICY:
-                handed_back = where(decay == 0, 0, decay * result)
+                passed_on = where(decay == 0, 0, decay * result)
             if has_valid:
                 counts = load(valid, at, end, 0) != 0
-                later, has_later = where(counts, handed_back, later), where(counts, 1, has_later)
+                later, has_later = where(counts, passed_on, later), where(counts, 1, has_later)
                 result, value = where(counts, result, 0), where(counts, value, 0)
             else:
-                later, has_later = handed_back, convert(1, has_later)
+                later, has_later = passed_on, convert(1, has_later)
             if right - left > LANES:
                 store(carried, column, right, later)
                 store(started, column, right, has_later)

@@ -6,14 +6,14 @@ from ..threads import in_parallel
 from ._jit import compiled
 from ._memory import copy_run, prefetch
 
-_AHEAD = 64  # rows
-_LINE = 64
+_AHEAD = 64  # how many rows before its copy a row is prefetched
+_CACHE_LINE = 64
 
 
 @compiled
 def _take(start: int, stop: int, table: Any, rows: Any, out: Any) -> None:
     width = out.size // len(out)
-    step = _LINE // table.itemsize
+    step = _CACHE_LINE // table.itemsize
     head = min(width, 4 * step)  # the processor follows longer rows by itself
     for i in range(start - _AHEAD, stop):
         if i + _AHEAD < stop:

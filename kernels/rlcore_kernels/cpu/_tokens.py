@@ -51,9 +51,8 @@ def _statistics(
         masses[token], entropies[token] = mass, log_mass - moment / mass
         if 0 <= classes[token] < width:
             own = first + classes[token]
-            log_probs[token] = (lane(load(logits, own, own + 1, 0), 0) - shift) * scale[
-                0
-            ] - log_mass
+            own_logit = lane(load(logits, own, own + 1, 0), 0)  # `load` widens half precision
+            log_probs[token] = (own_logit - shift) * scale[0] - log_mass
 
 
 def token_statistics(plan: None, logits: Any, classes: Any, scale: Any, *arrays: Any) -> None:

@@ -1,7 +1,7 @@
 """Trees of fan-out 16, one level of the whole batch at a time.
 
-A node is one cache line and one vector. Going level by level lets the misses of different samples
-overlap: each prefetches its next node, and finds it there when the batch comes round again.
+A node is one cache line and one vector. Going level by level lets the cache misses of different
+samples overlap: each prefetches its next node, which has arrived when the next level starts.
 """
 
 import functools
@@ -51,7 +51,8 @@ def _write(tree: Any, indices: Any, values: Any, levels: Any, capacity: int, lea
     for level in range(len(levels) - 2, 0, -1):
         shift += 4
         start, nodes = levels[level], (levels[level + 1] - levels[level]) // FANOUT
-        whole = nodes <= len(indices)  # near the root, every node is cheaper than every path
+        # Near the root there are fewer nodes than writes, so all nodes are recomputed.
+        whole = nodes <= len(indices)
         for i in range(nodes if whole else len(indices)):
             if whole or 0 <= indices[i] < capacity:
                 node = i if whole else indices[i] >> shift
@@ -101,7 +102,7 @@ def tree_update(
 def _descend(tree: Any, levels: Any, level: int, nodes: Any, masses: Any) -> Any:
     """For 16 nodes, return the children whose intervals hold `masses`.
 
-    Also return the intervals' starts and ends, and the children's values. With the nodes
+    Also return the intervals' starts, and the children's values. With the nodes
     transposed, each lane walks along its own children, and nothing crosses lanes or branches.
     """
     at = nodes * FANOUT + levels[level]
@@ -162,10 +163,8 @@ def _draw(
                     nodes = convert(load(found, i, stop, 0), np.int32)
                     low, high = load(lows, i - first, _CHUNK, 0), load(highs, i - first, _CHUNK, 0)
                 elif stratified:
-                    low, high = (
-                        convert(lanes() + i, low) * share,
-                        convert(lanes() + (i + 1), low) * share,
-                    )
+                    low = convert(lanes() + i, low) * share
+                    high = convert(lanes() + (i + 1), low) * share
                 x, y = words(key[0], key[1], (level - 1) * count + i)
                 nodes, start, value = _descend(
                     tree, levels, level, nodes, low + to_uniform(x ^ y) * (high - low)
@@ -174,6 +173,7 @@ def _draw(
                 store(values, i, stop, value)
                 store(lows, i - first, _CHUNK, where(low > start, low - start, 0))
                 store(highs, i - first, _CHUNK, where(high >= start + value, value, high - start))
+    # The smallest value is found as the largest of the negated ones.
     negated = convert(-minima[0] if overall else -np.inf, np.float32)
     for i in range(0, 0 if overall else count, LANES):
         negated = maximum(0 - load(values, i, count, np.inf), negated)

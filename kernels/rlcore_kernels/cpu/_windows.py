@@ -20,6 +20,7 @@ def zero_invalid(plan: None, x: Any, valid: Any) -> None:
 
 @compiled
 def _rows_to_write(ids: Any, stored: Any, rows: Any, seen: Any) -> None:
+    """Go through the ids from the last. `seen` is a hash set of ``slot + 1``, with 0 for empty."""
     spare, mask = np.int32(len(stored) - 1), len(seen) - 1
     for i in range(len(ids) - 1, -1, -1):
         slot, rows[i] = ids[i] % spare, spare

@@ -24,12 +24,8 @@ from ._ratios import ratio_means
 from ._recurrence import recurrence
 from ._regression import huber, quantile_losses
 from ._replay import checked_priorities, discounts
-from ._rows import (
-    gather_scores,
-    log_softmax,
-    log_softmax_gradient,
-    scatter_scores,
-)
+from ._rows import log_softmax, log_softmax_gradient
+from ._scores import gather_scores, scatter_scores
 from ._standardize import standardize
 from ._take import take_rows
 from ._targets import greedy_targets, q_error

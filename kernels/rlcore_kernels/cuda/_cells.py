@@ -16,11 +16,8 @@ def _padded_cells(
     labels: Any, frames_lengths: Any, labels_lengths: Any, samples: Any, classes: Any, sizes: Any
 ) -> None:
     max_frames, positions, vocabulary, blank, big_blanks, blocks = sizes
-    (n, block), me, threads = (
-        divmod(np.int64(cuda.blockIdx.x), blocks),
-        cuda.threadIdx.x,
-        cuda.blockDim.x,
-    )
+    n, block = divmod(np.int64(cuda.blockIdx.x), blocks)
+    me, threads = cuda.threadIdx.x, cuda.blockDim.x
     frames, num_labels = np.int64(frames_lengths[n]), np.int64(labels_lengths[n])
     first_label, offset = n * (positions - 1), n * max_frames * positions
     is_good = frames <= max_frames and 0 <= num_labels < positions

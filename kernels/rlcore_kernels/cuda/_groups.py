@@ -1,12 +1,12 @@
 """Groups of neighbouring threads that share a row of a matrix.
 
 A group's size is a power of two, and a thread's number within it is its *lane*. Lanes read
-neighbouring entries, so that their loads coalesce. They meet by warp shuffles, and only a group
-wider than a warp also needs a barrier. Every thread of a block must reach each meeting, so one
-without a row gets an empty span instead of returning.
+neighbouring entries, so that their loads coalesce. A reduction, such as `total`, combines their
+values by warp shuffles, and only a group wider than a warp also needs a barrier. Every thread of a
+block must take part in each reduction, so one without a row gets an empty span and does not return.
 
-Warps meet through an `exchange`, a shared array of `WARP` entries that the kernel itself declares.
-numba fails to link a helper that declares one and is reached by two paths.
+Warps pass values through an `exchange`, a shared array of `WARP` entries. The kernel itself must
+declare it, because numba fails to link a helper that declares one and is reached by two paths.
 """
 
 from typing import Any, NamedTuple
@@ -37,11 +37,8 @@ def over_rows(
     plan: Plan, function: Jitted, x: View, threads: int, *arguments: Any, rows: int | None = None
 ) -> None:
     """Launch ``function(x, layout, *arguments)`` with a group for each row of `x`, or of `rows`."""
-    rows, width, lane_bits = (
-        x.shape[0] if rows is None else rows,
-        x.shape[1],
-        lane_bits_for(threads),
-    )
+    rows = x.shape[0] if rows is None else rows
+    width, lane_bits = x.shape[1], lane_bits_for(threads)
     launch(plan, function, rows << lane_bits, x, Layout(rows, width, lane_bits), *arguments)
 
 
@@ -85,7 +82,7 @@ def _within_group(combine: Jitted, exchange: Any, value: Any, size: int) -> Any:
             exchange[warp] = value
         cuda.syncthreads()
         value = exchange[(warp & -warps) + (cuda.threadIdx.x & warps - 1)]
-        cuda.syncthreads()  # before the next meeting reuses the array
+        cuda.syncthreads()  # before the next reduction reuses the array
         value = _within_warp(combine, value, warps)
     return value
 
@@ -104,7 +101,7 @@ def largest(exchange: Any, value: Any, size: int) -> Any:
 
 @device
 def wait_for_group(size: int) -> None:
-    """Put what a group has written so far before all that it writes later."""
+    """Wait for the group's other threads, so that their writes so far precede any later one."""
     if size > WARP:
         cuda.syncthreads()
     else:

@@ -44,7 +44,7 @@ from ._math import (
 from ._sweep import REGISTERS, RING, Arcs, Course, Middle, Sample, arcs_with, sweep
 from ._tuples import each, reduced, scanned
 
-_NOTHING = np.float64(-np.inf)
+_NO_PATH = np.float64(-np.inf)
 
 
 def _clear(flows: Any, sizes: Any) -> None:
@@ -67,10 +67,13 @@ def _larger(a: Any, b: Any) -> Any:
 
 @device
 def _weigh(found: bool, entering: Any, constants: Any) -> Any:
-    """Return an arc's weight over the heaviest's, which is the first at the `peak` and gets -1."""
-    peak, like, others_count = constants
+    """Return whether the heaviest arc has been `found`, and this arc's weight relative to it.
+
+    The heaviest is the first arc whose score is the `peak`. It is marked by a ratio of -1.
+    """
+    peak, like, sums_all_paths = constants
     is_heaviest = entering == peak and not found
-    ratio = quick_exp(type(like)(entering - peak)) if others_count else type(like)(0)
+    ratio = quick_exp(type(like)(entering - peak)) if sums_all_paths else type(like)(0)
     return found or is_heaviest, type(like)(-1) if is_heaviest else ratio
 
 
@@ -92,7 +95,7 @@ def _add_scores(values: Any, scores: Any, best: int) -> Any:
     peak = reduced(_larger, entering)
     # No arc of a node without paths counts as the heaviest, so all their shares are 0. That must be
     # so, since an arc that overshoots the end keeps its share as its flow.
-    is_dead = peak == _NOTHING
+    is_dead = peak == _NO_PATH
     ratios = scanned(_weigh, is_dead, entering, (peak, scores[0], not best and not is_dead))[1]
     # The heaviest arc's 1 is kept out of the sum, which it would round.
     others = reduced(added, each(_unless_heaviest, ratios, ratios, 0))
@@ -149,7 +152,7 @@ def _scores(
     sample, middle, inwards = _half(arcs, samples, middles, limits, options)
     edge, ring = edges[0] if _is_first_block() else edges[1], cuda.shared.array(RING, np.float64)
     for i in range(cuda.threadIdx.x, middle.rows * (sample.labels + 1), cuda.blockDim.x):
-        middle.nodes[middle.origin + i] = _NOTHING
+        middle.nodes[middle.origin + i] = _NO_PATH
     cuda.syncthreads()
     values = real(copies[0][0], -INF), real(copies[0][0], ZERO)
     memory = copies[0] if inwards.forwards else copies[1], middle, edge, ring
@@ -166,11 +169,11 @@ def _meet(
     _, _, _, origin, rows = _middle(alpha, arcs, sample, options)
     count = rows * (sample.labels + 1) if n < batch else 0
     exchange = cuda.shared.array(WARP, np.float64)
-    peak, mass = _NOTHING, np.float64(0)
+    peak, mass = _NO_PATH, np.float64(0)
     for i in share(origin, count, lane_bits):
         peak = maximum(peak, alpha[i] + beta[i])
     peak = largest(exchange, peak, 1 << lane_bits)
-    peak = peak if peak > _NOTHING else np.float64(0)
+    peak = peak if peak > _NO_PATH else np.float64(0)
     for i in share(origin, count, lane_bits):
         alpha[i] = exp(real(costs, alpha[i] + beta[i] - peak))
         mass += alpha[i]

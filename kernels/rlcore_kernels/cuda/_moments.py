@@ -22,13 +22,14 @@ _EPSILON = np.float64(VARIANCE_EPSILON)
 
 def _sum_parts(x: Any, valid: Any, partials: Any, sizes: Any) -> None:
     """Write the count, the mean and the squared deviations of each part of each feature."""
-    (rows, width, parts, has_valid), (counts, means, squares), me = sizes, partials, thread_number()
+    rows, width, parts, has_valid, has_features = sizes
+    (counts, means, squares), me = partials, thread_number()
     if me >= parts * width:
         return
     count = first = deviations = squared = np.float64(0)
     for row in range(me // width, rows, parts):
         if not has_valid or valid[row]:
-            value = np.float64(x[row * width + me % width])
+            value = np.float64(x[row * width + me % width]) if has_features else first
             first = first if count else value  # deviations from a sample stay small
             count, deviations = count + 1, deviations + (value - first)
             squared += (value - first) * (value - first)
@@ -36,7 +37,8 @@ def _sum_parts(x: Any, valid: Any, partials: Any, sizes: Any) -> None:
     counts[me], means[me], squares[me] = count, first + shift, squared - shift * deviations
 
 
-def _pool_parts(old: Any, new: Any, partials: Any, width: int, parts: int, lane_bits: int) -> None:
+def _pool_parts(old: Any, new: Any, partials: Any, sizes: Any, lane_bits: int) -> None:
+    _, width, parts, _, has_features = sizes
     (feature, lane), (counts, means, squares) = place(lane_bits), partials
     own_parts, exchange = parts if feature < width else 0, cuda.shared.array(WARP, np.float64)
     count = mean = squared = np.float64(0)
@@ -50,31 +52,22 @@ def _pool_parts(old: Any, new: Any, partials: Any, width: int, parts: int, lane_
         squared += squares[at] + (counts[at] * (means[at] - mean)) * (means[at] - mean)
     squared = total(exchange, squared, 1 << lane_bits)
     if lane == 0 and feature < width:
-        pool_features(old, new, feature, width, (count, mean, squared))
+        if has_features:
+            pool_features(old, new, feature, width, (count, mean, squared))
         if feature == 0:
             pool_count(old, new, count)
 
 
-def _count_rows(old: Any, new: Any, valid: Any, rows: int, has_valid: int) -> None:
-    """Samples without any feature still count."""
-    if thread_number() == 0:
-        count = np.float64(0)
-        for row in range(rows):
-            count += not has_valid or valid[row] != 0
-        pool_count(old, new, count)
-
-
 def updated_moments(plan: Plan, x: View, *arrays: View) -> None:
-    old, valid, new, width = arrays[:6], arrays[6:-6], arrays[-6:], arrays[0].size
+    old, valid, new, features = arrays[:6], arrays[6:-6], arrays[-6:], arrays[0].size
     rows = math.prod(x.shape[: len(x.shape) - len(old[0].shape)])
-    if not width:
-        launch(plan, _count_rows, 1, old, new, valid[0] if valid else x, rows, len(valid))
-        return
+    # Samples without features must still be counted, so they get one column that is never read.
+    width, has_features = max(features, 1), int(features > 0)
     parts = max(1, min(rows // _ROWS_PER_PART, _MOST_THREADS // width))
     partials = tuple(plan.scratch(parts * width, "float64") for _ in range(3))
-    sizes, lane_bits = (rows, width, parts, len(valid)), lane_bits_for(parts // 4)
+    sizes, lane_bits = (rows, width, parts, len(valid), has_features), lane_bits_for(parts // 4)
     launch(plan, _sum_parts, parts * width, x, valid[0] if valid else x, partials, sizes)
-    launch(plan, _pool_parts, width << lane_bits, old, new, partials, width, parts, lane_bits)
+    launch(plan, _pool_parts, width << lane_bits, old, new, partials, sizes, lane_bits)
 
 
 def _normalized_by(x: Any, mean: Any, var: Any, limit: Any, out: Any, sizes: Any) -> None:

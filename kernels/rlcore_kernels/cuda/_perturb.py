@@ -1,8 +1,10 @@
 """Copy every row, then perturb distinct entries of it, one candidate to a thread.
 
-The entries are the first `count` candidates that fall within the row. Those among the first `count`
-candidates need no ranks. For each that falls outside, a row's first block takes one more from the
-later ones, and finds how many there are by running the few outside values backwards.
+A *candidate* is a number that the keyed permutation maps to an entry, or to a place beyond the row.
+The first `count` candidates that land within the row are perturbed. A candidate below `count` is
+always among those if it lands within, so its thread need not know about the others. The row's first
+block then makes up for those that landed beyond, from the later candidates. It counts them by
+applying the inverse permutation to the few places beyond the row.
 """
 
 from typing import Any
@@ -22,8 +24,8 @@ from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import INF, ONE, ZERO, clip, load, real, store, word
 from ._random import to_normal, to_uniform, words
 
-_SETTINGS = 7
-_ROUNDS = 4  # candidates to a thread, which share the cost of the round keys
+_SETTINGS = 7  # the columns of `settings`, which the portable definition names
+_PER_THREAD = 4  # candidates, which then share the cost of the round keys
 _PIECE = 1 << 12  # entries that one group copies
 
 
@@ -34,9 +36,8 @@ def _copy(
     row, first = group // pieces, group % pieces * _PIECE
     if row < rows:
         limit = settings[row * _SETTINGS + 1]
-        for i in range(
-            row * size + first + lane, row * size + min(first + _PIECE, size), 1 << lane_bits
-        ):
+        start, stop = row * size + first, row * size + min(first + _PIECE, size)
+        for i in range(start + lane, stop, 1 << lane_bits):
             store(out, i, clip(load(x, i), limit))
 
 
@@ -118,8 +119,8 @@ def _perturb(x: Any, keys: Any, settings: Any, out: Any, sizes: Any, domain: Any
 
 def perturb(plan: Plan, x: View, keys: View, settings: View, out: View, *, count: int) -> None:
     (rows, size), threads = x.shape, block_size()
-    pieces, lane_bits = -(-size // _PIECE), lane_bits_for(min(size, _PIECE) // _ROUNDS)
+    pieces, lane_bits = -(-size // _PIECE), lane_bits_for(min(size, _PIECE) // _PER_THREAD)
     launch(plan, _copy, rows * pieces << lane_bits, x, settings, out, rows, size, pieces, lane_bits)
-    blocks = -(-count // (_ROUNDS * threads))
+    blocks = -(-count // (_PER_THREAD * threads))
     arguments = x, keys, settings, out, (size, count, blocks), feistel_domain(size)
     launch(plan, _perturb, rows * blocks * threads, *arguments)

@@ -7,9 +7,10 @@ from typing import Any
 
 from ..interface import Plan, View
 from ._groups import lane_bits_for, largest, over_rows, place, share, total
+from ._helpers import mask_and_stride, stride, weighted
 from ._jit import WARP, cuda, device, launch
 from ._math import INF, NAN, ONE, ZERO, exp, log, maximum, real
-from ._targets import greedy_action, mask_and_stride, stride, weighted
+from ._targets import greedy_action
 
 
 @device
@@ -62,23 +63,24 @@ def _projected_cross_entropy(
     (rows, actions, size_tm1, size_t, lane_bits), zero = sizes, real(slopes, ZERO)
     (group, lane), exchange = place(lane_bits), cuda.shared.array(WARP, type(zero))
     row = min(group, rows - 1)  # a group without a row reads the last one, and writes nothing
-    is_sound = 0 <= a_tm1[row] < actions
-    taken = (row * actions + (a_tm1[row] if is_sound else 0)) * size_tm1
+    action_in_range = 0 <= a_tm1[row] < actions
+    taken = (row * actions + (a_tm1[row] if action_in_range else 0)) * size_tm1
     for i in share(row * actions * size_tm1, actions * size_tm1 if group < rows else 0, lane_bits):
-        if not (is_sound and taken <= i < taken + size_tm1):
+        if not (action_in_range and taken <= i < taken + size_tm1):
             slopes[i] = ZERO
-    own_atoms = size_tm1 if group < rows and is_sound else 0
+    own_atoms = size_tm1 if group < rows and action_in_range else 0
 
     a_t, has_action = greedy_action(selector, mask, strides[2], row, 1, actions)
     transition = r_t[row * strides[0]], weighted(discount_t[row * strides[1]], has_action)
-    chosen, faults = (row * actions + a_t) * size_t, zero
+    chosen, nan_if_unsorted = (row * actions + a_t) * size_t, zero
     peak_t, mass_t = _peak_and_mass(exchange, logits_t, chosen, size_t, lane_bits)
     mass_t = real(slopes, size_t) if transition[1] == ZERO else mass_t
     for j in share(1, size_tm1 - 1, lane_bits):
-        faults += ZERO if atoms_tm1[j] > atoms_tm1[j - 1] else NAN
-    scale = (ZERO if mass_t == ZERO else ONE / mass_t) + total(exchange, faults, 1 << lane_bits)
+        nan_if_unsorted += ZERO if atoms_tm1[j] > atoms_tm1[j - 1] else NAN
+    nan_if_unsorted = total(exchange, nan_if_unsorted, 1 << lane_bits)
+    scale = (ZERO if mass_t == ZERO else ONE / mass_t) + nan_if_unsorted
 
-    # The target is kept where its slopes will be.
+    # The target is kept in `slopes` until they replace it, which saves a temporary array.
     peak, mass = _peak_and_mass(exchange, logits_tm1, taken, size_tm1, lane_bits)
     log_mass, loss, target_mass = log(ONE if mass == ZERO else mass), zero, zero
     for j in share(0, own_atoms, lane_bits):
@@ -87,14 +89,12 @@ def _projected_cross_entropy(
         loss -= weighted(target, x - peak - log_mass)
         slopes[taken + j] = ZERO if x == -INF else target
         target_mass += slopes[taken + j]
-    loss, target_mass = (
-        total(exchange, loss, 1 << lane_bits),
-        total(exchange, target_mass, 1 << lane_bits),
-    )
+    loss = total(exchange, loss, 1 << lane_bits)
+    target_mass = total(exchange, target_mass, 1 << lane_bits)
     for i in share(taken, own_atoms, lane_bits):
         slopes[i] = exp(logits_tm1[i] - peak - log_mass) * target_mass - slopes[i]
     if lane == 0 and group < rows:
-        losses[row] = loss if is_sound else NAN
+        losses[row] = loss if action_in_range else NAN
 
 
 def projected_cross_entropy(plan: Plan, *arrays: View) -> None:

@@ -11,21 +11,25 @@ import numpy as np
 
 from ..interface import Plan, View
 from ..shared import LAMBDA_RETURN, OFF_POLICY
+from ._helpers import stride
 from ._jit import THREADS, block_size, cuda, device, launch
 from ._math import ONE, ZERO
-from ._targets import stride
 
 _COLUMNS = 16  # to a block: a step then reads whole sectors
-_STEPS = 8  # that make a segment worth a thread
+_STEPS = 8  # the fewest steps in a segment that repay a thread of its own
 
 
 @device
 def _step(series: Any, strides: Any, flags: Any, form: int, at: int, is_last: bool) -> Any:
-    """Return a step's term, the factor of what follows it, and the weight that it hands back."""
-    rewards, values, next_values, gammas, decays = series
+    """Return a step's `term`, `factor` and `weight`.
+
+    Its result is ``term + factor * value``, given the `value` from the step after it. It passes
+    ``weight * result`` on to the step before it.
+    """
+    (rewards, values, next_values, gammas, decays), (terminated, truncated, _) = series, flags
     gamma, decay = gammas[at * strides[3]], decays[at * strides[4]]
-    ends = flags[0][at] != 0 or flags[1][at] != 0 or is_last
-    bootstrap = ZERO if flags[0][at] != 0 else next_values[at * strides[2]]
+    ends = terminated[at] != 0 or truncated[at] != 0 or is_last
+    bootstrap = ZERO if terminated[at] != 0 else next_values[at * strides[2]]
     if form == LAMBDA_RETURN and not ends:
         bootstrap = ZERO if decay == ONE else (ONE - decay) * bootstrap
     term = rewards[at] + gamma * bootstrap - values[at * strides[1]]
@@ -35,11 +39,12 @@ def _step(series: Any, strides: Any, flags: Any, form: int, at: int, is_last: bo
 
 @device
 def _continued(term: Any, factor: Any, value: Any) -> Any:
+    """Return ``term + factor * value``, where a factor of 0 drops even a NaN."""
     return term if factor == ZERO else term + factor * value
 
 
 def _recurrence(series: Any, strides: Any, flags: Any, out: Any, sizes: Any) -> None:
-    steps, width, columns, has_valid, form = sizes
+    (steps, width, columns, has_valid, form), valid = sizes, flags[2]
     zero, me, segments = np.float64(0), cuda.threadIdx.x, cuda.blockDim.x // columns
     offsets = cuda.shared.array(THREADS, np.float64)
     slopes = cuda.shared.array(THREADS, np.float64)
@@ -50,7 +55,7 @@ def _recurrence(series: Any, strides: Any, flags: Any, out: Any, sizes: Any) -> 
     last_thread, last = (segments - 1) * columns + me % columns, steps - 1
     if has_valid:  # find the column's last valid step, if it is in this segment or a later one
         last = stop - 1
-        while last >= first and flags[2][last * width + column] == 0:
+        while last >= first and valid[last * width + column] == 0:
             last -= 1
         lasts[me] = last if last >= first else -1
         cuda.syncthreads()
@@ -59,7 +64,7 @@ def _recurrence(series: Any, strides: Any, flags: Any, out: Any, sizes: Any) -> 
     value, slope = zero, np.float64(1)
     for t in range(stop - 1, first - 1, -1):
         at = t * width + column
-        if not has_valid or flags[2][at] != 0:
+        if not has_valid or valid[at] != 0:
             term, factor, weight = _step(series, strides, flags, form, at, t == last)
             value = _continued(zero, weight, _continued(term, factor, value))
             slope = _continued(zero, weight, _continued(zero, factor, slope))
@@ -70,7 +75,7 @@ def _recurrence(series: Any, strides: Any, flags: Any, out: Any, sizes: Any) -> 
         value = _continued(offsets[other], slopes[other], value)
     for t in range(stop - 1, first - 1, -1):
         at, result, total = t * width + column, zero, zero
-        if not has_valid or flags[2][at] != 0:
+        if not has_valid or valid[at] != 0:
             term, factor, weight = _step(series, strides, flags, form, at, t == last)
             result = _continued(term, factor, value)
             value, total = _continued(zero, weight, result), result + series[1][at * strides[1]]

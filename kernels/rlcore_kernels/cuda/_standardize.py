@@ -17,7 +17,8 @@ from ._math import INF, ONE, ZERO, maximum, real, sqrt
 
 _SHRINK = np.float32(1 / HEADROOM)
 _ENTRIES_PER_THREAD = 4
-_ROUNDS_OF_ONE_BLOCK = 4  # beyond so many times its share, three more launches are quicker
+# One block takes a row of up to this many blocks' work, which is quicker than three more launches.
+_MOST_PARTS_FOR_ONE_BLOCK = 4
 _PASSES = 4
 
 
@@ -29,10 +30,8 @@ def _whole_row(exchange: Any, results: Any, partials: Any, step: int, position: 
     if parts > 1 and step < current:
         for i in share(0, parts, lane_bits):
             first, second = first + partials[at + 2 * i], maximum(second, partials[at + 2 * i + 1])
-    first, second = (
-        total(exchange, first, 1 << lane_bits),
-        largest(exchange, second, 1 << lane_bits),
-    )
+    first = total(exchange, first, 1 << lane_bits)
+    second = largest(exchange, second, 1 << lane_bits)
     if parts > 1 and step == current and cuda.threadIdx.x == 0:
         partials[at + 2 * part], partials[at + 2 * part + 1] = first, second
     return first, second
@@ -44,10 +43,8 @@ def _standardize(
     (rows, width, parts, lane_bits, has_valid, ddof), zero = sizes, real(x, ZERO)
     row, part = divmod(place(lane_bits)[0], parts)
     position, length = (row, part, parts, lane_bits, current), (width - 1) // parts + 1
-    first, size = (
-        row * width + part * length,
-        min(length, width - part * length) if row < rows else 0,
-    )
+    first = row * width + part * length
+    size = min(length, width - part * length) if row < rows else 0
     exchange = cuda.shared.array(WARP, type(zero))
 
     count, peak = zero, real(x, -INF)
@@ -81,7 +78,7 @@ def standardize(plan: Plan, x: View, eps: View, *arrays: View, ddof: int) -> Non
     (*valid, out), (rows, width) = arrays, x.shape
     lane_bits = lane_bits_for(width // _ENTRIES_PER_THREAD)
     parts = min(width // (_ENTRIES_PER_THREAD * block_size()), block_size())
-    if parts <= _ROUNDS_OF_ONE_BLOCK:
+    if parts <= _MOST_PARTS_FOR_ONE_BLOCK:
         parts, partials = 1, out  # which is then never read
     else:
         partials = plan.scratch(2 * rows * _PASSES * parts, x.dtype)

@@ -1,8 +1,9 @@
 """One block's sweep over steps of a transducer lattice, with a thread for each label position.
 
 Step `d` holds the cells ``t = d - skew * u``, which do not depend on each other. An arc's *lag* is
-the number of steps that it passes over. Backwards it has its turn at the step that it leaves, and
-forwards `lag` steps later, just before it arrives.
+the number of steps that it passes over. An arc's *turn* is the step at which a sweep reads it.
+Backwards, that is the step that the arc leaves. Forwards, it is `lag` steps later, just before the
+arc arrives.
 
 The arcs lie in rotated order, where those whose turn is step `d` are in row ``d % frames``. So
 neighbouring threads read neighbouring addresses. Steps are int32, which takes half the instructions
@@ -49,7 +50,7 @@ def arcs_with(blank_spans: tuple[int, ...], label_spans: tuple[int, ...], size: 
 
 @device
 def has_lags(arcs: Arcs) -> bool:
-    """Where this is false the compiler knows it, and drops all that lags would take."""
+    """Say whether any arc has a lag. If none has, the compiler drops the code that handles lags."""
     return len(arcs.ahead) == 1
 
 
@@ -246,10 +247,8 @@ def _sweep(
             scanned(_column, sample.offset, arcs.blank_lags, of_blanks)[1]
             + scanned(_column, sample.offset, arcs.label_lags, of_labels)[1]
         )
-        reads_edge, writes_edge = (
-            lane == 0 and first > 0,
-            lane == width - 1 and rank < sample.labels,
-        )
+        reads_edge = lane == 0 and first > 0
+        writes_edge = lane == width - 1 and rank < sample.labels
         me = _Thread(columns, missing, ring, ring_rows, edge, reads_edge, writes_edge)
         for d in range(ring_rows):
             ring[_slot(me, d, True)] = missing

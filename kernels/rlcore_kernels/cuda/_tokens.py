@@ -22,7 +22,7 @@ def _over_tokens(
 
 @device
 def _own_row(logits: Any, layout: Layout, classes: Any, rows: Any, sizes: Any) -> Any:
-    """Return this group's class, and `logits` moved so that its row stands at its token's place."""
+    """Return this group's class, and a pointer in which row `token` holds that token's logits."""
     (has_rows, height), (token, _) = sizes, place(layout.lane_bits)
     own, row = SKIP_ROW, token
     if token < layout.rows:
@@ -44,10 +44,8 @@ def _statistics(
     peaks: Any,
     masses: Any,
 ) -> None:
-    (token, lane), (own, x) = (
-        place(layout.lane_bits),
-        _own_row(logits, layout, classes, rows, sizes),
-    )
+    token, lane = place(layout.lane_bits)
+    own, x = _own_row(logits, layout, classes, rows, sizes)
     has_class = 0 <= own < layout.width
     picked = load(x, token * layout.width + own) if has_class else real(x, ZERO)
     exchange = cuda.shared.array(WARP, type(real(x, ZERO)))
@@ -87,10 +85,8 @@ def _gradient(
     masses: Any,
     out: Any,
 ) -> None:
-    (token, lane), (own, x) = (
-        place(layout.lane_bits),
-        _own_row(logits, layout, classes, rows, sizes),
-    )
+    token, lane = place(layout.lane_bits)
+    own, x = _own_row(logits, layout, classes, rows, sizes)
     at = min(token, layout.rows - 1)  # a thread without a token reads the last, and writes nothing
     to_own, to_entropy = d_log_probs[at] * scale[0], d_entropies[at] * scale[0]
     slope = -to_entropy / masses[at]

@@ -17,6 +17,7 @@ _CLAIM = (1 << 31) + 1  # above the bits of any leaf, even -0.0
 
 @device
 def _level_size(capacity: int, height: int) -> Any:
+    """Return the padded length of the level that is `height` above the leaves."""
     return ((capacity - 1 >> 4 * (height + 1)) + 1) * FANOUT
 
 
@@ -40,8 +41,8 @@ def _parent(tree: Any, at: int, least: int) -> Any:
 def _write(
     tree: Any, cells: Any, indices: Any, values: Any, stamps: Any, sizes: Any, phases: Any
 ) -> None:
-    # Phase 0 settles duplicates in the leaves themselves. Read as the uint32 `cells`, each takes
-    # the largest claim on it, which is that of the last write.
+    # Of several writes to one leaf, the last must win. So in phase 0, write number `i` puts the
+    # *claim* `_CLAIM + i` in its leaf by an atomic maximum, through `cells`, the tree as uint32.
     # Phase 1 replaces each winning claim by its value. Each further phase recomputes one level;
     # threads that share a node write the same sum.
     count, capacity, leaves, least, stamped = sizes
@@ -119,8 +120,11 @@ def tree_find(plan: Plan, tree: View, masses: View, found: View, *, capacity: in
 
 
 @device
-def _least_over_each(values: Any, minima: Any, count: int, overall: int) -> None:
-    """Run by one block, each of whose threads has either written its values or waited for all."""
+def _to_ratios(values: Any, minima: Any, count: int, overall: int) -> None:
+    """Replace each value by ``least / value``. A single block runs this.
+
+    Each thread reads only values that it wrote itself, or that an earlier launch wrote.
+    """
     exchange, negated = cuda.shared.array(WARP, np.float32), -INF
     for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
         negated = maximum(-values[i], negated)
@@ -146,11 +150,11 @@ def _draw(tree: Any, key: Any, minima: Any, found: Any, values: Any, sizes: Any)
             start += size
         found[i], values[i] = node, value
     if cuda.gridDim.x == 1:
-        _least_over_each(values, minima, count, overall)
+        _to_ratios(values, minima, count, overall)
 
 
 def _normalize(values: Any, minima: Any, count: int, overall: int) -> None:
-    _least_over_each(values, minima, count, overall)
+    _to_ratios(values, minima, count, overall)
 
 
 def tree_draw(

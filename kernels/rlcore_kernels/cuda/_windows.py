@@ -12,7 +12,7 @@ from ._jit import device, launch
 from ._math import atomic_max, word
 from ._random import to_uniform, words
 
-_FORGET, _CLAIM, _READ = range(3)
+_CLEAR, _CLAIM, _READ = range(3)
 
 
 def _zero_invalid(x: Any, valid: Any, rows: int, width: int, lane_bits: int) -> None:
@@ -37,7 +37,7 @@ def _rows_to_write(ids: Any, stored: Any, rows: Any, writers: Any, sizes: Any, s
         return
     slot = ids[i] % spare
     is_stored = stored[slot] == ids[i] >= 0
-    if stage == _FORGET:
+    if stage == _CLEAR:
         writers[slot] = -1
     elif stage == _CLAIM and is_stored:
         atomic_max(writers, slot, np.int32(i))
@@ -47,7 +47,7 @@ def _rows_to_write(ids: Any, stored: Any, rows: Any, writers: Any, sizes: Any, s
 
 def rows_to_write(plan: Plan, ids: View, stored: View, rows: View) -> None:
     writers, sizes = plan.scratch(stored.size, "int32"), (ids.size, stored.size - 1)
-    for stage in (_FORGET, _CLAIM, _READ):
+    for stage in (_CLEAR, _CLAIM, _READ):
         launch(plan, _rows_to_write, ids.size, ids, stored, rows, writers, sizes, stage)
 
 

@@ -4,7 +4,6 @@ import math
 
 from rlcore_backends import Array, Backend
 
-from ..._array_ops import widened
 from ..._primitives.scores import gather_scores, scatter_scores
 from ..._topologies import Topology
 from .arcs import CellScores
@@ -27,7 +26,6 @@ def gather(
         be,
         rows,
         classes,
-        be.full((1,), 1, widened(be, rows.dtype)),
         column=blank,
         columns=1 + topology.big_blanks,
         tail=topology.duration_logits,
@@ -59,7 +57,6 @@ def scatter(
         be,
         rows,
         classes,
-        be.full((1,), 1, peaks.dtype),
         d_label,
         d_blanks,
         d_durations,
