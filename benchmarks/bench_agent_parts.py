@@ -45,10 +45,10 @@ def on_numpy():
 
     np.testing.assert_allclose(ours.normalize(x, clip=10.0), theirs.normalize_obs(x), atol=1e-3)
     times = race(lambda: ours.normalize(x, clip=10.0), lambda: theirs.normalize_obs(x), by_hand)
-    faster("RunningMoments.normalize, (8, 17), NumPy", times[0], "VecNormalize", times[1], 1)
+    faster("RunningMoments.normalize, (8, 17), NumPy", times[0], "Stable-Baselines3", times[1], 1)
     faster("RunningMoments.normalize, (8, 17), NumPy", times[0], "by hand", times[2])
     times = race(lambda: ours.update(x), lambda: moments.update(x))
-    faster("RunningMoments.update, (8, 17), NumPy", times[0], "RunningMeanStd", times[1], 1)
+    faster("RunningMoments.update, (8, 17), NumPy", times[0], "Stable-Baselines3", times[1], 1)
 
 
 def compare_losses(work, peer, ours, theirs, *arguments, **options):
@@ -121,7 +121,16 @@ def pop_art_under_jit():
         return layer["w"], layer["b"], rlax.normalize(state, targets, tasks)
 
     states = normalizers.PopArt.init(), init()
-    compare("PopArt", "rlax", ours, theirs, states, normal(), normal(1), normal()[:1])
+    compare(
+        "PopArt: update and normalise",
+        "rlax",
+        ours,
+        theirs,
+        states,
+        normal(),
+        normal(1),
+        normal()[:1],
+    )
 
 
 def distributions_under_jit():
@@ -174,7 +183,15 @@ def distributions_under_jit():
     work, latents = "OneHotCategorical: draw", [normal(LATENTS, LATENTS) for _ in range(2)]
     compare_losses(work, "distrax", our_latents, their_latents, *latents, key, tolerance=None)
     alpha = np.full_like(x, 0.3)
-    compare("dirichlet", "JAX", random.dirichlet, jax.random.dirichlet, key, alpha, tolerance=None)
+    compare(
+        "dirichlet",
+        "jax.random",
+        random.dirichlet,
+        jax.random.dirichlet,
+        key,
+        alpha,
+        tolerance=None,
+    )
 
 
 def main():

@@ -164,7 +164,7 @@ def against_a_loop(work, model, encoded, lengths, target):
 
     for name, decode in ours(decoding.greedy, model, encoded, lengths).items():
         found = compare(
-            f"greedy, {work}", {name: decode}, "a loop", partial(loop, *loops[name]), target
+            f"greedy, {work}", {name: decode}, "by hand", partial(loop, *loops[name]), target
         )
     note(f"greedy, {work}", f"{sum(map(len, found))} labels on {lengths.sum()} frames")
 

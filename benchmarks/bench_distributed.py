@@ -55,7 +55,7 @@ def inserts(name, buffer, peer):
                 getattr(peer, method)(record)
 
         times = [t / calls for t in race(write, write_theirs, rounds=11)]
-        work = f"insert {size} a call, {name} ({size / times[0]:,.0f} steps/s)"
+        work = f"one call that inserts {size:,}, {name}"
         faster(work, times[0], "TorchRL", times[1], 2)
 
 
@@ -77,7 +77,7 @@ def samples(name, buffer, peer):
                     peer.update_priority(info["index"], td_errors)
 
         times = [t / CYCLES for t in race(draw, draw_theirs, rounds=11)]
-        work = f"{'cycle' if update else 'sample'}, {name} ({BATCH / times[0]:,.0f} steps/s)"
+        work = f"{'cycle' if update else 'sample'} of {BATCH}, {name}"
         faster(work, times[0], "TorchRL", times[1], 2)
 
 

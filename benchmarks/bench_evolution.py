@@ -11,7 +11,7 @@ import numpy as np
 import scipy.stats
 import torch
 
-from harness import extra_memory, faster, megabytes, race, within
+from harness import cheaper, extra_memory, faster, megabytes, race, within
 from rlcore import evolution, random
 
 MEMBERS, KEY = 256, random.key(0)
@@ -75,15 +75,20 @@ def open_es_by_hand(library, size):
 def against_evosax():
     params = network(17, 256, 256, 2)
     size = sum(x.size for x in params.values())
-    for es, algorithm, target in (
-        (evolution.OpenES(MEMBERS), evosax.algorithms.Open_ES, 4),
-        (evolution.SNES(MEMBERS), evosax.algorithms.SNES, None),
-        (evolution.CMAES(MEMBERS, diagonal=True), evosax.algorithms.Sep_CMA_ES, None),
+    for name, es, algorithm, target in (
+        ("OpenES", evolution.OpenES(MEMBERS), evosax.algorithms.Open_ES, 4),
+        ("SNES", evolution.SNES(MEMBERS), evosax.algorithms.SNES, None),
+        (
+            "diagonal CMA-ES",
+            evolution.CMAES(MEMBERS, diagonal=True),
+            evosax.algorithms.Sep_CMA_ES,
+            None,
+        ),
     ):
         ours = [our_generation(library, es, params) for library in LIBRARIES]
         *times, theirs = race(*ours, evosax_generation(algorithm, params), rounds=11)
         for library, seconds in zip(LIBRARIES, times, strict=True):
-            work = f"{type(es).__name__}, {MEMBERS} x {size:,}, {library}"
+            work = f"{name}, {MEMBERS} x {size:,}, {library}"
             faster(work, seconds, "evosax", theirs, target)
 
 
@@ -182,18 +187,22 @@ def median_evaluations(search, function, start, **options):
     return statistics.median(map(count, range(15)))
 
 
+def report_evaluations(work, ours, theirs):
+    cheaper("evaluations", work, ours, "cmaes", theirs, 1 / 1.2)
+
+
 def cma_es_evaluations():
     for n in (10, 40):
         for name, (function, start) in problems(n).items():
             theirs = median_evaluations(their_search, function, start)
             for dtype in ("float64", "float32"):
                 ours = median_evaluations(our_search, function, start.astype(dtype))
-                within(f"evaluations, {name}, {n}, {dtype}", ours, "cmaes", theirs, 1.2, str)
+                report_evaluations(f"{name}, {n} weights, {dtype}", ours, theirs)
         problem = problems(n)["sphere"]
         counts = [
             median_evaluations(x, *problem, diagonal=True) for x in (our_search, their_search)
         ]
-        within(f"evaluations, sphere, {n}, diagonal", counts[0], "cmaes", counts[1], 1.2, str)
+        report_evaluations(f"sphere, {n} weights, float64, diagonal", *counts)
 
 
 def rugged(x):
@@ -227,9 +236,9 @@ def cma_es_times():
     for n in (10, 40, 1000):
         searches = [search(rugged, np.zeros(n), 0) for search in (our_search, their_search)]
         ours, theirs = race(*[search.__next__ for search in searches], rounds=7, pause=0.2)
-        faster(f"CMA-ES generation, {n} weights, NumPy", ours, "cmaes", theirs)
+        faster(f"CMA-ES, {n} weights, NumPy", ours, "cmaes", theirs)
         ours, theirs = race(*scans(n), rounds=7, pause=0.2)
-        faster(f"CMA-ES generation, {n} weights, in scan", ours / 20, "evosax", theirs / 20)
+        faster(f"CMA-ES, {n} weights, in lax.scan", ours / 20, "evosax", theirs / 20)
 
 
 def main():

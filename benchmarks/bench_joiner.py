@@ -70,11 +70,11 @@ def memory(library, loss, frames=T):
 def main():
     for library in ("Torch", "jitted JAX"):
         times = race(*(step(library, loss) for loss in (plain, tiled, pruned)), rounds=7)
-        within(f"tiled, {library}", times[1], "plain", times[0], 1.5)
-        faster(f"pruned, {library}", times[2], "plain", times[0], 6)
+        faster(f"tiled, {library}", times[1], "the whole joiner", times[0], 1 / 1.5)
+        faster(f"pruned, {library}", times[2], "the whole joiner", times[0], 6)
         sizes = [memory(library, loss) for loss in (plain, tiled, pruned)]
-        leaner(f"tiled, {library}, extra memory", sizes[1], "plain", sizes[0], 8)
-        leaner(f"pruned, {library}, extra memory", sizes[2], "plain", sizes[0], 8)
+        leaner(f"tiled, {library}", sizes[1], "the whole joiner", sizes[0], 8)
+        leaner(f"pruned, {library}", sizes[2], "the whole joiner", sizes[0], 8)
         growth, lattice = memory(library, tiled, 4 * T) - sizes[1], 4 * N * 3 * T * (L + 1)
         work = f"tiled, {library}, more memory at {4 * T} frames"
         within(work, growth, "one (N, T, U) array", lattice, show=megabytes)

@@ -77,4 +77,4 @@ def main():
     for work, ours, by_hand in rivals():
         torch.testing.assert_close(ours(), by_hand(), rtol=1e-4, atol=1e-4)
         times = race(ours, by_hand)
-        faster(work, times[0], "by hand", times[1], 1)
+        faster(f"{work}, Torch", times[0], "by hand", times[1], 1)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 
-from harness import faster, megabytes, peak_memory, race, report, within
+from harness import faster, leaner, megabytes, peak_memory, race, report, within
 from rlcore import losses
 
 SEQUENCES, LENGTH, WIDTH, VOCABULARY, TOP_K = 8, 256, 576, 49_152, 50
@@ -72,10 +72,10 @@ def against_plain_code(name, step_of, plain):
     steps = [step_of(score, batch) for score in (ours(), plain, ours(valid=first_halves))]
     check_same(*steps[:2])
     whole, by_hand, half = race(*steps, rounds=5)
-    within(f"{name}, 2,048 tokens", whole, "log_softmax", by_hand, 1.4)
+    faster(f"log-probs, {name}", whole, "by hand", by_hand, 1 / 1.4)
     within(f"{name}, half not valid", half, "all valid", whole, 0.6 if name == "Torch" else None)
     sizes = memory(steps[0]), memory(steps[1])
-    within(f"{name}, extra memory", sizes[0], "log_softmax", sizes[1], show=megabytes)
+    leaner(f"log-probs, {name}", sizes[0], "by hand", sizes[1])
     for sequences in (SEQUENCES, 4 * SEQUENCES):
         batch = make_batch(sequences)
         gradients, used = batch[0].nbytes + batch[1].nbytes, memory(step_of(ours(), batch))
@@ -107,7 +107,7 @@ def against_liger():
 
     check_same(with_rlcore, with_liger)
     times = race(with_rlcore, with_liger, rounds=7)
-    faster("Torch, with GRPO", times[0], "Liger, eager", times[1], 1)
+    faster("log-probs and the GRPO loss, Torch", times[0], "Liger, eager", times[1], 1)
 
 
 def against_a_plain_gather():
@@ -121,11 +121,11 @@ def against_a_plain_gather():
     steps = torch_step(ours(support=support), batch), torch_step(by_hand, batch)
     check_same(*steps)
     times = race(*steps, rounds=7)
-    faster(f"Torch, a support of {TOP_K}", times[0], "gathered rows", times[1], 1)
+    faster(f"log-probs over a support of {TOP_K}, Torch", times[0], "by hand", times[1], 1)
 
 
 def main():
     against_plain_code("Torch", torch_step, plain_torch)
     against_liger()
     against_a_plain_gather()
-    against_plain_code("JAX, jitted", jax_step, plain_jax)
+    against_plain_code("jitted JAX", jax_step, plain_jax)

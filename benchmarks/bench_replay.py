@@ -200,7 +200,7 @@ def in_scan(count):
         scanned(peer_step, jax.jit(peer.add)(peer.init(first), arrays)),
     )
     ours, theirs = (seconds / SCAN_LENGTH for seconds in times)
-    faster(f"cycle of {count}, inside lax.scan", ours, "flashbax", theirs, TARGETS[count][1])
+    faster(f"cycle of {count}, in lax.scan", ours, "flashbax", theirs, TARGETS[count][1])
 
 
 def atari(capacity=1 << 17):

@@ -97,7 +97,7 @@ def hindsight():
     peer = functools.partial(their_goal_buffer(50).sample, BATCH)
     times = race(short, peer, long, on_numpy, hindsight_by_hand(50), seconds=10)
     work = f"hindsight sample of {BATCH}"
-    faster(f"{work}, Torch", times[0], "stable-baselines3", times[1], 10)
+    faster(f"{work}, Torch", times[0], "Stable-Baselines3", times[1], 10)
     within(f"{work} at a horizon of 1000, Torch", times[2], "horizon of 50", times[0], 1.1)
     faster(f"{work}, NumPy", times[3], "by hand", times[4])
 
@@ -177,19 +177,20 @@ def epochs():
     buffer.extend(**plain_steps())
     tables = [x.copy() for x in tables]
 
-    def gather(size, take):
+    def gather(size):
         order = RNG.permutation(STEPS)
         for start in range(0, STEPS, size):
             rows = order[start : start + size]
-            yield [x.take(rows, 0) if take else x[rows] for x in tables]
+            yield [x.take(rows, 0) for x in tables]
 
     for size in (32, 256, 4096):
         times = race(
             lambda size=size: sum(1 for _ in buffer.epoch(size)),
-            lambda size=size: sum(1 for _ in gather(size, take=True)),
+            lambda size=size: sum(1 for _ in gather(size)),
             rounds=7,
         )
-        within(f"an epoch in batches of {size}, NumPy", times[0], "bare gather", times[1], 1.5)
+        work = f"an epoch in batches of {size}, NumPy"
+        faster(work, times[0], "by hand, with take", times[1], 1 / 1.5)
 
 
 def writers():

@@ -74,7 +74,7 @@ def main():
             lambda x=arguments: functional.generalized_advantage_estimate(*x),
             lambda x=arguments: functional.vec_generalized_advantage_estimate(*x),
         )
-        faster(f"{(steps, envs)}, Torch", times[0], "TorchRL's faster", min(times[1:]), 10)
+        faster(f"GAE, {(steps, envs)}, Torch", times[0], "TorchRL", min(times[1:]), 10)
         times = race(*(jitted(function, rewards, values, terminated) for function in (ours, rlaxs)))
-        within(f"{(steps, envs)}, jitted JAX", times[0], "rlax", times[1], 1.2)
+        faster(f"GAE, {(steps, envs)}, jitted JAX", times[0], "rlax", times[1], 1 / 1.2)
         cost_of_gaps(rng, terminated)

@@ -12,7 +12,7 @@ import by_hand
 import rlcore
 from bench_distributions import jitted
 from by_hand import ACTIONS, BATCH
-from harness import extra_memory, faster, leaner, race, use_one_thread, within
+from harness import cheaper, extra_memory, faster, leaner, race, use_one_thread, within
 from rlcore import distributions, losses
 
 TARGETS = dict(zip(by_hand.PAIRS, (0.9, 1.2, 1.2, 1.2, 5, 0.8, 2), strict=True))
@@ -24,18 +24,22 @@ def runners(pair, **options):
     return [by_hand.with_backward(version, variables) for version in versions]
 
 
+def rival(pair):
+    return "torch.distributions" if pair is by_hand.one_action else "by hand"
+
+
 def on_torch():
     for work, pair in by_hand.PAIRS.items():
         by_hand.assert_same_numbers(pair)
         ours, theirs = race(*runners(pair))
-        faster(f"{work}, Torch", ours, "by hand", theirs, TARGETS[work])
+        faster(f"{work}, Torch", ours, rival(pair), theirs, TARGETS[work])
     for work, pair in by_hand.PAIRS.items():
         ours, theirs = by_hand.count_operations(pair)
-        within(f"{work}, operations", ours, "by hand", theirs, 1, str)
+        cheaper("operations", f"{work}, Torch", ours, rival(pair), theirs, 1)
     many, few = race(*(runners(by_hand.c51, size=size)[0] for size in (804, 201)))
     within("C51, 804 atoms", many, "201 atoms", few, 8)  # linear time gives 4, and quadratic 16
     ours, theirs = map(extra_memory, runners(by_hand.quantile, size=400))
-    leaner("quantile Q, 400 quantiles, memory", max(ours, 1e6), "by hand", theirs, 20)
+    leaner("quantile Q, 400 quantiles, Torch", max(ours, 1e6), "by hand", theirs, 20)
 
 
 def normal(*shape):

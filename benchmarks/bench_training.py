@@ -244,8 +244,8 @@ def main():
         ("DQN, an update each 10 steps", functools.partial(dqn, train_every=10), 10, 0.95),
         ("C51, an update each step", functools.partial(c51, train_every=1), 10, 1),
         ("C51, an update each 10 steps", functools.partial(c51, train_every=10), 10, 1),
-        ("SAC", sac, 10, 1),
-        ("PPO", ppo, 1024, 1),
+        ("SAC, an update each step", sac, 10, 1),
+        ("PPO, 8 environments", ppo, 1024, 1),
     ):
         classes = [WithRlcore, ByHand] + ([] if loop in (sac, ppo) else [ExploringByHand])
         rivals = []
@@ -253,6 +253,6 @@ def main():
             torch.manual_seed(0)
             rivals.append(loop(parts_class).__next__)
         ours, theirs, *mixed = (time / steps for time in race(*rivals, seconds=12, rounds=41))
-        faster(f"a step of {work}", ours, "by hand", theirs, target)
+        faster(work, ours, "by hand", theirs, target)
         for time in mixed:
-            faster(f"a step of {work}, exploring by hand", time, "by hand", theirs)
+            faster(f"{work}, exploring by hand", time, "by hand", theirs)

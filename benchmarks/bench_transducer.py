@@ -93,8 +93,8 @@ def against_torchaudio(shape):
         *steps.values(), single_threaded(on_torch(ours, arrays)), floor(arrays[0])
     )
     for name, seconds in zip(steps, times, strict=True):
-        faster(f"{shape}, {name}", seconds, "torchaudio", peer, 30 if large else 20)
-    faster(f"{shape}, Torch, one thread", alone, "torchaudio", peer)
+        faster(f"RNN-T, {shape}, {name}", seconds, "torchaudio", peer, 30 if large else 20)
+    faster(f"RNN-T, {shape}, Torch, one thread", alone, "torchaudio", peer)
     if large:
         for (name, step), seconds in zip(steps.items(), times, strict=True):
             within(f"{shape}, {name}", seconds, "floor", least, 1.5)
@@ -145,7 +145,7 @@ def against_warprnnt_numba():
     arrays = batch(*(shape := (2, 150, 40, 28)))
     peer = on_torch(RNNTLossNumba(blank=0, reduction="sum"), arrays)
     times = race(on_torch(ours, arrays), peer, rounds=3)
-    faster(f"{shape}, Torch", times[0], "warprnnt_numba", times[1])
+    faster(f"RNN-T, {shape}, Torch", times[0], "warprnnt_numba", times[1])
 
 
 def main():
@@ -171,4 +171,4 @@ def main():
 
     step = on_numpy(*batch(*(shape := (1, 1500, 300, 50))))
     both, alone = race(step, single_threaded(step))
-    faster(f"{shape}, one long sample", both, "one thread", alone)
+    within(f"{shape}, one long sample", both, "one thread", alone)

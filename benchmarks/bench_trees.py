@@ -39,10 +39,14 @@ def rivals(xp, shuffled):
 
 def main():
     use_one_thread()
-    for xp, shuffled in ((np, np.random.default_rng(0).permutation), (torch, torch.randperm)):
+    libraries = (
+        ("NumPy", np, np.random.default_rng(0).permutation),
+        ("Torch", torch, torch.randperm),
+    )
+    for name, xp, shuffled in libraries:
         for work, pair in rivals(xp, shuffled).items():
             ours, theirs = race(*pair)
-            faster(f"{work}, {xp.__name__}", ours, "by hand", theirs, 1)
+            faster(f"{work}, {name}", ours, "by hand", theirs, 1)
     key = random.key(0)
     ours, theirs = race(lambda: random.permutation(key, 10**6), lambda: torch.randperm(10**6))
-    faster("a permutation of a million", ours, "torch.randperm", theirs)
+    faster("a permutation of a million, NumPy", ours, "torch.randperm", theirs)

@@ -1,11 +1,14 @@
 """Timing rivals side by side, and printing their ratios."""
 
+import functools
 import gc
 import os
 import statistics
 import time
 
 MISSES = []
+#: Each comparison with a rival. The manual's performance page is made of these.
+RESULTS = []
 
 
 def race(*rivals, seconds=1.5, rounds=21, pause=0.02):
@@ -46,46 +49,49 @@ def use_one_thread():
 
 def duration(seconds):
     for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= size:
+        if seconds >= 0.9995 * size:  # or three digits of the smaller unit would round to 1e+03
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1e6:.3g} µs"
+
+
+def megabytes(size):
+    return f"{size / 1e6:,.0f} MB"
+
+
+#: How to print each kind of cost.
+COSTS = {
+    "time": duration,
+    "memory": megabytes,
+    "operations": "{:,.0f}".format,
+    "evaluations": "{:,.0f}".format,
+}
+
+
+def multiple(ratio):
+    return f"{ratio:,.{0 if ratio >= 9.95 else 1 if ratio >= 2 else 2}f}x"
 
 
 def report(work, ours, peer, theirs, ratio, target="", met=True):
     if not met:
         MISSES.append(work)
         target += "  MISSED"
-    print(
-        f"{work:<58}{ours:>9}  {peer:<20}{theirs:>9}{ratio:>9}  {target}",
-        flush=True,
-    )
+    print(f"{work:<70}{ours:>9}  {peer:<24}{theirs:>9}{ratio:>9}  {target}", flush=True)
 
 
-def faster(work, ours, peer, theirs, at_least=None):
-    """Print how many times faster than the peer we are."""
-    target = f"target {at_least:g}x" if at_least else ""
-    report(
-        work,
-        duration(ours),
-        peer,
-        duration(theirs),
-        f"{theirs / ours:.{1 if theirs > 3 * ours else 2}f}x",
-        target,
-        theirs / ours >= (at_least or 0),
-    )
+def cheaper(cost, work, ours, rival, theirs, at_least=None):
+    """Print and record the rival's cost over ours. A rival is what a user could run instead."""
+    RESULTS.append({"cost": cost, "work": work, "rival": rival, "theirs": theirs, "ours": ours})
+    show, ratio = COSTS[cost], theirs / ours
+    target = f"target {at_least:.3g}x" if at_least else ""
+    report(work, show(ours), rival, show(theirs), multiple(ratio), target, ratio >= (at_least or 0))
 
 
-def leaner(work, ours, peer, theirs, at_least):
-    """Print how many times less memory we take."""
-    ratio = theirs / ours
-    target = f"target {at_least:g}x"
-    report(
-        work, megabytes(ours), peer, megabytes(theirs), f"{ratio:.1f}x", target, ratio >= at_least
-    )
+faster = functools.partial(cheaper, "time")
+leaner = functools.partial(cheaper, "memory")
 
 
 def within(work, ours, floor, theirs, at_most=None, show=duration):
-    """Print our cost as a multiple of a reference."""
+    """Print our cost as a multiple of a yardstick, such as a copy or the same call on less data."""
     target = f"limit {at_most:g}" if at_most else ""
     report(
         work,
@@ -103,11 +109,7 @@ def under(work, ours, limit):
 
 
 def note(work, text):
-    print(f"{work:<58}{text}", flush=True)
-
-
-def megabytes(size):
-    return f"{size / 1e6:.0f} MB"
+    print(f"{work:<70}{text}", flush=True)
 
 
 def extra_memory(function):

@@ -3,9 +3,11 @@
 import argparse
 import importlib
 import importlib.metadata
+import json
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import harness
 from rlcore_kernels.threads import thread_count
@@ -50,12 +52,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ", ".join(TOPICS + OTHER_TOPICS)
     parser.add_argument("topics", nargs="*", metavar="topic", help=f"any of {choices}")
-    topics = parser.parse_args().topics or TOPICS
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the results, for page.py")
+    options = parser.parse_args()
+    topics = options.topics or TOPICS
     if unknown := set(topics) - {*TOPICS, *OTHER_TOPICS}:
         parser.error(f"unknown topics {sorted(unknown)}; choose from {choices}")
     if len(topics) == 1:
         print(f"\n{topics[0]}")
         importlib.import_module(f"bench_{topics[0]}").main()
+        if options.save:
+            options.save.mkdir(parents=True, exist_ok=True)
+            (options.save / f"{topics[0]}.json").write_text(json.dumps(harness.RESULTS))
         return bool(harness.MISSES)
     print(f"Python {platform.python_version()}, {platform.machine()}, {thread_count()} threads")
     print(
@@ -63,7 +70,8 @@ def main():
         flush=True,
     )
     # A process each, so that no topic inherits another's heap.
-    return max(abs(subprocess.call([sys.executable, __file__, topic])) for topic in topics)
+    command = [sys.executable, __file__, *([f"--save={options.save}"] if options.save else [])]
+    return max(abs(subprocess.call([*command, topic])) for topic in topics)
 
 
 if __name__ == "__main__":
