@@ -3,6 +3,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+exclude_docs: "*.py"
 extra_css: [css/manual.css]
 validation:
   omitted_files: warn
@@ -23,6 +24,7 @@ plugins:
             docstring_style: numpy
             docstring_options: {warn_missing_types: false, warn_unknown_params: true}
             docstring_section_style: list
+            extensions: [docs/api/properties.py]
             filters: public
             inherited_members: true
             members_order: source
@@ -34,7 +36,13 @@ plugins:
             show_source: false
 nav:
   - Overview: index.md
-  - Manual:
+  - Tutorials:
+      - tutorials/dqn.md
+      - tutorials/ppo.md
+      - tutorials/jit.md
+      - tutorials/language-model.md
+      - tutorials/transducer.md
+  - Topics:
       - backends.md
       - gpus.md
       - random.md
@@ -58,6 +66,7 @@ nav:
       - rlax.md
       - support.md
       - performance.md
+      - promises.md
   - architecture.md
   - Reference:
       - api/rlcore.md

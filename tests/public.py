@@ -49,12 +49,14 @@ def api():
 
 def support():
     """Return the page, with its table made from the rows that the tests run."""
-    groups, lines = {}, [f"{_TABLE_START} Differentiable in | Derivatives |"]
+    groups, lines = {}, [f"{_TABLE_START} Derivatives tested in | Orders |"]
     for row in ROWS:
         groups.setdefault(row.public, []).append(row)
     lines.append("|---|---|---|")
     for name, rows in groups.items():
-        variables = ", ".join(dict.fromkeys(f"`{x}`" for row in rows for x in row.variables))
+        # In a row, a trailing underscore marks a second array: `logits_` are those of `kl(other)`.
+        names = ["other" if x == "logits_" else x.rstrip("_") for r in rows for x in r.variables]
+        variables = ", ".join(f"`{x}`" for x in dict.fromkeys(names))
         orders = "first, reverse mode" if any(row.first_order for row in rows) else "all"
         lines.append(f"| `{name}` | {variables} | {orders if variables else ''} |")
     return SUPPORT.read_text("utf-8").partition(_TABLE_START)[0] + "\n".join(lines) + "\n"

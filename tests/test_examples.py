@@ -13,7 +13,7 @@ from support import run_python
 
 ROOT = Path(__file__).parents[1]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES.remove(ROOT / "docs" / "distributed.md")  # which tests/distributed runs
 PAGES.remove(ROOT / "docs" / "gpus.md")  # which tests/hardware runs
 

@@ -5,15 +5,17 @@ import pkgutil
 import re
 
 import numpy as np
+import pytest
 
 import public
-from rlcore import distributions, mutation, random
-from support import run_python
+from rlcore import decoding, distributions, losses, mutation, normalizers, random
+from support import assert_close, run_python
+from tolerances import TOLERANCES
 
 
-def released(part):
-    """Return the "names" or the "objects" that the first release pickled."""
-    return pickle.loads((public.API.parent / "public-1.pickle").read_bytes())[part]
+def released(part, release=1):
+    """Return the "names", the "objects" or the "results" that a release pickled."""
+    return pickle.loads((public.API.parent / f"public-{release}.pickle").read_bytes())[part]
 
 
 def test_names_and_signatures_are_the_listed_ones():
@@ -21,9 +23,10 @@ def test_names_and_signatures_are_the_listed_ones():
     assert public.api().splitlines() == public.API.read_text("utf-8").splitlines()
 
 
-def test_a_pickled_function_or_class_opens_as_the_one_of_today():
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_pickled_function_or_class_opens_as_the_one_of_today(release):
     """A pickle names the module that defined it, so what moves stays importable from there."""
-    names = released("names")
+    names = released("names", release)
     assert "rlcore.losses.group_advantages" in names
     assert names == {path: pkgutil.resolve_name(path) for path in names}
 
@@ -48,6 +51,38 @@ def test_pickled_objects_behave_as_new_ones():
     assert saved["ERLMutation"] == mutation.ERLMutation(mut_strength=0.2)
     assert [saved["skip"](path) for path in ("0.weight", "1.weight")] == [False, True]
     assert saved["SumTree"].find([0.5, 1.5]).tolist() == [0, 2]
+
+
+def use(name, thing):
+    """Return some results of an object of the second release, which depend on all its parts."""
+    x = np.array([[0.5, -1.0, 2.0], [0.0, 1.5, -0.25]], np.float32)
+    if isinstance(thing, distributions.Distribution):
+        return thing.sample_and_log_prob(random.Generator(0))
+    if isinstance(thing, losses.TDT | losses.MultiBlank):
+        logits = np.sin(np.arange(96.0)).reshape(1, 6, 2, 8)
+        return losses.rnnt_loss(logits, [[1]], [6], [1], blank=4, topology=thing, from_logits=True)
+    if isinstance(thing, decoding.Hypotheses):
+        return decode(getattr(decoding, name), thing.state)[:4]
+    if isinstance(thing, normalizers.PercentileScale):
+        return thing.update(x).scale
+    if isinstance(thing, normalizers.PopArt):
+        return thing.update(x, x, x[0], unit_axis=-1)[1:]
+    flags = (x[0] > 1, x[0] < 0) if isinstance(thing, normalizers.ReturnScale) else ()
+    return thing.update(x[0], *flags).normalize(x[1])
+
+
+def decode(decoder, state):
+    def predictor(labels, state):
+        return (np.cos(state + labels[:, None] * np.arange(3)),) * 2
+
+    return decoder(predictor, np.add, 3 * np.sin(np.arange(12.0)).reshape(1, 4, 3), [4], state)
+
+
+def test_pickled_objects_of_the_second_release_give_the_results_that_they_gave():
+    objects, results = released("objects", 2), released("results", 2)
+    assert len(objects) == 12
+    for name, thing in objects.items():
+        assert_close(use(name, thing), results[name], TOLERANCES["float32"])
 
 
 def test_the_support_table_is_current():

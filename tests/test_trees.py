@@ -141,3 +141,23 @@ def test_a_tensordict_is_a_tree():
         assert isinstance(last, TensorDict) and last["x"].tolist() == [[1, 1, 1]]
         assert last.auto_batch_size_().batch_size == (1, 3)
     """)
+
+
+def test_distributions_are_stacked_whether_or_not_jax_is_imported():
+    code = """
+        import sys, numpy as np, pytest
+        from rlcore import distributions, trees
+
+        def check():
+            steps = [distributions.MultiCategorical(x, (2, 3)) for x in np.eye(5)]
+            last = trees.take(trees.stack(steps), 4)
+            np.testing.assert_array_equal(last.log_prob([0, 2]), steps[4].log_prob([0, 2]))
+            with pytest.raises(ValueError, match="with other settings"):
+                trees.stack([steps[0], distributions.MultiCategorical(np.zeros(5), (3, 2))])
+
+        check()
+        assert "jax" not in sys.modules
+        import jax
+        check()
+    """
+    run_python(code)

@@ -20,6 +20,10 @@ def tree_node(cls: Class) -> Class:
     return cls
 
 
+def is_tree_node(cls: type) -> bool:
+    return cls in _classes
+
+
 def register_once(cls: type) -> None:
     if cls not in _classes:
         for register in _registrars:

@@ -1,8 +1,8 @@
 """The one tree walker.
 
-A tree is any nesting of mappings, tuples, lists and classes registered with JAX. Anything else is
-a leaf, except None, which is a tree without leaves. A mapping is read through its keys, since
-iterating over a TensorDict gives its rows.
+A tree is any nesting of mappings, tuples, lists, `tree_node` classes and classes registered with
+JAX. Anything else is a leaf, except None, which is a tree without leaves. A mapping is read through
+its keys, since iterating over a TensorDict gives its rows.
 """
 
 import builtins
@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ._nodes import is_tree_node
 
 Path = tuple[Any, ...]  # the keys that lead from the root to a node
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -27,6 +29,8 @@ class Node(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     rebuild: Rebuild
+    #: The attributes of a `tree_node` that are not children, such as a distribution's sizes.
+    constants: Any = None
 
 
 class MismatchError(ValueError):
@@ -53,12 +57,20 @@ def _rebuild_dict(node: Any, children: Sequence[Any]) -> Any:
 
 
 def _open_registered(node: Any) -> Node | None:
-    jax = sys.modules.get("jax")
-    if jax is None or _under_torch_compile() or not jax.tree_util.is_tree_node(type(node)):
+    if _under_torch_compile():
         return None
-    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
-    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
-    return Node(keys, [child for _, child in pairs], structure.unflatten)
+    jax, is_ours = sys.modules.get("jax"), is_tree_node(type(node))
+    if jax is not None and jax.tree_util.is_tree_node(type(node)):
+        pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
+        keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+        # Other libraries' modules may differ in harmless constants, such as each one's own lambda.
+        constants = structure if is_ours else None
+        return Node(keys, [child for _, child in pairs], structure.unflatten, constants)
+    if not is_ours:
+        return None
+    children, constants = node._flatten()
+    keys = [str(i) for i in range(len(children))]
+    return Node(keys, children, lambda new: node._unflatten(constants, new), constants)
 
 
 def open_node(node: Any) -> Node | None:
@@ -113,6 +125,10 @@ def children_like(template: Any, node: Any) -> Sequence[Any]:
         raise MismatchError(
             template, f"a {type(template).__name__} of the same parts", f"{node!r:.60}"
         )
+    if expected.constants is not None and (
+        type(node) is not type(template) or opened.constants != expected.constants
+    ):
+        raise MismatchError(template, f"{template!r:.80}", f"{node!r:.80}, with other settings")
     return opened.children
 
 
@@ -228,7 +244,7 @@ def flatten(
             paths.append(path)
             found.append(child)
             return next
-        keys, children, rebuild = node
+        keys, children, rebuild, _ = node
         builders = [walk(x, (*path, key)) for key, x in zip(keys, children, strict=True)]
         return lambda new: rebuild([build(new) for build in builders])
 

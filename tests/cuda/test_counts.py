@@ -100,7 +100,7 @@ def test_alpha_and_beta_are_swept_at_the_same_time():
 def test_a_transducer_loss_with_its_gradient_takes_few_launches():
     arrays = list(transducer())
     launches, _ = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, from_logits=True))
-    assert launches <= 24
+    assert launches <= 21
 
 
 def test_tdt_is_swept_from_both_ends_too_and_copies_nothing():

@@ -59,11 +59,11 @@ def test_under_vmap_a_bad_length_gives_nan_and_spares_the_others(lib, decode):
     encoded, _, state = lib(utterances(LENGTHS))
     function = jax.vmap(on_library(decode, lib, "rnnt"), (None, 0, None))
     results = host(jax.jit(function)(encoded, lib([LENGTHS, [10, -1, 4, 1, 8]]), state))
-    sound, spoilt = trees.take(results, 0), trees.take(results, 1)
-    assert_same(sound, expected(decode, "rnnt"))
+    good, spoilt = trees.take(results, 0), trees.take(results, 1)
+    assert_same(good, expected(decode, "rnnt"))
     assert np.isnan(spoilt.scores[:2]).all()
     assert not spoilt.lengths[:2].any()
-    assert_same(trees.take(spoilt, slice(2, 5)), trees.take(sound, slice(2, 5)))
+    assert_same(trees.take(spoilt, slice(2, 5)), trees.take(good, slice(2, 5)))
 
 
 @both_decoders

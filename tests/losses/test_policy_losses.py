@@ -167,3 +167,8 @@ def test_clip_gradient_clips_each_leaf_of_a_tree(lib):
 def test_clip_gradient_leaves_integers_as_they_are(lib):
     tree = {"weight": lib([1.0]), "step": lib([2**24 + 1])}
     assert losses.clip_gradient(tree, -1.0, 1.0)["step"] is tree["step"]
+
+
+def test_ppo_loss_caps_its_size_even_where_the_ratio_is_at_its_floor(lib):
+    loss = losses.ppo_loss(*lib(([-5.0], [0.0], [-1e36])))
+    assert_close(loss, np.exp(80))

@@ -258,10 +258,10 @@ def test_a_known_bad_value_raises(lib, row, name):
 @with_bad_values
 @pytest.mark.only("torch")
 def test_an_unknown_bad_value_gives_nan_and_spares_other_rows(lib, row, name):
-    """Under vmap nothing is known. The second member is sound."""
-    sound, spoilt = row.arguments(), spoil(row, name)
-    results = host(torch.vmap(row)(lib({k: np.stack([spoilt[k], sound[k]]) for k in sound})))
-    expected = host(row(lib(sound)))
+    """Under vmap nothing is known. The second member is good."""
+    good, spoilt = row.arguments(), spoil(row, name)
+    results = host(torch.vmap(row)(lib({k: np.stack([spoilt[k], good[k]]) for k in good})))
+    expected = host(row(lib(good)))
     assert any(np.isnan(x[0]).any() for x in results)
     assert_close(tuple(x[1] for x in results), expected)
     if name not in row.shared and row.batch_axis != 1 and expected[0].ndim:

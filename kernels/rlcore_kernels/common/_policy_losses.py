@@ -84,7 +84,8 @@ def _ppo_losses(
         ceiling = where(advantage >= ZERO, ONE + upper[0], repeated(losses, dual[0]))
         safe = largest_ratio / where(absolute(advantage) > ONE, absolute(advantage), ONE)
         ceiling = where(ceiling > safe, safe, ceiling)
-        clipped = where(ratio < floor, floor, where(ratio > ceiling, ceiling, ratio))
+        clipped = where(ratio < floor, floor, ratio)
+        clipped = where(clipped > ceiling, ceiling, clipped)
         clipped = where(floor + ceiling == floor + ceiling, clipped, NAN)  # NaN if either is
         loss = (ZERO - advantage / divisor[0]) * clipped
         is_flat = (ratio < floor) | (ratio > ceiling) | (log_ratio > highest)

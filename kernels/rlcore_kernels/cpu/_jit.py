@@ -21,9 +21,9 @@ def compiled(function: Jitted) -> Jitted:
     return cached(functools.partial(numba.njit, nogil=True, **_OPTIONS), function)
 
 
-def inlined(function: Jitted, **extra: Any) -> Jitted:
+def inlined(function: Jitted) -> Jitted:
     """Compile a helper that only compiled code calls."""
-    options = {**_OPTIONS, **private.NO_ENTRY_FROM_PYTHON, **extra}
+    options = {**_OPTIONS, **private.NO_ENTRY_FROM_PYTHON}
     dispatcher: Jitted = numba.njit(function, forceinline=True, **options)
     return dispatcher
 

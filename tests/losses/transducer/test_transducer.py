@@ -278,14 +278,14 @@ SPOILT = [
 
 
 def spoilt_batches(compact):
-    """Yield batches whose last sample is bad, and the sound one."""
-    sound = random_batch(3)
-    sound[1][-1, 0], sound[3][-1], sound[0][-1] = 1, 1, 0
-    sound = compacted(*sound) if compact else sound
+    """Yield batches whose last sample is bad, and the good one."""
+    good = random_batch(3)
+    good[1][-1, 0], good[3][-1], good[0][-1] = 1, 1, 0
+    good = compacted(*good) if compact else good
     for position, value, name in SPOILT:
-        batch = [x.copy() for x in sound]
+        batch = [x.copy() for x in good]
         batch[position][(-1, 0) if batch[position].ndim == 2 else -1] = value
-        yield tuple(batch), name, sound
+        yield tuple(batch), name, good
 
 
 @pytest.mark.parametrize("compact", [False, True])
@@ -302,9 +302,9 @@ def test_a_compiled_bad_sample_costs_nan_and_spares_the_others(lib, compact):
     compiled = lib.compile(
         lambda *x: losses.rnnt_loss_and_grad(*x, from_logits=True, compact=compact)
     )
-    for batch, _, sound in spoilt_batches(compact):
-        costs, gradient = losses.rnnt_loss_and_grad(*sound, from_logits=True, compact=compact)
-        costs[-1], gradient[-2 * sound[2][-1] if compact else -1 :] = np.nan, 0
+    for batch, _, good in spoilt_batches(compact):
+        costs, gradient = losses.rnnt_loss_and_grad(*good, from_logits=True, compact=compact)
+        costs[-1], gradient[-2 * good[2][-1] if compact else -1 :] = np.nan, 0
         assert_close(compiled(*lib(batch)), (costs, gradient))
 
 
