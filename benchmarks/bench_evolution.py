@@ -100,6 +100,15 @@ def against_hand_written():
         faster(f"OpenES, {MEMBERS} x {size:,}, {library}", ours, "by hand", theirs)
 
 
+def ranks():
+    for library in ("NumPy", "Torch"):
+        ours, theirs = race(
+            bound(library, evolution.centered_ranks, FITNESS),
+            bound(library, lambda x: x.argsort().argsort() / (MEMBERS - 1) - 0.5, FITNESS),
+        )
+        faster(f"centered_ranks of {MEMBERS}, {library}", ours, "by hand", theirs)
+
+
 def memory():
     weights = np.zeros((2500, 4000), np.float32)
     strategies = {
@@ -244,6 +253,7 @@ def cma_es_times():
 def main():
     against_evosax()
     against_hand_written()
+    ranks()
     memory()
     low_rank_forward()
     cma_es_times()
