@@ -96,6 +96,16 @@ def block_of_keys(be: Backend, root: Array, block: Array) -> Array:
     return draw(be, parent, shape=(BLOCK,), form=WORDS)
 
 
+def root_key(name: str, seed: Any) -> Array:
+    """Return the key, on the host, from which a stream starts. `seed` is an int or a key."""
+    if isinstance(seed, int | np.integer):
+        return seed_words(name, seed)
+    if isinstance(seed, float | str | list | tuple):
+        raise TypeError(f"{name} must be an int or a key, got {seed!r:.40}")
+    be = rlcore_backends.resolve(seed)
+    return be.to_host(single_key(be, seed, name))
+
+
 class Generator:
     """A stream of keys for eager code: pass it as `rng`, and each call draws new numbers.
 
@@ -122,14 +132,7 @@ class Generator:
     _cached: tuple[int, Array]  # the index of the latest block of keys, and its keys
 
     def __init__(self, seed: Any) -> None:
-        if isinstance(seed, int | np.integer):
-            root = seed_words("seed", seed)
-        elif isinstance(seed, float | str | list | tuple):
-            raise TypeError(f"seed must be an int or a key, got {seed!r:.40}")
-        else:
-            be = rlcore_backends.resolve(seed)
-            root = be.to_host(single_key(be, seed, "seed"))
-        self.__setstate__({"root": root.tolist(), "used": 0})
+        self.__setstate__({"root": root_key("seed", seed).tolist(), "used": 0})
 
     def key(self) -> Any:
         """Return the next key of the stream, such as for a compiled function's argument.

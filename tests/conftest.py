@@ -13,13 +13,15 @@ import pytest
 import rlcore
 import rlcore_kernels
 from support import BACKENDS, ON_GPU, Library
+from tiers import TIER
 
 _COMMON = {
     "deadline": None,
     "database": None,
     "suppress_health_check": list(hypothesis.HealthCheck),
 }
-hypothesis.settings.register_profile("ci", max_examples=12, derandomize=True, **_COMMON)
+_EXAMPLES = 12 if TIER == "full" else 6
+hypothesis.settings.register_profile("ci", max_examples=_EXAMPLES, derandomize=True, **_COMMON)
 hypothesis.settings.register_profile("long", max_examples=300, **_COMMON)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 array_api_strict.set_array_api_strict_flags(boolean_indexing=False, data_dependent_shapes=False)

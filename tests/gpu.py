@@ -62,7 +62,13 @@ def main():
     parser.add_argument("--part", action="append", choices=PARTS, help="by default, all in turn")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with stand-ins")
     options, pytest_arguments = parser.parse_known_args()
-    folders = [ROOT, ROOT / "backends", ROOT / "kernels", os.environ.get("PYTHONPATH")]
+    folders = [
+        ROOT,
+        ROOT / "tests",
+        ROOT / "backends",
+        ROOT / "kernels",
+        os.environ.get("PYTHONPATH"),
+    ]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))),

@@ -10,6 +10,7 @@ import pytest
 import public
 from table import ROWS
 
+pytestmark = pytest.mark.quick
 THINGS = dict(public.members())
 CALLABLES = [path for path, thing in THINGS.items() if callable(thing)]
 

@@ -49,6 +49,7 @@ def test_dqn_learns(lib, tmp_path):
         ("sac_pendulum", "--steps=2000", -600),  # untrained: -1199
     ],
 )
+@pytest.mark.costly
 def test_agents_learn(tmp_path, name, options, least):
     assert run_example(name, *options.split(), plot=tmp_path / "curve.png")[1] >= least
 
@@ -70,6 +71,7 @@ def test_open_es_learns_the_same_with_any_number_of_workers(tmp_path):
         ("r2d2_cartpole", "--steps=50000", 200, 130),  # it stops once solved, mostly far sooner
     ],
 )
+@pytest.mark.costly
 def test_agents_learn_only_with_their_method(tmp_path, name, options, least, most_without):
     output, score = run_example(name, *options.split(), plot=tmp_path / "curves.png")
     assert score >= least
@@ -137,6 +139,7 @@ def test_grpo_raises_the_reward_of_a_tiny_random_model(tmp_path):
 @pytest.mark.parametrize(
     ("loss", "topology"), [("plain", "rna"), ("tiled", "rna"), ("pruned", "rna"), ("plain", "tdt")]
 )
+@pytest.mark.costly
 def test_spoken_digits_learns_to_tell_tones_apart(tmp_path, loss, topology):
     for digit in range(10):
         for index in (0, 5):

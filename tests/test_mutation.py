@@ -37,6 +37,7 @@ def test_exactly_the_asked_number_of_entries_change(lib, shape, fraction):
         assert (host(child) != 1).sum() == count
 
 
+@pytest.mark.at_scale
 def test_positions_are_uniform_singly_and_in_pairs(lib):
     children = ERLMutation(num_mutation_frac=2 / 12, matrix_prob=1.0)(
         lib(np.ones((20_000, 3, 4))), KEY
@@ -81,6 +82,7 @@ def test_three_branches_have_their_shares_and_scales(lib):
     assert_follows(change[~reset & ~large], scipy.stats.norm(0, 10))
 
 
+@pytest.mark.at_scale
 def test_gates_and_noise_are_independent_between_leaves_and_members(lib):
     tree = {"a": np.ones((8000, 2, 2)), "b": np.ones((8000, 2, 2)), "v": np.ones((8000, 4))}
     mutation = ERLMutation(

@@ -234,6 +234,7 @@ def step(states, x):
 
 
 @transforming
+@pytest.mark.costly
 def test_compiled_and_scanned_updates_equal_eager_ones(lib):
     batches, compiled = lib(normal(3, 2, 2)), lib.compile(step)
     eager = traced = all_states()

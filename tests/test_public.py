@@ -18,6 +18,7 @@ def released(part, release=1):
     return pickle.loads((public.API.parent / f"public-{release}.pickle").read_bytes())[part]
 
 
+@pytest.mark.quick
 def test_names_and_signatures_are_the_listed_ones():
     """After adding to them, run `python tests/public.py`. No program may lose what it used."""
     assert public.api().splitlines() == public.API.read_text("utf-8").splitlines()
@@ -85,6 +86,7 @@ def test_pickled_objects_of_the_second_release_give_the_results_that_they_gave()
         assert_close(use(name, thing), results[name], TOLERANCES["float32"])
 
 
+@pytest.mark.quick
 def test_the_support_table_is_current():
     assert public.support() == public.SUPPORT.read_text("utf-8")
 

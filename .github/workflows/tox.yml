@@ -22,3 +22,5 @@ jobs:
           python-version: ${{ fromJSON('{"py313":"3.13","cuda":"3.12"}')[matrix.environment] || '3.11' }}
       - run: pip install tox
       - run: tox -e ${{ matrix.environment }} --skip-missing-interpreters false
+        env:
+          RLCORE_TEST_TIER: full

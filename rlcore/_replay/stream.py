@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from rlcore_backends import HOST, Array, Backend, adapter_of, resolve
 
 from .. import _checks
-from .._keys import BLOCK, Generator, block_of_keys, single_key
+from .._keys import BLOCK, Generator, block_of_keys, root_key, single_key
 
 
 class BetaSchedule(NamedTuple):
@@ -91,7 +91,7 @@ class DrawStream:
 
     @classmethod
     def from_seed(cls, rng: Any, schedule: BetaSchedule | None = None) -> Self:
-        return cls(Generator(HOST.global_key() if rng is None else rng), schedule)
+        return cls(Generator(HOST.global_key() if rng is None else root_key("rng", rng)), schedule)
 
     def key_of_draw(self, index: int) -> Array:
         return self.generator._at(self.other_keys + index)

@@ -6,6 +6,7 @@ import cupy_stand_in
 import rlcore
 from support import assert_close, run_python, tree_leaves, tree_map
 from table import ROWS
+from tiers import sampled
 
 
 def on_second_gpu(cupy, tree):
@@ -55,7 +56,7 @@ def beyond_the_table(x, scores, key):
 
 def check(driver=None):
     cupy = cupy_stand_in.install(driver)
-    for row in ROWS:
+    for row in sampled(ROWS, lambda row: row.name):
         arguments = row.arguments()
         results = fetched(cupy, row(on_second_gpu(cupy, arguments)))
         assert_close(results, row.expected(arguments))

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rlcore import losses
 from support import Library, assert_close, run_python
 from table import ROWS
+from tiers import sampled
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 
@@ -30,7 +31,7 @@ def check_dtensors():
     def spread(x):
         return DTensor.from_local(x, mesh, [Shard(0) if x.ndim else Replicate()])
 
-    for row in ROWS:
+    for row in sampled(ROWS, lambda row: row.name):
         plain = Library("torch")(row.arguments())
         for names in (list(plain)[:1], plain):
             try:

@@ -40,6 +40,7 @@ from rlcore_kernels import private
 from rlcore_kernels.cuda import _driver, _rows
 from slopes import WITH_SLOPES, assert_slopes_agree
 from support import Library, assert_close, assert_equal, host, run_python
+from tiers import TIER
 from tolerances import TOLERANCES
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +81,12 @@ def assembler_report(ptx, architecture, registers):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, dtype) for name in CASES for dtype in CASES[name].dtypes]
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, marks=pytest.mark.costly if i else ())
+        for name in CASES
+        for i, dtype in enumerate(CASES[name].dtypes)
+    ],
 )
 def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches):
     backend = rlcore_backends.choose("torch", None)
@@ -91,6 +97,7 @@ def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches
 
 @pytest.mark.parametrize("topology", DURATIONS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.costly
 def test_the_lattice_of_every_topology(topology, dtype, launches):
     for switch in (0, 1):
         make = lattice_with(DURATIONS[topology], best=switch, ends_with_blank=1 - switch, flows=1)
@@ -102,7 +109,7 @@ def test_the_lattice_of_every_topology(topology, dtype, launches):
 def assert_compiled_cleanly(name, dtype, launches):
     assert launches
     for entry in {launch.name for launch in launches}:
-        for major in (8, 9):
+        for major in (8, 9) if TIER == "full" or name == "gather_scores" else (9,):
             ptx = DRIVER.libraries[entry].get_asm_str(cc=(major, 0))
             report = assembler_report(
                 ptx, 10 * major, DRIVER.libraries[entry]._max_registers or 128
@@ -129,6 +136,7 @@ def test_slopes_equal_the_definitions_gradient(name, launches):
         (70, 50, ((1, 2, 64), (0,)), 0),  # the ring then has room for few threads
     ],
 )
+@pytest.mark.costly
 def test_lattice_wider_than_any_block(frames, width, durations, best):
     rng = np.random.default_rng(0)
     arcs = [rng.normal(-1, 1, (len(x), frames * width)) for x in durations]

@@ -48,6 +48,7 @@ def test_under_jit_in_the_strictest_modes(lib, decode, name):
 
 @both_decoders
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_compiles_to_one_torch_graph(lib, decode):
     compiled = lib.compile(on_library(decode, lib, "tdt"))
     assert_same(compiled(*lib(utterances(LENGTHS))), expected(decode, "tdt"))
@@ -225,7 +226,7 @@ def changing(labels, state):
     return echo(labels, (state,))
 
 
-SOUND = {
+GOOD = {
     "predictor": echo,
     "joiner": np.add,
     "encoded": np.tile([0.0, 1, 0], (2, 4, 1)),
@@ -265,7 +266,7 @@ SOUND = {
 )
 def test_bad_input_is_refused_by_name(decode, name, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        decode(**SOUND | {name: value})
+        decode(**GOOD | {name: value})
 
 
 @both_decoders
@@ -274,17 +275,17 @@ def test_a_blank_that_breaks_the_predictors_embedding_is_refused_by_name(decode)
         return lambda labels, state: (np.eye(3)[:classes][labels], state)
 
     with pytest.raises(ValueError, match="blank must be below the 3 classes, got 3"):
-        decode(**SOUND | {"predictor": embedding_of(3)}, blank=3)
+        decode(**GOOD | {"predictor": embedding_of(3)}, blank=3)
     with pytest.raises(IndexError):  # the blank is right, and the embedding is too small
-        decode(**SOUND | {"predictor": embedding_of(2)}, blank=2)
+        decode(**GOOD | {"predictor": embedding_of(2)}, blank=2)
 
 
 @both_decoders
 def test_a_whole_result_is_not_taken_for_a_state(decode):
     with pytest.raises(TypeError, match="got the whole result"):
-        decode(**SOUND | {"state": decode(**SOUND)})
+        decode(**GOOD | {"state": decode(**GOOD)})
 
 
 def test_an_empty_beam_is_refused():
     with pytest.raises(ValueError, match="beam must be at least 1"):
-        decoding.beam_search(**SOUND, beam=0)
+        decoding.beam_search(**GOOD, beam=0)

@@ -23,6 +23,7 @@ def test_beta_draws(lib, alpha, beta):
 
 
 @pytest.mark.only("numpy", kernels=True)
+@pytest.mark.at_scale
 def test_beta_draws_reach_far_into_both_tails(lib):
     draws = host(D.Beta(lib([1.5]), 8.0).sample(lib(KEY), 4_000_000))
     edges = stats.beta(1.5, 8).ppf([1e-5, 1e-4, 1e-3, 1 - 1e-3, 1 - 1e-4, 1 - 1e-5])

@@ -55,6 +55,7 @@ def test_equal_parts_are_drawn_independently(lib, stateful):
 
 
 @pytest.mark.only("torch", "jax")
+@pytest.mark.costly
 def test_a_compiler_gives_the_same_draws(lib):
     def draw(joint, key):
         return joint.sample_and_log_prob(key)

@@ -80,6 +80,7 @@ def test_runs_in_scan_and_vmap(lib, es):
 
 @every_strategy
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_one_compiled_graph_serves_every_generation(lib, es):
     state = es.init(lib(network()), lib(KEY))
     step = lib.compile(lambda state: generation(es, state))
@@ -223,6 +224,7 @@ def test_a_number_resets_the_std(name):
 
 
 @pytest.mark.only("numpy", "jax", kernels=True)
+@pytest.mark.on_host
 def test_cma_es_refuses_a_negative_step_size(lib):
     es = STRATEGIES["diagonal-CMAES"]
     state = es.init(lib(np.zeros(2)), lib(KEY))._replace(std=lib(-1.0))

@@ -13,6 +13,7 @@ from rlcore._primitives.cases import CASES
 from rlcore._primitives.transducer_cases import DURATIONS, lattice_with
 from rlcore_backends import _cuda
 from support import assert_close, assert_equal, host
+from tiers import TIER
 from tolerances import TOLERANCES
 
 pytestmark = pytest.mark.only(kernels=True)
@@ -31,7 +32,7 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
     primitive = CASES[name].primitive
     runs_kernel = lib.name != "jax" or not (primitive.eager_only or primitive.plain_gather)
     dtypes = [d for d in CASES[name].dtypes if d in ("float32", "float64", *lib.halves)]
-    for dtype in dtypes:
+    for dtype in dtypes if TIER == "full" else dtypes[:1]:
         for seed, size in enumerate((1, 33, 257, 400) + (1100, 6000) * (name != "lattice")):
             streams.clear()
             with lib.with_float64():
@@ -42,6 +43,7 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
 @pytest.mark.only(kernels=True)
 @pytest.mark.parametrize("topology", DURATIONS)
 @pytest.mark.parametrize("width", [17, pytest.param(400, marks=pytest.mark.at_scale)])
+@pytest.mark.costly
 def test_the_lattice_of_every_topology(lib, topology, width):
     for best in (0, 1):
         make = lattice_with(DURATIONS[topology], best=best, flows=1)

@@ -153,6 +153,7 @@ def test_an_accelerator_multiplies_bfloat16_without_widening_it(lib):
 @pytest.mark.only("torch", "jax", kernels=True)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("trained", "products"), [("hidden", 3), ("weight", 3), ("bias", 2)])
+@pytest.mark.costly
 def test_no_product_is_spent_on_what_is_frozen_or_not_valid(
     lib, monkeypatch, trained, products, compiled
 ):

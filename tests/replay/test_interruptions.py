@@ -199,6 +199,7 @@ def case(library, kind, write):
 
 
 @each_write
+@pytest.mark.costly
 def test_ctrl_c_leaves_a_write_whole_or_undone(case):
     outcomes = []
     for moment in case.moments:
@@ -214,6 +215,7 @@ def test_ctrl_c_leaves_a_write_whole_or_undone(case):
 
 
 @each_write
+@pytest.mark.costly
 def test_a_handler_sees_the_buffer_before_or_after_a_write(case, tmp_path):
     path, seen = tmp_path / "saved", []
 

@@ -415,6 +415,7 @@ class Checked(History):
 
 
 @pytest.mark.parametrize("pure", [False, True], ids=["class", "pure"])
+@pytest.mark.costly
 def test_histories(lib, pure, tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
     choices = st.fixed_dictionaries({k: st.sampled_from(x) for k, x in CHOICES.items()})

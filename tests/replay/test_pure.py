@@ -13,6 +13,7 @@ import torch
 import rlcore
 from rlcore.replay import PrioritizedReplayBuffer, pure
 from support import assert_close, assert_equal, assert_fits, host, run_python
+from tiers import sampled
 
 KEY = np.uint32([0, 1])
 EXAMPLE = {"obs": np.zeros(2, np.float32), "action": np.int32(0)}
@@ -56,6 +57,7 @@ def test_scan_under_vmap_equals_eager_numpy(lib, options):
 
 @OPTIONS
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_torch_compile_and_vmap_equal_eager_numpy(lib, options):
     replay = pure.make(9, prioritized=True, **options)
     step, state = (
@@ -147,7 +149,7 @@ def copies_in_a_loop(options):
 def check_that_nothing_is_copied():
     for kernels in (True, False):
         with rlcore.use_kernels(kernels):
-            for options in ({}, {"n_step": 3, "normalize": "buffer"}, FRAMES):
+            for options in sampled([{}, {"n_step": 3, "normalize": "buffer"}, FRAMES]):
                 assert not (copies := copies_in_a_loop(options)), (kernels, options, copies)
     buffer, places = PrioritizedReplayBuffer(500_000, backend="jax", **FRAMES), set()
     for t in range(5):

@@ -12,6 +12,7 @@ import pytest
 import rlcore
 from rlcore.replay import Hindsight, ReplayBuffer, load, pure
 from support import assert_close, assert_equal, dtype_name, host, run_python
+from tiers import sampled
 
 KEY = np.uint32([0, 1])
 STACK = np.zeros(2, np.float32)
@@ -80,6 +81,7 @@ def test_a_scan_equals_eager_numpy_without_the_index(lib, options):
 
 @each_kind
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_torch_compile_equals_eager_numpy(lib, options):
     replay = pure.make(11, hindsight=True, **options)
     step, state = lib.compile(lambda *arguments: cycle(replay, *arguments)), started(replay, lib)
@@ -115,11 +117,10 @@ def copies_in_a_loop(options, learn):
 
 
 def check_that_nothing_is_copied():
-    for kernels, options, learn in itertools.product(
-        (True, False), OPTIONS.values(), (relabelling, writing_back)
-    ):
-        with rlcore.use_kernels(kernels):
-            assert not (copies := copies_in_a_loop(options, learn)), (kernels, options, copies)
+    for learn in (relabelling, writing_back):
+        for kernels, name in sampled(itertools.product((True, False), OPTIONS)):
+            with rlcore.use_kernels(kernels):
+                assert not (copies := copies_in_a_loop(OPTIONS[name], learn)), (name, copies)
 
 
 def test_xla_never_copies_the_storage():

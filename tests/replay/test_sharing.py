@@ -17,6 +17,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fo
 
 @posix
 @pytest.mark.parametrize("backend", ["numpy", "jax"])
+@pytest.mark.costly
 def test_saves_from_a_signal_handler_all_load_and_hold_each_step_once(backend, tmp_path):
     run_python(
         f"""

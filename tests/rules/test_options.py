@@ -60,7 +60,7 @@ BESIDE_THE_TABLE = {
     "trees.stack": {"trees": PAIR},
 }
 DIRECT = {row.public: row for row in ROWS[::-1] if row.call is None or "simple" in row.name}
-SOUND = {name: row.arguments() | row.options for name, row in DIRECT.items()} | BESIDE_THE_TABLE
+GOOD = {name: row.arguments() | row.options for name, row in DIRECT.items()} | BESIDE_THE_TABLE
 #: These need a file or Ray, or only hand their arguments on to a distribution.
 ELSEWHERE = (
     "distributed.",
@@ -82,22 +82,22 @@ def defaults(name):
 
 
 def options(condition):
-    pairs = [(name, x) for name in SOUND for x, value in defaults(name).items() if condition(value)]
+    pairs = [(name, x) for name in GOOD for x, value in defaults(name).items() if condition(value)]
     return pytest.mark.parametrize(("name", "option"), pairs)
 
 
 def call(name, option, value):
-    return find(name)(**{**SOUND[name], option: value})
+    return find(name)(**{**GOOD[name], option: value})
 
 
 def test_every_callable_with_an_option_is_listed():
     names = re.findall(r"^rlcore\.([\w.]+)\((?!self).*=", public.api(), re.MULTILINE)
-    assert {name for name in names if not name.startswith(ELSEWHERE)} <= set(SOUND)
+    assert {name for name in names if not name.startswith(ELSEWHERE)} <= set(GOOD)
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", GOOD)
 def test_nonsense_is_refused_by_name(name):
-    find(name)(**SOUND[name])
+    find(name)(**GOOD[name])
     for option in {*defaults(name), *(DIRECT[name].options if name in DIRECT else ())}:
         takes_any_text = option in ("directory", "skip", "goal", "achieved")
         for value in (object(), 1j) + (() if takes_any_text else ("nonsense",)):
@@ -114,7 +114,7 @@ def test_a_flag_takes_only_what_plainly_means_on_or_off(name, option):
 
 @options(lambda default: isinstance(default, bool))
 def test_a_flag_may_come_from_a_table_or_a_tensor(name, option):
-    value = SOUND[name].get(option, defaults(name)[option])
+    value = GOOD[name].get(option, defaults(name)[option])
     expected = call(name, option, value)
     for spelling in (int(value), np.bool_(value), np.array(value), torch.tensor(value)):
         result = call(name, option, spelling)
@@ -134,7 +134,7 @@ def test_true_is_a_probability_but_no_amount():
 @pytest.mark.parametrize("value", [False, np.False_, torch.tensor(True)], ids=repr)
 def test_false_is_not_taken_for_the_tightest_limit(value):
     limits = re.compile("clip|delta|denominator|temperature|max_magnitude")
-    pairs = [(name, x) for name in SOUND for x in defaults(name) if limits.search(x)]
+    pairs = [(name, x) for name in GOOD for x in defaults(name) if limits.search(x)]
     pairs += [(f"losses.clipped_{x}_loss", "epsilon") for x in ("surrogate_pg", "value")]
     for name, option in pairs:
         with pytest.raises(TypeError, match=f"{option} must be a number"):

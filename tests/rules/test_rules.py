@@ -58,6 +58,7 @@ def naming(argument):
     return re.escape(argument.rstrip("_"))
 
 
+@pytest.mark.quick
 def test_table_has_every_public_function():
     """But for the decoders, whose loops read values. `tests/decoding/` holds them to the rules."""
     modules = ("random", "distributions", "returns", "losses", "mutation", "evolution", "trees")
@@ -67,6 +68,7 @@ def test_table_has_every_public_function():
 
 @every_row
 @given(seed=st.integers(0, 2**32), scale=st.sampled_from([0.125, 1.0, 8.0]))
+@pytest.mark.every_case
 def test_agrees_with_its_oracle(lib, row, seed, scale):
     arguments = row.arguments(seed, scale=scale)
     results = row(lib(arguments))

@@ -74,6 +74,7 @@ def backpropagate(lib, function, point, **options):
 
 
 @rows(lambda row: row.variables or row.constants)
+@pytest.mark.every_case
 def test_gradient_matches_finite_differences(lib, row):
     line = Line(lib, row)
     line.check(backpropagate(lib, line, line.point))
@@ -141,6 +142,7 @@ def test_vmap_of_a_hand_written_gradient(lib, row):
 
 @rows()
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_compiles_to_one_graph(lib, row):
     arguments = lib(row.arguments())
     function, options = row.function, row.options
@@ -149,6 +151,7 @@ def test_compiles_to_one_graph(lib, row):
 
 @rows(lambda row: "tiled" not in row.name)  # its loop over tiles is unrolled
 @pytest.mark.only("torch", kernels=True)
+@pytest.mark.costly
 def test_one_dynamic_graph_serves_every_batch_size(lib, row):
     function, options, graphs = row.function, row.options, []
 
@@ -248,6 +251,7 @@ def test_eager_grad_by_a_python_temperature(lib):
 
 @rows(lambda row: row.variables and row.first_order)
 @pytest.mark.only("torch")
+@pytest.mark.costly
 def test_hand_written_gradients_survive_the_compiler(lib, row):
     line = Line(lib, row)
     function, options, native, weights = row.function, row.options, line.native, line.native_weights

@@ -186,6 +186,7 @@ def confident_sides():
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("how", ["backward", "func", "compile"])
+@pytest.mark.costly
 def test_the_gradient_of_the_simple_loss_ignores_autocast(lib, half, how):
     am, *rest = lib(confident_sides())
 

@@ -293,6 +293,7 @@ def test_the_narrowest_band_keeps_a_path_and_gives_the_loss_and_alignment_within
 
 
 @pytest.mark.only("numpy")
+@pytest.mark.at_scale
 def test_tdt_stays_accurate_on_a_long_utterance(lib):
     rng = np.random.default_rng(0)
     logits = rng.standard_normal((1, 600, 121, 25), np.float32)

@@ -80,6 +80,7 @@ def test_agrees_with_path_enumeration(lib, topology, from_logits, blank, seed, f
 
 @topologies
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.costly
 def test_compact_equals_padded(lib, topology, seed):
     batch, options = (
         random_batch(seed),
@@ -189,6 +190,7 @@ def stated_error(kernels):
 
 
 @pytest.mark.only("numpy")
+@pytest.mark.at_scale
 def test_accuracy_on_a_long_utterance(lib):
     rng = np.random.default_rng(0)
     logits, labels = (
@@ -298,6 +300,7 @@ def test_errors_name_the_sample(lib, compact):
 
 @pytest.mark.parametrize("compact", [False, True])
 @differentiable
+@pytest.mark.costly
 def test_a_compiled_bad_sample_costs_nan_and_spares_the_others(lib, compact):
     compiled = lib.compile(
         lambda *x: losses.rnnt_loss_and_grad(*x, from_logits=True, compact=compact)
@@ -318,6 +321,7 @@ def test_raw_logits_draw_a_warning_at_the_callers_line(lib, compact):
 
 
 @pytest.mark.only("numpy", kernels=True)
+@pytest.mark.on_host
 def test_an_alignment_warns_at_the_callers_line_too(lib):
     with pytest.warns(UserWarning, match="pass from_logits=True") as caught:
         losses.transducer_align(*lib(random_batch(0)))
