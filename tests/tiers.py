@@ -7,7 +7,8 @@ sample
     that run on JAX or the stand-in for CuPy, which compile all that they meet, and those marked
     `costly`. A test that is marked `every_case` is left whole.
 quick
-    The cases that run on NumPy without kernels and are not costly, and those marked `quick`.
+    The cases that run on NumPy without kernels and are neither `costly` nor `at_scale`, and those
+    marked `quick`.
 """
 
 import gc
@@ -57,6 +58,7 @@ def _sample(items):
 
 def _is_quick(item):
     is_plain_numpy = "numpy-portable" in item.name and not _is_costly(item)
+    is_plain_numpy = is_plain_numpy and not item.get_closest_marker("at_scale")
     return is_plain_numpy or item.get_closest_marker("quick")
 
 

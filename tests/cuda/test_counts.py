@@ -108,7 +108,7 @@ def test_tdt_is_swept_from_both_ends_too_and_copies_nothing():
     arrays = [cupy.asarray(x) for x in (scores, [[1] * 20] * 2, [100] * 2, [20] * 2)]
     options = {"topology": rlcore.losses.TDT(range(5), 0.05), "from_logits": True}
     launches, copies = counted(lambda: rlcore.losses.rnnt_loss_and_grad(*arrays, **options))
-    assert launches <= 49
+    assert launches <= 47
     assert copies == 0
     # The first block goes four steps beyond the middle, as far as its longest arc reaches.
     assert sweep_barriers() == [(100 + 20 + 4) / 2 + 2, (100 + 20 + 4) / 2 + 1]

@@ -60,10 +60,10 @@ def test_updates_find_their_shard_and_the_very_next_draw_follows_them(new):
 
     add_numbered(buffer, 40, 1)  # one to each shard, of which only one has seen the largest
     add_numbered(buffer, 41, 1)
-    batch = buffer.sample(1000)
+    batch = buffer.sample(20_000)  # so many that even the rarest step is among them
     np.testing.assert_allclose(batch.weights[batch.obs >= 40], 1 / 22)
 
-    buffer.update_priorities(batch.ids, np.zeros(1000))
+    buffer.update_priorities(batch.ids, np.zeros(20_000))
     with pytest.raises(ValueError, match="positive priority"):
         buffer.sample(1)
 
