@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from harness import COSTS, multiple
 
 DOCS = Path(__file__).parents[1] / "docs"
-MARKED_TABLE = re.compile(r"(<!-- (\w+): (\w+) -->)\n+(?:\|.*\n)*")
+MARKED_TABLE = re.compile(r"(<!-- (\w+): (\w+) -->)\n+(?:\|.*\n)*\n*")
 
 
 def table(results, cost):
@@ -59,7 +59,7 @@ def main():
     marked = [match.group(2, 3) for match in MARKED_TABLE.finditer(page)]
     if unmatched := set(marked) ^ set(results):
         parser.error(f"these are in only one of the page and the results: {sorted(unmatched)}")
-    page = MARKED_TABLE.sub(lambda x: f"{x[1]}\n\n{table(results[x.group(2, 3)], x[3])}", page)
+    page = MARKED_TABLE.sub(lambda x: f"{x[1]}\n\n{table(results[x.group(2, 3)], x[3])}\n", page)
     (DOCS / "performance.md").write_text(page, "utf-8")
     draw_chart(
         {

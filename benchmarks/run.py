@@ -57,6 +57,8 @@ def main():
     topics = options.topics or TOPICS
     if unknown := set(topics) - {*TOPICS, *OTHER_TOPICS}:
         parser.error(f"unknown topics {sorted(unknown)}; choose from {choices}")
+    for topic in topics if options.save else ():  # or one that fails would leave old results
+        (options.save / f"{topic}.json").unlink(missing_ok=True)
     if len(topics) == 1:
         print(f"\n{topics[0]}")
         importlib.import_module(f"bench_{topics[0]}").main()

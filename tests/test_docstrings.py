@@ -86,7 +86,10 @@ def test_functions_and_classes_have_an_example(path):
 
 @pytest.mark.parametrize("path", sorted({row.public for row in ROWS if row.variables}))
 def test_what_carries_gradient_is_named(path):
-    """The table's rows say which arguments are differentiable. A method's class may say it too."""
+    """A paragraph names each argument whose derivative the table's rows test.
+
+    What it says of them is not checked. A row may also vary the arguments of a class's methods.
+    """
     owners = [f"rlcore.{path}", f"rlcore.{path.rpartition('.')[0]}"]
     things = [THINGS[owner] for owner in owners if owner in THINGS]
     paragraphs = "\n\n".join(inspect.getdoc(thing) for thing in things).split("\n\n")

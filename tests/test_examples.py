@@ -10,6 +10,7 @@ import torch
 
 import rlcore
 from support import run_python
+from tiers import TIER
 
 ROOT = Path(__file__).parents[1]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -49,7 +50,6 @@ def test_dqn_learns(lib, tmp_path):
         ("sac_pendulum", "--steps=2000", -600),  # untrained: -1199
     ],
 )
-@pytest.mark.costly
 def test_agents_learn(tmp_path, name, options, least):
     assert run_example(name, *options.split(), plot=tmp_path / "curve.png")[1] >= least
 
@@ -64,18 +64,26 @@ def test_open_es_learns_the_same_with_any_number_of_workers(tmp_path):
     assert score >= 200  # untrained: 9
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "least", "most_without"),
-    [
-        ("her_bit_flipping", "--bits=15 --steps=19200", 0.5, 0.05),
-        ("r2d2_cartpole", "--steps=50000", 200, 130),  # it stops once solved, mostly far sooner
-    ],
-)
-@pytest.mark.costly
-def test_agents_learn_only_with_their_method(tmp_path, name, options, least, most_without):
-    output, score = run_example(name, *options.split(), plot=tmp_path / "curves.png")
+def scores_with_and_without_its_method(name, options, folder):
+    output, score = run_example(name, *options.split(), plot=folder / "curves.png")
+    return score, float(re.search(r" without .*: ([\d.]+)", output)[1])
+
+
+def test_bits_are_flipped_only_with_hindsight(tmp_path):
+    options = "--bits=15 --steps=19200"
+    score, without = scores_with_and_without_its_method("her_bit_flipping", options, tmp_path)
+    assert score >= 0.5
+    assert without <= 0.05
+
+
+def test_r2d2_balances_only_with_memory(tmp_path):
+    """It stops once solved, mostly far sooner. Short of the full tier, it only takes some steps."""
+    steps, least = (50_000, 200) if TIER == "full" else (2500, 8)
+    score, without = scores_with_and_without_its_method(
+        "r2d2_cartpole", f"--steps={steps}", tmp_path
+    )
     assert score >= least
-    assert float(re.search(r" without .*: ([\d.]+)", output)[1]) <= most_without
+    assert without <= 130
 
 
 def test_r2d2_recovers_the_actors_states_despite_padding(monkeypatch):

@@ -152,7 +152,7 @@ def test_distributions_are_stacked_whether_or_not_jax_is_imported():
             steps = [distributions.MultiCategorical(x, (2, 3)) for x in np.eye(5)]
             last = trees.take(trees.stack(steps), 4)
             np.testing.assert_array_equal(last.log_prob([0, 2]), steps[4].log_prob([0, 2]))
-            with pytest.raises(ValueError, match="with other settings"):
+            with pytest.raises(ValueError, match=r"sizes .2, 3. and another the sizes .3, 2."):
                 trees.stack([steps[0], distributions.MultiCategorical(np.zeros(5), (3, 2))])
 
         check()

@@ -14,7 +14,8 @@ def tree_node(cls: Class) -> Class:
     """Let instances of a class be arguments and results of compiled or transformed functions.
 
     The class is registered with each framework as soon as that framework's adapter is loaded. It
-    must offer ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``.
+    must offer ``_flatten() -> (children, static)`` and ``_unflatten(static, children)``, where
+    `static` holds the children's names, and the other attributes as pairs of a name and a value.
     """
     register_once(cls)
     return cls

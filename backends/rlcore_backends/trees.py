@@ -63,7 +63,7 @@ def _open_registered(node: Any) -> Node | None:
     if jax is not None and jax.tree_util.is_tree_node(type(node)):
         pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
         keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
-        # Other libraries' modules may differ in harmless constants, such as each one's own lambda.
+        # Other libraries' constants are not compared, since each module may hold its own lambda.
         constants = structure if is_ours else None
         return Node(keys, [child for _, child in pairs], structure.unflatten, constants)
     if not is_ours:
@@ -128,7 +128,10 @@ def children_like(template: Any, node: Any) -> Sequence[Any]:
     if expected.constants is not None and (
         type(node) is not type(template) or opened.constants != expected.constants
     ):
-        raise MismatchError(template, f"{template!r:.80}", f"{node!r:.80}, with other settings")
+        ours, theirs = ({"class": type(x), **dict(x._flatten()[1][1])} for x in (template, node))
+        name = next((key for key in ours if ours[key] != theirs.get(key)), "class")
+        settings = (f"the {name.lstrip('_')} {x.get(name)!r:.60}" for x in (ours, theirs))
+        raise MismatchError(template, *settings)
     return opened.children
 
 

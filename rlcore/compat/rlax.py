@@ -176,6 +176,10 @@ def greedy() -> DiscreteDistribution:
 def epsilon_greedy(epsilon: ArrayLike = None) -> DiscreteDistribution:
     """Return the functions of `EpsilonGreedy`: greedy, but random with probability `epsilon`.
 
+    With `n` legal actions, and `greedy` uniform over the best of them::
+
+        probs = (1 - epsilon) * greedy + epsilon / n
+
     As in rlax, each function also takes a trailing `epsilon`, which overrides this one.
 
     Gradients: `epsilon` carries gradient into everything but actions. The logits do not.

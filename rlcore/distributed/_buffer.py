@@ -46,6 +46,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     last steps may be lost. With four unconfirmed messages to a shard, a handle waits, so a slow
     shard slows the writers and no queue grows.
 
+    Steps are linked to their neighbours, so n-step returns and windows run across those blocks.
     A new episode goes to the shard to which its handle has sent least. It moves to another only if
     that shard is down or the episode has filled it, and windows end there as at a truncation. So
     do those of an episode that was unfinished in a loaded save. With `dedup` or `frame_stack`,

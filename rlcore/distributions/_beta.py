@@ -191,7 +191,12 @@ class Beta(Bounded[ArrayT]):
         return _log_prob(be, self._check_actions(be, x), *self._parameters(be))
 
     def entropy(self) -> ArrayT:
-        """Return the differential entropy on ``[low, high]``, which includes ``log(high - low)``.
+        """Return the differential entropy on ``[low, high]``.
+
+        With `a` and `b` the concentrations, `B` the beta function and `psi` the digamma function::
+
+            log(B(a, b)) - (a - 1) * psi(a) - (b - 1) * psi(b) + (a + b - 2) * psi(a + b)
+            + log(high - low)
 
         Returns
         -------
@@ -203,6 +208,11 @@ class Beta(Bounded[ArrayT]):
 
     def kl(self, other: "Beta[Any]") -> ArrayT:
         """Return ``KL(self || other)``.
+
+        With `a` and `b` the concentrations of this distribution, and `c` and `d` those of `other`::
+
+            log(B(c, d) / B(a, b)) + (a - c) * psi(a) + (b - d) * psi(b)
+            + (c + d - a - b) * psi(a + b)
 
         The bounds must be equal. Other bounds raise, or give NaN where values cannot be checked.
 

@@ -76,12 +76,12 @@ class Joint(Distribution[ArrayT]):
     """
 
     _child_names = ("parts",)
+    # The last axes that `batch_ndim` leaves out of the batch. They are counted from the end, since
+    # stacking, indexing and `vmap` add and remove axes at the front.
+    _summed_axes = 0
 
     def __init__(self, parts: Any, *, batch_ndim: int | None = None) -> None:
         self.parts = parts
-        self._batch_ndim = (
-            None if batch_ndim is None else _checks.count("batch_ndim", batch_ndim, 0)
-        )
         paths, found, _ = trees.flatten(parts, _is_part)
         if not found:
             raise ValueError(f"parts must hold a distribution, got {parts!r:.40}")
@@ -90,6 +90,11 @@ class Joint(Distribution[ArrayT]):
                 raise TypeError(
                     f"parts must be distributions, got {type(part).__name__} at {list(path)}"
                 )
+        if batch_ndim is not None:
+            most = len(self.batch_shape)
+            self._summed_axes = most - _checks.count("batch_ndim", batch_ndim, 0)
+            if self._summed_axes < 0:
+                raise ValueError(f"batch_ndim must be at most {most}, got {batch_ndim}")
         known = [(path, x) for path, x in zip(paths, found, strict=True) if _knows_its_batch(x)]
         batch = self.batch_shape if known else ()
         for path, part in known:
@@ -109,9 +114,7 @@ class Joint(Distribution[ArrayT]):
             shape = ([part for part in others if _knows_its_batch(part)] or others)[0].batch_shape
         else:
             shape = min([part.batch_shape for part in parts], key=len)
-        if self._batch_ndim is not None and self._batch_ndim > len(shape):
-            raise ValueError(f"batch_ndim must be at most {len(shape)}, got {self._batch_ndim}")
-        return tuple(shape[: self._batch_ndim])
+        return tuple(shape[: len(shape) - self._summed_axes])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.parts!r})"

@@ -151,6 +151,10 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
     def entropy(self) -> ArrayT:
         """Return the differential entropy of the truncated distribution.
 
+        With ``z = (x - mean) / std``, ``mass = cdf(high) - cdf(low)`` and `E` the mean over `x`::
+
+            log(sqrt(2 * pi) * std * mass) + E[z**2] / 2
+
         Returns
         -------
         entropy : array (*batch_shape)
@@ -161,6 +165,10 @@ class TruncatedGaussian(Gaussian[ArrayT], Bounded[ArrayT]):
 
     def kl(self, other: "TruncatedGaussian[Any]") -> ArrayT:
         """Return ``KL(self || other)``.
+
+        With `z` and `mass` as in `entropy`, and `E` the mean over `x` under this distribution::
+
+            log(other.std * other.mass / (std * mass)) + E[other.z**2 - z**2] / 2
 
         The bounds must be equal. Other bounds raise, or give NaN where values cannot be checked.
 

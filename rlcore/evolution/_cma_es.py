@@ -244,8 +244,8 @@ class CMAES(Strategy[CMAESState]):
         within about three times this of the first mean.
     diagonal : bool, default False
         Whether to learn only each weight's variance (Ros and Hansen 2008). Time and memory then
-        grow with `n` instead of its square. Without it, `n` may be at most 16,384, and a CUDA
-        graph cannot capture `tell`.
+        grow with `n` instead of its square. Only the better half of the population moves these
+        variances. Without it, `n` may be at most 16,384, and a CUDA graph cannot capture `tell`.
     skip : callable, str or iterable of str, default None
         The leaves to leave unchanged: a predicate on dotted paths such as "encoder.0.bias", or path
         prefixes, each of which must match a leaf. None skips the paths that contain "LayerNorm",

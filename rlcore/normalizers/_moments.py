@@ -74,7 +74,7 @@ class RunningMoments(NamedTuple):
     sample the variance is 0, and a feature may stay constant for long, so give `normalize` a
     `clip`.
 
-    Gradients: none reaches the statistics. They pass through `normalize` and `unnormalize` to `x`.
+    Gradients: the statistics are constants. In `normalize` and `unnormalize`, `x` carries gradient.
 
     Attributes
     ----------
@@ -136,7 +136,7 @@ class RunningMoments(NamedTuple):
         )
 
     def update(self, x: Any, *, valid: ArrayLike = None) -> "RunningMoments":
-        """Return the state after the samples in `x`.
+        """Return the state after the samples in `x`, whose moments join it as in `merge`.
 
         A valid sample that is NaN or infinite would spoil the state for good, so it raises a
         ValueError. Where values cannot be checked (traced, or on a GPU), it makes the statistics
@@ -168,6 +168,11 @@ class RunningMoments(NamedTuple):
 
     def merge(self, other: "RunningMoments") -> "RunningMoments":
         """Return the moments of this state's samples and those of `other` (Chan et al. 1979).
+
+        With ``w = other.count / (count + other.count)`` and ``shift = other.mean - mean``::
+
+            new_mean = mean + w * shift
+            new_var = (1 - w) * var + w * other.var + w * (1 - w) * shift**2
 
         Samples that both have seen count twice. So each device should start an empty state for its
         batch, and the shared state should merge those.

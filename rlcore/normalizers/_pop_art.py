@@ -84,13 +84,16 @@ class PopArt(NamedTuple):
     When the statistics move, the network's last linear layer is rescaled, so that its unnormalised
     predictions stay as they were (van Hasselt et al. 2016). With ``std = sqrt(var + 1e-8)``::
 
+        shift = mean(targets) - mean
+        new_mean = mean + rate * shift
+        new_var = (1 - rate) * var + rate * var(targets) + rate * (1 - rate) * shift**2
         new_weight = weight * std / new_std
         new_bias = (bias * std + mean - new_mean) / new_std
 
     Start with `init`. The state is a named tuple of arrays, so it passes through `jit` and `scan`,
     and can be pickled.
 
-    Gradients: none reaches the statistics. They pass through `normalize` and `unnormalize` to `x`.
+    Gradients: the statistics are constants. In `normalize` and `unnormalize`, `x` carries gradient.
 
     Attributes
     ----------

@@ -94,7 +94,7 @@ class ReturnScale(NamedTuple):
 
     The state is a named tuple of arrays, so it passes through `jit` and `scan`, and can be pickled.
 
-    Gradients: none reaches the statistics. They pass through `normalize` to `rewards`.
+    Gradients: the statistics are constants. In `normalize`, `rewards` carry gradient.
 
     Attributes
     ----------

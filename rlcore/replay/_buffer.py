@@ -53,7 +53,8 @@ class ReplayBuffer(WritingMethods):
 
     Once it is full, each new step overwrites the oldest. The first step sets the shapes and
     dtypes, and raises a `ValueError` if `capacity` such steps exceed the machine's memory or the
-    free space in `directory`. The options can be read as attributes, but not assigned.
+    free space in `directory`. The options of storing and drawing can be read as attributes, but
+    not assigned.
 
     A call that raises for bad input changes nothing, the random stream included. Nor does a write
     that runs out of memory, except that a JAX buffer stores an `extend` in parts, largest first,

@@ -18,7 +18,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
         priority[i] = (abs(td_error[i]) + epsilon) ** alpha
         P[i] = priority[i] / sum(priority)
-        weight[i] = (N * P[i]) ** -beta / max((N * P) ** -beta)
+        weight[i] = (N * P[i]) ** -beta / (the largest such value in the batch)
 
     Multiply each step's loss by ``batch.weights``, and pass its TD error to `update_priorities`.
     A step that is added without a `td_error` gets the largest priority seen so far, 1 at first.

@@ -155,7 +155,7 @@ class SumTree:
         Returns
         -------
         indices : int array (...)
-            The leaves found, none of which is 0.
+            The leaves found. A leaf whose value is 0 is never found.
         """
         placement = self._placement
         checker = placement.checker(masses)

@@ -168,7 +168,8 @@ class Replay:
             Whether it was cut off, as by a time limit. The target still bootstraps from `next_obs`.
         final_obs : array (...), default None
             With "same_step" autoreset, the true last observations, as in ``info.get("final_obs")``:
-            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`.
+            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`. Under
+            a compiler or on a GPU, so does any array of `truncated`, whose values are unknown.
         td_error : float, default None
             Sets the priority, in a prioritized buffer. By default it is the largest seen so far.
         **extras : array (...), or dict or tuple of arrays
@@ -219,7 +220,8 @@ class Replay:
             Whether it was cut off, as by a time limit. The target still bootstraps from `next_obs`.
         final_obs : array (T, ...), default None
             With "same_step" autoreset, the true last observations, as in ``info.get("final_obs")``:
-            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`.
+            a dense batch, shaped like `obs`. A truncation without it raises a `ValueError`. Under
+            a compiler or on a GPU, so does any array of `truncated`, whose values are unknown.
         td_error : array (T,), default None
             Sets the priority, in a prioritized buffer. By default it is the largest seen so far.
         **extras : array (T, ...), or dict or tuple of arrays

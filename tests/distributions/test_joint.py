@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rlcore import distributions as D
-from rlcore import random
+from rlcore import random, trees
 from support import assert_close, assert_equal, assert_fits, host
 
 KEY = np.uint32([0, 1])
@@ -94,3 +94,9 @@ def test_draws_without_reparameterisation_give_the_score_function(lib):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_the_same_axes_are_summed_after_stacking_or_indexing(lib):
+    joint, total = D.Joint([D.Bernoulli(lib(np.zeros((4, 3))))], batch_ndim=1), 3 * np.log(2)
+    assert_close(trees.stack([joint, joint]).entropy(), np.full((2, 4), total))
+    assert_close(trees.take(joint, 0).entropy(), total)

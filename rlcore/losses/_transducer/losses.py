@@ -195,9 +195,9 @@ def rnnt_loss(
         At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
         model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
     compact : bool, default False
-        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
-        and label position, and all samples' labels in one vector. There are
-        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+        Take a batch without padding. Scores, and so their gradient, then have two axes, with a row
+        for each of ``sum(frames_lengths * (labels_lengths + 1))`` cells, ordered by sample, frame
+        and label position. All samples' labels are one vector.
     topology : str or TDT or MultiBlank, default "rnnt"
         Another lattice in place of RNN-T's. In "rna" or "modified", a label moves to
         ``(t + 1, u + 1)``, as in `rna_loss`. "constrained" is the same, but a label's probability
@@ -311,9 +311,9 @@ def rna_loss(
         At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
         model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
     compact : bool, default False
-        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
-        and label position, and all samples' labels in one vector. There are
-        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+        Take a batch without padding. Scores, and so their gradient, then have two axes, with a row
+        for each of ``sum(frames_lengths * (labels_lengths + 1))`` cells, ordered by sample, frame
+        and label position. All samples' labels are one vector.
     from_logits : bool, default False
         Take logits, and apply the log-softmax here, which is faster and takes less memory than
         doing it first. Without it, clearly unnormalised input on the host draws a warning.
@@ -407,9 +407,9 @@ def rnnt_loss_and_grad(
         At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
         model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
     compact : bool, default False
-        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
-        and label position, and all samples' labels in one vector. There are
-        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+        Take a batch without padding. Scores, and so their gradient, then have two axes, with a row
+        for each of ``sum(frames_lengths * (labels_lengths + 1))`` cells, ordered by sample, frame
+        and label position. All samples' labels are one vector.
     topology : str or TDT or MultiBlank, default "rnnt"
         The arcs of the lattice: "rnnt", "rna" (or "modified"), "constrained", a `TDT` or a
         `MultiBlank`, as in `rnnt_loss`.
@@ -510,9 +510,9 @@ def rna_loss_and_grad(
         At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
         model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
     compact : bool, default False
-        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
-        and label position, and all samples' labels in one vector. There are
-        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+        Take a batch without padding. Scores, and so their gradient, then have two axes, with a row
+        for each of ``sum(frames_lengths * (labels_lengths + 1))`` cells, ordered by sample, frame
+        and label position. All samples' labels are one vector.
     from_logits : bool, default False
         Take logits, and apply the log-softmax here, which is faster and takes less memory than
         doing it first. Without it, clearly unnormalised input on the host draws a warning.

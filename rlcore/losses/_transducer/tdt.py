@@ -73,9 +73,9 @@ def tdt_loss(
         At least 0. Scales the gradient of emitting labels by ``1 + fastemit_lambda``, so that the
         model learns to emit sooner (FastEmit, Yu et al. 2021). The cost does not change.
     compact : bool, default False
-        Take a batch without padding: scores with one row for each cell, ordered by sample, frame
-        and label position, and all samples' labels in one vector. There are
-        ``sum(frames_lengths * (labels_lengths + 1))`` rows.
+        Take a batch without padding. Scores, and so their gradient, then have two axes, with a row
+        for each of ``sum(frames_lengths * (labels_lengths + 1))`` cells, ordered by sample, frame
+        and label position. All samples' labels are one vector.
     delay_penalty : float, default 0.0
         Adds ``delay_penalty * ((frames - 1) / 2 - t)`` to the log-probability of a label on frame
         `t`, which favours early labels (Kang et al. 2022).
