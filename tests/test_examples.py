@@ -31,6 +31,7 @@ def run_example(name, *arguments, plot, **environment):
 
 @pytest.mark.only("numpy", "torch", "jax", kernels=True)
 @pytest.mark.on_host
+@pytest.mark.every_case
 def test_dqn_learns(lib, tmp_path):
     steps = "6200" if lib.name == "numpy" else "2100"
     output, score = run_example(

@@ -26,6 +26,7 @@ def keys(count):
 @pytest.mark.parametrize("shape", [(), (2, 2), (3, 5, 7), (8, 4, 3, 3), (257, 1), (0, 3)])
 @pytest.mark.only("numpy", "torch", "strict")
 @given(fraction=st.floats(0, 1))
+@pytest.mark.costly
 def test_exactly_the_asked_number_of_entries_change(lib, shape, fraction):
     size = int(np.prod(shape))
     count = min(size, max(round(fraction * size), fraction > 0))

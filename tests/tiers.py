@@ -3,9 +3,9 @@
 full
     Every case. This is the default, so a topic's tests can be run whole.
 sample
-    Every test, on every backend, but only one in five of its costly cases. Those are the cases
-    that run on JAX or the stand-in for CuPy, which compile all that they meet, and those marked
-    `costly`. A test that is marked `every_case` is left whole.
+    Every test, but only a fixed fifth of its costly cases: those that are marked `costly`, and
+    those on the slow backends. A test keeps at least one case on each backend, unless it runs on
+    NumPy too and so is not about that backend. A test that is marked `every_case` is left whole.
 quick
     The cases that run on NumPy without kernels and are neither `costly` nor `at_scale`, and those
     marked `quick`.
@@ -26,6 +26,12 @@ TIER = os.environ.get("RLCORE_TEST_TIER", "full")
 if TIER not in ("full", "sample", "quick"):
     raise pytest.UsageError(f"RLCORE_TEST_TIER must be full, sample or quick, got {TIER!r}")
 ONE_IN = 5
+# JAX and the stand-in for CuPy compile all that they meet, and array-api-strict is slow Python.
+SLOW_BACKENDS = ("jax", "cupy", "strict")
+
+
+def _hash(text):
+    return zlib.crc32(text.encode())
 
 
 def sampled(cases, name=repr):
@@ -33,7 +39,7 @@ def sampled(cases, name=repr):
     cases = list(cases)
     if TIER == "full":
         return cases
-    shuffled = sorted(cases, key=lambda case: zlib.crc32(name(case).encode()))
+    shuffled = sorted(cases, key=lambda case: _hash(name(case)))
     return shuffled[: -(-len(cases) // ONE_IN)]
 
 
@@ -42,18 +48,30 @@ def _backend(item):
     return match and match[1]
 
 
+def _test(item):
+    return item.nodeid.partition("[")[0]
+
+
 def _is_costly(item):
-    compiles = _backend(item) in ("jax", "cupy") or item.get_closest_marker("costly")
-    return compiles and not item.get_closest_marker("every_case")
+    is_slow = _backend(item) in SLOW_BACKENDS or item.get_closest_marker("costly")
+    return is_slow and not item.get_closest_marker("every_case")
 
 
 def _sample(items):
-    groups = {}
-    for item in filter(_is_costly, items):
-        groups.setdefault((item.nodeid.partition("[")[0], _backend(item)), []).append(item)
-    # The test's name is part of the hash, so that different tests take different cases.
-    kept = {x for group in groups.values() for x in sampled(group, lambda item: item.nodeid)}
-    return [item for item in items if item in kept or not _is_costly(item)]
+    """The test's name is part of a case's hash, so that different tests take different cases."""
+    # Under the GPU command, CuPy takes the cases that NumPy has elsewhere.
+    on_numpy = {_test(item) for item in items if _backend(item) in ("numpy", "cupy")}
+    groups, kept = {}, set()
+    for item in items:
+        is_repeat = _backend(item) in SLOW_BACKENDS and _test(item) in on_numpy
+        if not _is_costly(item):
+            kept.add(item)
+        elif not is_repeat:
+            groups.setdefault((_test(item), _backend(item)), []).append(item)
+        elif _hash(item.nodeid) % ONE_IN == 0:
+            kept.add(item)
+    kept.update(*(sampled(group, lambda item: item.nodeid) for group in groups.values()))
+    return [item for item in items if item in kept]
 
 
 def _is_quick(item):
@@ -65,7 +83,7 @@ def _is_quick(item):
 def pytest_configure(config):
     for marker in (
         "costly: the sample tier runs a fifth of these cases, and the quick tier none",
-        "every_case: the sample tier runs all of these cases, even on JAX",
+        "every_case: the sample tier runs all of these cases, even on the slow backends",
         "quick: the quick tier runs this, though it takes no `lib`",
     ):
         config.addinivalue_line("markers", marker)

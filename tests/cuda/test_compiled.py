@@ -83,9 +83,9 @@ def assembler_report(ptx, architecture, registers):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(name, dtype, marks=pytest.mark.costly if i else ())
+        pytest.param(name, dtype, marks=() if dtype == "float32" else pytest.mark.costly)
         for name in CASES
-        for i, dtype in enumerate(CASES[name].dtypes)
+        for dtype in CASES[name].dtypes
     ],
 )
 def test_kernel_compiles_cleanly_and_equals_its_definition(name, dtype, launches):

@@ -21,6 +21,7 @@ def fill_unevenly(buffer, errors=None):
 
 
 @pytest.mark.parametrize(("normalize", "prefetch"), [("batch", 0), ("buffer", 2)])
+@pytest.mark.costly
 def test_draws_and_weights_over_unequal_shards(new, normalize, prefetch):
     options = {"normalize": normalize, "prefetch": prefetch}
     buffer = new(3000, shards=3, alpha=1.0, epsilon=0.0, beta=0.7, **options)

@@ -65,6 +65,7 @@ def act(buffer, steps):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.costly
 def test_writers_and_a_sampler_keep_the_rate(new, prefetch):
     buffer = new(10_000, samples_per_insert=2, min_size=100, tolerance=160, prefetch=prefetch)
     add_numbered(buffer, 0, 100)

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.only("cupy", kernels=True)
+pytestmark = [pytest.mark.only("cupy", kernels=True), pytest.mark.every_case]
 
 
 def test_an_array_goes_to_numpy_only_when_asked(lib):

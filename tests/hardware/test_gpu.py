@@ -43,7 +43,6 @@ def test_kernel_runs_and_equals_its_definition(lib, name, monkeypatch):
 @pytest.mark.only(kernels=True)
 @pytest.mark.parametrize("topology", DURATIONS)
 @pytest.mark.parametrize("width", [17, pytest.param(400, marks=pytest.mark.at_scale)])
-@pytest.mark.costly
 def test_the_lattice_of_every_topology(lib, topology, width):
     for best in (0, 1):
         make = lattice_with(DURATIONS[topology], best=best, flows=1)

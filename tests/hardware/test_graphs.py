@@ -12,7 +12,7 @@ import rlcore
 from support import assert_close, assert_equal, host, tree_leaves
 from table import ROWS
 
-pytestmark = pytest.mark.only("cupy", "torch", kernels=True)
+pytestmark = [pytest.mark.only("cupy", "torch", kernels=True), pytest.mark.every_case]
 WITH_MATRIX_PRODUCTS = (
     "losses.simple_transducer_loss",
     "losses.linear_token_log_probs",

@@ -49,7 +49,12 @@ def test_a_primitive_needs_no_kernel(lib, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(x, d) for x in rlcore_kernels.cpu.__all__ for d in CASES[x].dtypes if d != "bfloat16"],
+    [
+        pytest.param(name, dtype, marks=() if dtype == "float32" else pytest.mark.costly)
+        for name in rlcore_kernels.cpu.__all__
+        for dtype in CASES[name].dtypes
+        if dtype != "bfloat16"
+    ],
 )
 @given(seed=st.integers(0, 2**32))
 def test_kernel_equals_its_definition(name, dtype, seed):
@@ -81,8 +86,9 @@ def test_kernels_stay_in_bounds_on_a_plain_processor():
         import numba.core.caching
         numba.core.caching.CacheImpl._locator_classes = []
         from rlcore._primitives.cases import CASES, HOST
+        from tiers import sampled
         from tolerances import TOLERANCES
-        for case in CASES.values():
+        for case in map(CASES.get, sampled(CASES)):
             for seed, size in enumerate((1, 16, 17, 257, 33, 2)):
                 dtype = "float16" if "float16" in case.dtypes else "float32"
                 case.compare(HOST, seed, size, dtype, TOLERANCES)

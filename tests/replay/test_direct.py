@@ -30,6 +30,7 @@ def steps(rng, lead, prioritized):
 @pytest.mark.parametrize("priorities", [None, {"normalize": "buffer"}, {"priority": "lap"}])
 @pytest.mark.parametrize("num_envs", [None, 1, 3])
 @pytest.mark.parametrize("near_the_last_id", [False, True])
+@pytest.mark.costly
 def test_both_ways_store_the_same_bytes(lib, priorities, num_envs, near_the_last_id, tmp_path):
     make = replay.ReplayBuffer if priorities is None else replay.PrioritizedReplayBuffer
     options = {"num_envs": num_envs, "autoreset": "disabled", "float_dtype": "float16", "rng": 0}

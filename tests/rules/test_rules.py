@@ -141,6 +141,7 @@ def test_stays_on_its_device_and_reads_nothing_back(row):
 
 
 @with_floats
+@pytest.mark.costly
 def test_float64_stays_float64(lib, row):
     arguments = row.arguments()
     with lib.with_float64():
