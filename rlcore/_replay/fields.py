@@ -32,7 +32,7 @@ def numpy_dtype(name: str) -> str:
 def check_stacks(options: Options, obs: Any) -> None:
     """Refuse the fields of an observation that does not hold the frames that `options` say."""
     keys = list(options.stacks_by_key)
-    if keys and not (isinstance(obs, dict) and obs.keys() >= set(keys)):
+    if keys and not (isinstance(obs, dict) and all(key in obs for key in keys)):
         found = f"the keys {list(obs)}" if isinstance(obs, dict) else "no dict"
         raise ValueError(f"obs must be a dict with the keys of frame_stack, {keys}, got {found}")
     for key, part in {key: obs[key] for key in keys}.items() if keys else [(None, obs)]:
