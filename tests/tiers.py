@@ -5,7 +5,8 @@ full
 sample
     Every test, but only a fixed fifth of its costly cases: those that are marked `costly`, and
     those on the slow backends. A test keeps at least one case on each backend, unless it runs on
-    NumPy too and so is not about that backend. A test that is marked `every_case` is left whole.
+    NumPy too and so is not about that backend. In a rehearsal of the GPU command, a test may keep
+    no case on CuPy. A test that is marked `every_case` is left whole.
 quick
     The cases that run on NumPy without kernels and are neither `costly` nor `at_scale`, and those
     marked `quick`.
@@ -75,9 +76,8 @@ def _sample(items):
 
 
 def _is_quick(item):
-    is_plain_numpy = "numpy-portable" in item.name and not _is_costly(item)
-    is_plain_numpy = is_plain_numpy and not item.get_closest_marker("at_scale")
-    return is_plain_numpy or item.get_closest_marker("quick")
+    is_slow = _is_costly(item) or item.get_closest_marker("at_scale")
+    return ("numpy-portable" in item.name and not is_slow) or item.get_closest_marker("quick")
 
 
 def pytest_configure(config):
