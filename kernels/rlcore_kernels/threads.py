@@ -61,10 +61,19 @@ def in_parallel(loop: Callable[..., None], items: int, nanoseconds: float, *args
         for start in starts:
             loop(start, min(start + step, items), *args)
 
-    helpers: list[Future[None]] = []
-    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down: work alone
-        for _ in range(threads - 1):
-            helpers.append(_pool(_SUBNORMAL * 2 == 0).submit(drain))
+    def help_out(job: Future[None]) -> None:
+        if job.set_running_or_notify_cancel():
+            try:
+                drain()
+                job.set_result(None)
+            except BaseException as error:  # or the caller would wait for ever
+                job.set_exception(error)
+
+    # The futures are made here, since a pool that raises for want of a thread still keeps the job.
+    helpers: list[Future[None]] = [Future() for _ in range(threads - 1)]
+    with contextlib.suppress(RuntimeError):  # no more threads, or the interpreter is shutting down
+        for helper in helpers:
+            _pool(_SUBNORMAL * 2 == 0).submit(help_out, helper)
     try:
         drain()
     finally:
