@@ -161,3 +161,11 @@ def test_distributions_are_stacked_whether_or_not_jax_is_imported():
         check()
     """
     run_python(code)
+
+
+def test_distributions_of_two_classes_are_not_stacked():
+    class Greedy(rlcore.distributions.Categorical):
+        pass
+
+    with pytest.raises(ValueError, match="one has a Categorical and another a Greedy"):
+        trees.stack([rlcore.distributions.Categorical(np.ones(2)), Greedy(np.ones(2))])

@@ -25,6 +25,12 @@ def is_tree_node(cls: type) -> bool:
     return cls in _classes
 
 
+def constants_by_name(node: Any) -> dict[str, Any]:
+    """Return the attributes of an instance of a `tree_node` class that are not its children."""
+    _, (_, constants) = node._flatten()
+    return dict(constants)
+
+
 def register_once(cls: type) -> None:
     if cls not in _classes:
         for register in _registrars:

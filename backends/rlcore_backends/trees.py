@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._nodes import is_tree_node
+from ._nodes import constants_by_name, is_tree_node
 
 Path = tuple[Any, ...]  # the keys that lead from the root to a node
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -125,13 +125,16 @@ def children_like(template: Any, node: Any) -> Sequence[Any]:
         raise MismatchError(
             template, f"a {type(template).__name__} of the same parts", f"{node!r:.60}"
         )
-    if expected.constants is not None and (
-        type(node) is not type(template) or opened.constants != expected.constants
-    ):
-        ours, theirs = ({"class": type(x), **dict(x._flatten()[1][1])} for x in (template, node))
-        name = next((key for key in ours if ours[key] != theirs.get(key)), "class")
-        settings = (f"the {name.lstrip('_')} {x.get(name)!r:.60}" for x in (ours, theirs))
-        raise MismatchError(template, *settings)
+    if expected.constants is not None:
+        if type(node) is not type(template):
+            raise MismatchError(template, *(f"a {type(x).__name__}" for x in (template, node)))
+        if opened.constants != expected.constants:
+            ours, theirs = constants_by_name(template), constants_by_name(node)
+            name = next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None)
+            if name is None:  # they differ only in what a user's own registration keeps
+                raise MismatchError(template, "some settings", "others")
+            settings = (f"the {name.lstrip('_')} {x.get(name)!r:.60}" for x in (ours, theirs))
+            raise MismatchError(template, *settings)
     return opened.children
 
 
