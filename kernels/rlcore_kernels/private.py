@@ -46,6 +46,24 @@ NO_REFERENCE_COUNTS = {"_nrt": False}
 NO_ENTRY_FROM_C = {"no_cfunc_wrapper": True}
 NO_ENTRY_FROM_PYTHON = {"no_cpython_wrapper": True}
 
+_require("numba.core.dispatcher:Dispatcher._insert")
+_require("numba.core.types:int64._code")
+
+
+def share_builds(dispatcher: Any, build_type: Callable[[Any], Any]) -> None:
+    """Have a jitted function serve an argument of type `t` with its build for `build_type(t)`."""
+    build, served = dispatcher.compile, set()
+
+    def compile_shared(types: tuple[Any, ...]) -> Any:
+        entry = build(build_types := tuple(map(build_type, types)))
+        with compiler_lock:  # numba would call two entries for the same types ambiguous
+            if types != build_types and types not in served:
+                served.add(types)
+                dispatcher._insert([x._code for x in types], entry, False)
+        return entry
+
+    dispatcher.compile = compile_shared
+
 
 # Writing LLVM instructions
 

@@ -79,7 +79,10 @@ class Case:
         dtype: str,
         tolerances: Mapping[str, float] = _TOLERANCES,
     ) -> None:
-        """Raise an AssertionError unless `be` gives what the definition gives on NumPy."""
+        """Raise an AssertionError unless `be` gives what the definition gives on NumPy.
+
+        It must also leave its inputs as they were, unless it is meant to overwrite the first.
+        """
         inputs, options = self.arguments(be, seed, size, dtype)
         copies = [be.to_host(x).copy() for x in inputs]
         expected = _PORTABLE.run(self.primitive.portable, copies, options)
@@ -90,6 +93,8 @@ class Case:
                 limit = max(limit, tolerances["float32"])
             result, wanted = be.to_host(result).astype(float), wanted.astype(float)
             np.testing.assert_allclose(result, wanted, limit, limit, strict=True)
+        for i in range(self.primitive.outputs is None, len(inputs)):
+            np.testing.assert_array_equal(be.to_host(inputs[i]), copies[i], f"input {i} changed")
 
 
 def _switches(rng: Any, *names: str) -> dict[str, int]:

@@ -1,10 +1,15 @@
 """Kernels against their portable definitions, and the launchers and threads around them."""
 
 import concurrent.futures
+import itertools
 import math
 import re
+import threading
+import time
+from types import SimpleNamespace
 
 import jax
+import numba
 import numpy as np
 import pytest
 import scipy.special
@@ -20,6 +25,7 @@ from rlcore._primitives.cases import CASES
 from rlcore_backends import HOST, Primitive, resolve
 from rlcore_backends._primitive import PRIMITIVES
 from rlcore_kernels import threads
+from rlcore_kernels.cpu._jit import compiled
 from support import Library, assert_close, assert_equal, host, run_python
 from tolerances import TOLERANCES
 
@@ -77,6 +83,46 @@ def test_check_command_names_a_kernel_that_is_wrong(monkeypatch, capsys, wrong):
     for name in ("numpy", "torch", "jax"):
         assert re.search(f"{name} on cpu.*: {2 - wrong} of 2 kernels agree", output)
     assert ("entropy in float32 at size 17" in output) == wrong
+
+
+def test_a_kernel_that_changes_an_input_fails_its_case(monkeypatch):
+    entropy = rlcore_kernels.find("entropy", "cpu")
+
+    def careless(plan, x, out):
+        entropy(plan, x, out)
+        x[-1] = 0
+
+    monkeypatch.setattr(rlcore_kernels, "find", lambda *_: careless)
+    with pytest.raises(AssertionError, match="input 0 changed"):
+        CASES["entropy"].compare(HOST, 0, 3, "float32")
+
+
+def frozen(x):
+    return np.frombuffer(x.tobytes(), x.dtype)
+
+
+def test_one_build_serves_every_mix_of_read_only_and_writable_inputs():
+    @compiled
+    def add(x, pair, out):
+        out[0] = x[0] + pair[0][0] + pair[1][0]
+
+    def call(arrays):
+        add(arrays[0], arrays[1:], out := np.zeros(1))
+        return out[0]
+
+    mixes = list(itertools.product((frozen(np.ones(1)), np.ones(1)), repeat=3))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:  # which meet each new mix together
+        assert set(pool.map(call, [mix for mix in mixes for _ in range(4)])) == {3}
+    assert len(add.signatures) == 1
+    add.compile = lambda types: pytest.fail("a known mix took the slow way to its build")
+    assert set(map(call, mixes)) == {3}
+
+
+@pytest.mark.parametrize("name", ["tree_write", "tree_update"])
+def test_a_read_only_tree_is_never_overwritten(name):
+    (tree, *others), options = CASES[name].arguments(HOST, 0, 17, "float32")
+    with pytest.raises(numba.TypingError, match="readonly"):
+        CASES[name].primitive(HOST, frozen(tree), *others, **options)
 
 
 def test_kernels_stay_in_bounds_on_a_plain_processor():
@@ -149,6 +195,27 @@ def test_bad_thread_count_warns(monkeypatch):
     monkeypatch.setenv("RLCORE_NUM_THREADS", "many")
     with pytest.warns(RuntimeWarning, match="RLCORE_NUM_THREADS must be a positive integer"):
         assert threads.thread_count() >= 1
+
+
+def test_a_job_is_waited_for_though_the_pool_raised_after_taking_it(monkeypatch):
+    """So it does if the system refuses it a new thread. Another worker may then run the job."""
+    started, done = threading.Event(), []
+
+    def submit(*job):
+        threading.Thread(target=job[0], args=job[1:]).start()
+        started.wait()
+        raise RuntimeError("can't start new thread")
+
+    def loop(start, stop):
+        if not started.is_set():
+            started.set()
+            time.sleep(0.2)
+        done.extend(range(start, stop))
+
+    monkeypatch.setenv("RLCORE_NUM_THREADS", "2")
+    monkeypatch.setattr(threads, "_pool", lambda _: SimpleNamespace(submit=submit))
+    threads.in_parallel(loop, 4, 1e9)
+    assert sorted(done) == [0, 1, 2, 3]
 
 
 def test_threads_work_in_forked_dataloader_workers():

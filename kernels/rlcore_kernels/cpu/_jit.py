@@ -16,9 +16,26 @@ Jitted = Callable[..., Any]
 _OPTIONS = {"error_model": "numpy", **private.NO_REFERENCE_COUNTS, **private.NO_ENTRY_FROM_C}
 
 
-def compiled(function: Jitted) -> Jitted:
-    """Compile a kernel's loop on first use, free of the GIL and cached on disk."""
+def compiled_in_place(function: Jitted) -> Jitted:
+    """Compile a loop that overwrites a caller's array, and so must refuse a read-only one."""
     return cached(functools.partial(numba.njit, nogil=True, **_OPTIONS), function)
+
+
+def compiled(function: Jitted) -> Jitted:
+    """Compile a kernel's loop on first use, free of the GIL and cached on disk.
+
+    numba would compile it again for each mix of read-only and writable arrays. The loop writes only
+    to new arrays, so one build serves them all.
+    """
+    dispatcher = compiled_in_place(function)
+    private.share_builds(dispatcher, _as_writable)
+    return dispatcher
+
+
+def _as_writable(kind: Any) -> Any:
+    if isinstance(kind, numba.types.BaseAnonymousTuple):
+        return numba.types.Tuple(list(map(_as_writable, kind)))
+    return kind.copy(readonly=False) if isinstance(kind, numba.types.Array) else kind
 
 
 def inlined(function: Jitted) -> Jitted:

@@ -173,9 +173,7 @@ def lattice(
     topology = skew, blank_spans, label_spans, ends_with_blank
     size, arcs = blank.shape[1], len(blank) + len(label)
     ring_rows = 1 << max(blank_spans + label_spans).bit_length()
-    # One tuple can hold both arrays only if numba gives them one type, so neither may be writable.
-    scores = blank.view(), label.view()
-    scores[0].flags.writeable = scores[1].flags.writeable = False
+    scores = blank, label
     # A flow below this is set to 0, since arithmetic on subnormal numbers is slow.
     floor = float(np.finfo(blank.dtype).tiny) ** 0.5
 

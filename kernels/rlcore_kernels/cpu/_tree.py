@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..shared import FANOUT, HIGHEST, tree_levels
-from ._jit import compiled, inlined
+from ._jit import compiled, compiled_in_place, inlined
 from ._math import maximum
 from ._memory import load, load_transposed, prefetch, store
 from ._random import to_uniform, words
@@ -37,7 +37,7 @@ def _node(tree: Any, at: int) -> Any:
     return load(tree, at, at + FANOUT, 0)
 
 
-@compiled
+@compiled_in_place
 def _write(tree: Any, indices: Any, values: Any, levels: Any, capacity: int, least: int) -> None:
     leaves = levels[-2]
     for i in range(len(indices)):
@@ -70,7 +70,7 @@ def tree_write(
     _write(tree, indices, values, _levels(capacity), capacity, int(least))
 
 
-@compiled
+@compiled_in_place
 def _update(
     tree: Any,
     ids: Any,
