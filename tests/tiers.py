@@ -15,13 +15,13 @@ quick
 import gc
 import os
 import re
+import runpy
 import zlib
+from pathlib import Path
 
 import pytest
 
-# Torch, JAX and numba keep millions of objects, and at Python's own thresholds their compilers
-# spend much of their time in the garbage collector.
-gc.set_threshold(200_000, 20, 100)
+runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 
 TIER = os.environ.get("RLCORE_TEST_TIER", "full")
 if TIER not in ("full", "sample", "quick"):

@@ -19,14 +19,16 @@ import rlcore_kernels.cuda
 from rlcore._primitives.cases import CASES
 from rlcore._primitives.transducer_cases import DURATIONS, lattice_with
 from rlcore_kernels.cuda._jit import THREADS, WARP
+from tiers import TIER
 from tolerances import TOLERANCES
 
 GPU = HostAsGpu(np)
 LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
+EXAMPLES = 200 if LONG else 10 if TIER == "full" else 5
 
 
 @pytest.mark.parametrize("name", rlcore_kernels.cuda.__all__)
-@settings(max_examples=200 if LONG else 10, derandomize=not LONG, deadline=None, database=None)
+@settings(max_examples=EXAMPLES, derandomize=not LONG, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
     size=st.sampled_from([1, 3, 4, 5, 8, 9, 17, 33, 40]),
@@ -50,7 +52,7 @@ def test_blocks_of_the_real_size(name):
 
 @pytest.mark.parametrize("topology", DURATIONS)
 @pytest.mark.parametrize("best", [0, 1])
-@pytest.mark.parametrize("width", [4, 17])
+@pytest.mark.parametrize("width", [4, pytest.param(17, marks=pytest.mark.costly)])
 def test_the_lattice_of_every_topology(topology, best, width):
     """At the larger width there are three strips."""
     make = lattice_with(DURATIONS[topology], best=best, flows=1)
