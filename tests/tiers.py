@@ -3,7 +3,7 @@
 full
     Every case. This is the default, so a topic's tests can be run whole.
 sample
-    Every test, but only a fixed fifth of its costly cases: those that are marked `costly`, and
+    Every test, but only a fixed eighth of its costly cases: those that are marked `costly`, and
     those on the slow backends. A test keeps at least one case on each backend, unless it runs on
     NumPy too and so is not about that backend. In a rehearsal of the GPU command, a test may keep
     no case on CuPy. A test that is marked `every_case` is left whole.
@@ -26,7 +26,7 @@ runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 TIER = os.environ.get("RLCORE_TEST_TIER", "full")
 if TIER not in ("full", "sample", "quick"):
     raise pytest.UsageError(f"RLCORE_TEST_TIER must be full, sample or quick, got {TIER!r}")
-ONE_IN = 5
+ONE_IN = 8
 # JAX and the stand-in for CuPy compile all that they meet, and array-api-strict is slow Python.
 SLOW_BACKENDS = ("jax", "cupy", "strict")
 
@@ -36,7 +36,7 @@ def _hash(text):
 
 
 def sampled(cases, name=repr):
-    """Return all `cases` in the full tier, and otherwise a fixed fifth of them, rounded up."""
+    """Return all `cases` in the full tier, and otherwise a fixed eighth of them, rounded up."""
     cases = list(cases)
     if TIER == "full":
         return cases
@@ -82,7 +82,7 @@ def _is_quick(item):
 
 def pytest_configure(config):
     for marker in (
-        "costly: the sample tier runs a fifth of these cases, and the quick tier none",
+        "costly: the sample tier runs an eighth of these cases, and the quick tier none",
         "every_case: the sample tier runs all of these cases, even on the slow backends",
         "quick: the quick tier runs this, though it takes no `lib`",
     ):
