@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from nnx_mark import needs_nnx
 
 import rlcore
 from rlcore import evolution
@@ -60,6 +61,7 @@ def test_bad_input(call, message):
         call()
 
 
+@needs_nnx
 def test_nnx_biases_follow_their_units():
     import flax.nnx
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from nnx_mark import needs_nnx
 from strategies import FITNESS, KEY, SIZE, STRATEGIES, every_strategy, flat, network
 
 from rlcore import evolution, mutation, random
@@ -161,24 +162,32 @@ def test_a_torch_module_with_buffers_and_tied_weights(name):
 
 
 @pytest.mark.parametrize("name", ["rank-1", "SNES"])
-def test_equinox_nnx_and_tensordict_trees(name):
+@pytest.mark.parametrize("library", ["equinox", pytest.param("nnx", marks=needs_nnx)])
+def test_equinox_and_nnx_trees(name, library):
     import equinox as eqx
-    import tensordict
-    from flax import nnx
 
+    if library == "nnx":
+        from flax import nnx
+
+        params = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Param)
+    else:
+        params = eqx.nn.MLP(2, 1, 4, 1, key=jax.random.key(0))
     es = STRATEGIES[name]
-    for params in (
-        eqx.nn.MLP(2, 1, 4, 1, key=jax.random.key(0)),
-        nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Param),
-        tensordict.TensorDict(TORCH(network())),
-    ):
-        tell = es.tell if isinstance(params, tensordict.TensorDict) else eqx.filter_jit(es.tell)
-        state = tell(es.init(params, KEY), FITNESS)
-        assert type(state.mean) is type(es.ask(state)) is type(es.member(state, 0)) is type(params)
-        if name == "rank-1" and not isinstance(params, tensordict.TensorDict):
-            assert len(jax.tree.leaves(es.factors(state))) == 3 * len(state.residual) // 2
-        elif name == "rank-1":
-            assert es.factors(state)["layer"]["weight"][1].shape == (SIZE, 7, 1)
+    state = eqx.filter_jit(es.tell)(es.init(params, KEY), FITNESS)
+    assert type(state.mean) is type(es.ask(state)) is type(es.member(state, 0)) is type(params)
+    if name == "rank-1":
+        assert len(jax.tree.leaves(es.factors(state))) == 3 * len(state.residual) // 2
+
+
+@pytest.mark.parametrize("name", ["rank-1", "SNES"])
+def test_tensordict_trees(name):
+    import tensordict
+
+    es, params = STRATEGIES[name], tensordict.TensorDict(TORCH(network()))
+    state = es.tell(es.init(params, KEY), FITNESS)
+    assert type(state.mean) is type(es.ask(state)) is type(es.member(state, 0)) is type(params)
+    if name == "rank-1":
+        assert es.factors(state)["layer"]["weight"][1].shape == (SIZE, 7, 1)
 
 
 def test_an_outside_optimiser_takes_the_gradient():
