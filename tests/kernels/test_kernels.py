@@ -198,7 +198,7 @@ def test_bad_thread_count_warns(monkeypatch):
 
 
 def test_a_job_is_waited_for_though_the_pool_raised_after_taking_it(monkeypatch):
-    """So it does if the system refuses it a new thread. Another worker may then run the job."""
+    """A pool that is refused a new thread raises, but keeps the job for another worker."""
     started, done = threading.Event(), []
 
     def submit(*job):
