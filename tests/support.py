@@ -149,7 +149,7 @@ class Library:
                 )
             x = x.astype(dtype)
         if self.name == "numpy":
-            x.flags.writeable = False  # so that any write to an input raises
+            x.flags.writeable = False  # so that a write to an input raises, outside the kernels
             return x
         if self.name == "torch":
             return torch.asarray(x, device=self.device)

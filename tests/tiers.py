@@ -21,6 +21,7 @@ from pathlib import Path
 
 import pytest
 
+# Python itself runs this file only in the processes that tests start.
 runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 
 TIER = os.environ.get("RLCORE_TEST_TIER", "full")
@@ -59,7 +60,10 @@ def _is_costly(item):
 
 
 def _sample(items):
-    """The test's name is part of a case's hash, so that different tests take different cases."""
+    """Return the cases that the sample tier runs.
+
+    The test's name is part of a case's hash, so that different tests take different cases.
+    """
     # Under the GPU command, CuPy takes the cases that NumPy has elsewhere.
     on_numpy = {_test(item) for item in items if _backend(item) in ("numpy", "cupy")}
     groups, kept = {}, set()

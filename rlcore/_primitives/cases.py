@@ -93,7 +93,8 @@ class Case:
                 limit = max(limit, tolerances["float32"])
             result, wanted = be.to_host(result).astype(float), wanted.astype(float)
             np.testing.assert_allclose(result, wanted, limit, limit, strict=True)
-        for i in range(self.primitive.outputs is None, len(inputs)):
+        overwrites_first = self.primitive.outputs is None
+        for i in range(1 if overwrites_first else 0, len(inputs)):
             np.testing.assert_array_equal(be.to_host(inputs[i]), copies[i], f"input {i} changed")
 
 

@@ -97,10 +97,6 @@ def test_a_kernel_that_changes_an_input_fails_its_case(monkeypatch):
         CASES["entropy"].compare(HOST, 0, 3, "float32")
 
 
-def frozen(x):
-    return np.frombuffer(x.tobytes(), x.dtype)
-
-
 def test_one_build_serves_every_mix_of_read_only_and_writable_inputs():
     @compiled
     def add(x, pair, out):
@@ -110,7 +106,8 @@ def test_one_build_serves_every_mix_of_read_only_and_writable_inputs():
         add(arrays[0], arrays[1:], out := np.zeros(1))
         return out[0]
 
-    mixes = list(itertools.product((frozen(np.ones(1)), np.ones(1)), repeat=3))
+    read_only, writable = Library("numpy")([1.0], "float64"), np.ones(1)
+    mixes = list(itertools.product((read_only, writable), repeat=3))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:  # which meet each new mix together
         assert set(pool.map(call, [mix for mix in mixes for _ in range(4)])) == {3}
     assert len(add.signatures) == 1
@@ -122,7 +119,7 @@ def test_one_build_serves_every_mix_of_read_only_and_writable_inputs():
 def test_a_read_only_tree_is_never_overwritten(name):
     (tree, *others), options = CASES[name].arguments(HOST, 0, 17, "float32")
     with pytest.raises(numba.TypingError, match="readonly"):
-        CASES[name].primitive(HOST, frozen(tree), *others, **options)
+        CASES[name].primitive(HOST, Library("numpy")(tree), *others, **options)
 
 
 def test_kernels_stay_in_bounds_on_a_plain_processor():
